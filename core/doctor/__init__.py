@@ -1,0 +1,1 @@
+"""Findings: why a step will not capture, or would replay wrongly."""

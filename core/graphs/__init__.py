@@ -1,0 +1,1 @@
+"""Capture and replay, on CUDA and on the CPU tape."""

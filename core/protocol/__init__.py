@@ -1,0 +1,1 @@
+"""Events, commands and frames: what a run and its viewers say to each other."""

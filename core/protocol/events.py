@@ -1,0 +1,210 @@
+"""What a run reports. Journals store these: add fields with defaults, never rename or remove one."""
+
+import re
+import time
+from enum import IntEnum
+from typing import Literal, Self
+
+import numpy as np
+from msgspec import Struct, field
+from numpy.typing import ArrayLike, NDArray
+
+from .findings import Finding
+
+Status = Literal["starting", "running", "paused", "finished", "stopped", "failed"]
+ENDED: tuple[Status, ...] = ("finished", "stopped", "failed")
+STEP_COLUMNS = ("loss", "loss_scale", "lr", "skipped")
+
+
+class StepMode(IntEnum):
+    """How a step really ran. Warmup steps are eager steps, and are counted as such."""
+
+    WARMUP = 0
+    EAGER = 1
+    GRAPH = 2
+
+
+def _snake_case(name: str) -> str:
+    return re.sub(r"(?<=.)([A-Z])", r"_\1", name).lower()
+
+
+class Event(Struct, frozen=True, kw_only=True, tag_field="type", tag=_snake_case):
+    time: float = field(default_factory=time.time)
+
+
+class Started(Event, frozen=True):
+    """A process took the run: the first event, and again after each resume."""
+
+    name: str
+    host: str
+    pid: int
+    source: str = ""  # the config or script
+
+
+class Setup(Event, frozen=True):
+    """The driver is built and knows where it trains."""
+
+    device: str  # "cpu", "cuda:0"
+    device_name: str
+    backend: Literal["cuda", "cpu tape"]
+    precision: str
+    total_steps: int | None = None
+    parameters: int = 0
+    gpu_uuid: str = ""  # as NVML spells it
+    ranks: int = 1
+
+
+class Phase(Event, frozen=True):
+    """What the run is busy with: importing, building, warmup, compiling, diagnosing, capturing,
+    training, validating, checkpointing, verifying or profiling."""
+
+    name: str
+    detail: str = ""
+
+
+class StatusChanged(Event, frozen=True):
+    status: Status
+    cause: str = ""  # for `failed`: the place and the cause, ready to print
+    traceback: str = ""
+    bad_config: bool = False  # the failure is the config's: exit status 2
+
+
+class ModeChanged(Event, frozen=True):
+    """The mode asked for and, if graph mode is running eagerly all the same, why."""
+
+    step: int
+    wanted: Literal["graph", "eager"]
+    fallback: str = ""
+
+
+class Steps(Event, frozen=True):
+    """Consecutive steps, exactly. Steps count from 1. A driver sends the STEP_COLUMNS it has, then others."""
+
+    first: int
+    names: tuple[str, ...]
+    values: bytes  # little-endian float32, [steps, names]
+    modes: bytes  # one StepMode a step
+
+    @classmethod
+    def of(cls, first: int, names: tuple[str, ...], rows: ArrayLike, modes: bytes) -> Self:
+        return cls(first, names, np.asarray(rows, "<f4").tobytes(), modes)
+
+    @property
+    def last(self) -> int:
+        return self.first + len(self.modes) - 1
+
+    @property
+    def rows(self) -> NDArray[np.float32]:
+        return np.frombuffer(self.values, "<f4").reshape(len(self.modes), len(self.names))
+
+
+class Rewound(Event, frozen=True):
+    """The run resumed from a checkpoint: whatever was reported after `step` is void.
+
+    The counts are those of steps 1 to `step`.
+    """
+
+    step: int
+    skipped: int = 0
+    graph_steps: int = 0
+
+
+class Timing(Event, frozen=True):
+    """Seconds a step over the last fraction of a second, all in one mode. Pauses are left out."""
+
+    step: int
+    mode: Literal["graph", "eager"]
+    wall: float
+    device: float | None = None  # between CUDA events
+    data_wait: float | None = None  # fetching data; the host does that while the GPU works
+    host: float | None = None  # launching
+    rank: int = 0
+
+
+class Captured(Event, frozen=True):
+    """A graph was captured after `step` steps."""
+
+    step: int
+    nodes: int  # a step
+    memory: int  # bytes held by all graphs of this step function
+    seconds: float
+    graphs: int = 1  # batch signatures that now have a graph
+    unroll: int = 1  # above 1: the several-step form of an existing graph, not counted as a capture
+
+
+class Findings(Event, frozen=True):
+    """All current findings; replaces the ones before."""
+
+    step: int
+    findings: tuple[Finding, ...]
+
+
+class Verified(Event, frozen=True):
+    step: int
+    same: bool
+    message: str
+
+
+class Kernel(Struct, frozen=True):
+    name: str
+    seconds: float  # a step
+    count: float  # a step
+
+
+class Profiled(Event, frozen=True):
+    step: int
+    mode: Literal["graph", "eager"]
+    steps: int
+    seconds: float  # a step
+    kernels_per_step: float
+    idle: float | None  # share of the step in which the GPU ran nothing; None on the CPU
+    top: tuple[Kernel, ...]
+    trace: str = ""  # path of the Chrome trace
+
+
+class Validated(Event, frozen=True):
+    step: int
+    metrics: dict[str, float]  # `loss` first
+
+
+class Checkpointed(Event, frozen=True):
+    step: int
+    path: str
+
+
+class Message(Event, frozen=True):
+    text: str
+    level: Literal["info", "warning", "error"] = "info"
+
+
+class Output(Event, frozen=True):
+    """One line that the user's code printed."""
+
+    text: str
+    stream: Literal["stdout", "stderr"] = "stdout"
+
+
+class Gpu(Struct, frozen=True):
+    """One reading. Any field that the driver does not support is None."""
+
+    index: int
+    uuid: str = ""
+    name: str = ""
+    utilization: float | None = None  # 0 to 100
+    memory_used: int | None = None
+    memory_total: int | None = None
+    temperature: float | None = None
+    power: float | None = None  # watts
+    power_limit: float | None = None
+
+
+class Machine(Event, frozen=True):
+    """The GPUs that one rank trains on, and its process."""
+
+    gpus: tuple[Gpu, ...] = ()
+    gpu_problem: str = ""  # why there is no reading
+    cpu: float | None = None  # percent of one core
+    rss: int | None = None
+    memory_used: int | None = None
+    memory_total: int | None = None
+    rank: int = 0

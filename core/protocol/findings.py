@@ -1,0 +1,36 @@
+"""The doctor's findings, as viewers receive them."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+Severity = Literal["error", "note"]
+
+
+class StackFrame(Struct, frozen=True):
+    file: str
+    line: int
+    function: str
+    code: str = ""
+
+
+class Finding(Struct, frozen=True):
+    """An `error` will not capture, or would replay wrongly. Source travels along, for remote viewers."""
+
+    severity: Severity
+    code: str
+    message: str
+    fix: str = ""
+    file: str = ""
+    line: int = 0
+    op: str = ""
+    module: str = ""  # path inside the model, such as `blocks.0.attention`
+    stack: tuple[StackFrame, ...] = ()  # the user's frames, outermost first
+    tensors: tuple[tuple[str, str], ...] = ()  # that frame's tensors: ("x", "float32[16, 8]")
+    source: str = ""  # the lines around `line`
+    source_start: int = 0  # number of the first line of `source`
+    rank: int | None = None
+
+    @property
+    def place(self) -> str:
+        return f"{self.file}:{self.line}" if self.file and self.line else self.file

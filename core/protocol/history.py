@@ -1,0 +1,142 @@
+"""Per-step metrics in bounded memory: buckets that keep min, max and non-finite marks."""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .events import Event, Steps
+
+# A bucket is at most 1/DETAIL as wide as it is old, so any "last N steps" window has DETAIL buckets or more.
+DETAIL = 512
+_LOOSE_LIMIT = 4096
+
+
+class Buckets(Event, frozen=True):
+    """A Series on the wire, or in a journal that has passed its size limit."""
+
+    names: tuple[str, ...]
+    records: bytes
+
+
+@cache
+def _record(metrics: int) -> np.dtype[Any]:
+    shape = (metrics,)
+    return np.dtype(
+        [
+            ("first", "<i8"),
+            ("count", "<u4"),
+            ("modes", "u1"),  # bit i: some step ran in StepMode(i)
+            ("low", "<f4", shape),  # low, high and mean are over the finite values; NaN if there are none
+            ("high", "<f4", shape),
+            ("mean", "<f4", shape),
+            ("finite", "<u4", shape),
+            ("bad", "<u4", shape),  # NaN or infinite. A metric that a step lacks is neither finite nor bad.
+        ]
+    )
+
+
+@dataclass(frozen=True)
+class Series:
+    """Buckets in step order. `records["low"][:, names.index("loss")]` is the loss's lower edge."""
+
+    names: tuple[str, ...]
+    records: NDArray[Any]
+
+    @classmethod
+    def empty(cls) -> Self:
+        return cls((), np.zeros(0, _record(0)))
+
+    @classmethod
+    def of(cls, event: Steps | Buckets) -> Self:
+        if isinstance(event, Buckets):
+            return cls(event.names, np.frombuffer(event.records, _record(len(event.names))))
+        rows = event.rows
+        finite = np.isfinite(rows)
+        records = np.empty(len(rows), _record(len(event.names)))
+        records["first"] = np.arange(event.first, event.last + 1)
+        records["count"] = 1
+        records["modes"] = 1 << np.frombuffer(event.modes, "u1")
+        records["low"] = records["high"] = records["mean"] = np.where(finite, rows, np.nan)
+        records["finite"], records["bad"] = finite, ~finite
+        return cls(event.names, records)
+
+    @classmethod
+    def joined(cls, parts: list["Series"]) -> Self:
+        names = tuple(dict.fromkeys(name for part in parts for name in part.names))
+        return cls(names, np.concatenate([part._with_columns(names) for part in parts]))
+
+    def __len__(self) -> int:
+        return len(self.records)
+
+    @property
+    def last(self) -> int:
+        return int(self.records["first"][-1] + self.records["count"][-1] - 1) if len(self) else 0
+
+    def to_event(self) -> Buckets:
+        return Buckets(self.names, self.records.tobytes())
+
+    def merged(self, labels: NDArray[Any]) -> "Series":
+        """Join each run of neighbours that share a label."""
+        if not len(self):
+            return self
+        old = self.records
+        starts = np.flatnonzero(np.r_[True, labels[1:] != labels[:-1]])
+        new = np.empty(len(starts), old.dtype)
+        new["first"] = old["first"][starts]
+        for name, combine in (
+            ("count", np.add),
+            ("modes", np.bitwise_or),
+            ("low", np.fmin),
+            ("high", np.fmax),
+            ("finite", np.add),
+            ("bad", np.add),
+        ):
+            new[name] = combine.reduceat(old[name], starts)
+        sums = np.add.reduceat(np.nan_to_num(old["mean"]).astype("f8") * old["finite"], starts)
+        with np.errstate(invalid="ignore"):
+            new["mean"] = sums / new["finite"]
+        return Series(self.names, new)
+
+    def _with_columns(self, names: tuple[str, ...]) -> NDArray[Any]:
+        if names == self.names:
+            return self.records
+        wide = np.zeros(len(self), _record(len(names)))
+        columns = [names.index(name) for name in self.names]
+        for name in ("first", "count", "modes"):
+            wide[name] = self.records[name]
+        for name in ("low", "high", "mean", "finite", "bad"):
+            wide[name] = 0 if name in ("finite", "bad") else np.nan
+            wide[name][:, columns] = self.records[name]
+        return wide
+
+
+class History:
+    """A whole run, exact for the last thousand steps and coarser with age: 8,000 buckets at 10 million."""
+
+    def __init__(self) -> None:
+        self._parts = [Series.empty()]
+        self._loose = 0
+
+    def add(self, series: Series) -> None:
+        self._parts.append(series)
+        self._loose += len(series)
+        if self._loose > _LOOSE_LIMIT:
+            self.series()
+
+    def series(self) -> Series:
+        if len(self._parts) > 1:
+            whole = Series.joined(self._parts)
+            first = whole.records["first"]
+            shift = np.log2(np.maximum((whole.last - first) // DETAIL, 1)).astype("i8")
+            self._parts, self._loose = [whole.merged(((first - 1) >> shift) * 64 + shift)], 0
+        return self._parts[0]
+
+    def rewind(self, step: int) -> None:
+        """Forget the steps after `step`. A bucket that straddles it is shortened and keeps its extremes."""
+        whole = self.series()
+        kept = whole.records[whole.records["first"] <= step].copy()
+        kept["count"] = np.minimum(kept["count"], step - kept["first"] + 1)
+        self._parts = [Series(whole.names, kept)]

@@ -1,0 +1,121 @@
+"""The one state that every viewer folds events into, for live, remote and finished runs."""
+
+from collections import deque
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from . import events as ev
+from .findings import Finding
+from .history import Buckets, History, Series
+
+LOG_LENGTH = 2000
+
+
+class Totals(ev.Event, frozen=True):
+    """Exact counts and the last step's values. It follows Buckets, which hold neither."""
+
+    step: int = 0
+    skipped: int = 0
+    graph_steps: int = 0
+    last_skip: int = 0  # 0: none yet
+    mode: ev.StepMode = ev.StepMode.WARMUP
+    latest: dict[str, float] = {}  # noqa: RUF012 (msgspec copies it)
+
+    def after(self, steps: ev.Steps) -> "Totals":
+        rows = steps.rows
+        skips = np.flatnonzero(rows[:, steps.names.index("skipped")]) if "skipped" in steps.names else ()
+        return Totals(
+            step=steps.last,
+            skipped=self.skipped + len(skips),
+            graph_steps=self.graph_steps + steps.modes.count(ev.StepMode.GRAPH),
+            last_skip=steps.first + int(skips[-1]) if len(skips) else self.last_skip,
+            mode=ev.StepMode(steps.modes[-1]),
+            latest=self.latest | dict(zip(steps.names, rows[-1].tolist(), strict=True)),
+            time=steps.time,
+        )
+
+
+@dataclass
+class RunState:
+    started: ev.Started | None = None
+    setup: ev.Setup | None = None
+    status: ev.StatusChanged = field(default_factory=lambda: ev.StatusChanged("starting"))
+    phases: deque[ev.Phase] = field(default_factory=lambda: deque(maxlen=16))  # the last is current
+    mode: ev.ModeChanged = field(default_factory=lambda: ev.ModeChanged(0, "graph"))
+    totals: Totals = field(default_factory=Totals)
+    history: History = field(default_factory=History)
+    timing: dict[str, ev.Timing] = field(default_factory=dict)  # rank 0's latest, by mode
+    rank_timing: dict[int, ev.Timing] = field(default_factory=dict)
+    machines: dict[int, ev.Machine] = field(default_factory=dict)  # by rank
+    graph: ev.Captured | None = None
+    capture_steps: list[int] = field(default_factory=list)
+    findings: tuple[Finding, ...] = ()
+    verified: ev.Verified | None = None
+    profiles: dict[str, ev.Profiled] = field(default_factory=dict)  # by mode
+    validations: list[ev.Validated] = field(default_factory=list)
+    checkpoint: ev.Checkpointed | None = None
+    log: deque[ev.Event] = field(default_factory=lambda: deque(maxlen=LOG_LENGTH))  # events worth a line
+    updated: float = 0.0  # time of the newest event
+
+    @property
+    def ended(self) -> bool:
+        return self.status.status in ev.ENDED
+
+    def apply(self, event: ev.Event) -> None:
+        self.updated = max(self.updated, event.time)
+        match event:
+            case ev.Steps():
+                self.history.add(Series.of(event))
+                self.totals = self.totals.after(event)
+            case Buckets():
+                self.history.add(Series.of(event))
+            case Totals():
+                self.totals = event
+            case ev.Timing():
+                self.rank_timing[event.rank] = event
+                if event.rank == 0:
+                    self.timing[event.mode] = event
+            case ev.Machine():
+                self.machines[event.rank] = event
+            case ev.Phase():
+                self.phases.append(event)
+            case _:
+                self._apply_notable(event)
+                self.log.append(event)
+
+    def _apply_notable(self, event: ev.Event) -> None:
+        match event:
+            case ev.Started():
+                self.started, self.status = event, ev.StatusChanged("starting", time=event.time)
+                self.phases.clear()
+            case ev.Setup():
+                self.setup = event
+            case ev.StatusChanged():
+                self.status = event
+            case ev.ModeChanged():
+                self.mode = event
+            case ev.Captured():
+                self.graph = event
+                if event.unroll == 1:
+                    self.capture_steps.append(event.step)
+            case ev.Findings():
+                self.findings = event.findings
+            case ev.Verified():
+                self.verified = event
+            case ev.Profiled():
+                self.profiles[event.mode] = event
+            case ev.Validated():
+                self.validations.append(event)
+            case ev.Checkpointed():
+                self.checkpoint = event
+            case ev.Rewound():
+                self._rewind(event)
+
+    def _rewind(self, to: ev.Rewound) -> None:
+        self.history.rewind(to.step)
+        self.capture_steps = [step for step in self.capture_steps if step < to.step]
+        self.validations = [each for each in self.validations if each.step <= to.step]
+        last_skip = self.totals.last_skip if self.totals.last_skip <= to.step else 0
+        latest = self.totals.latest if self.totals.step == to.step else {}
+        self.totals = Totals(to.step, to.skipped, to.graph_steps, last_skip, self.totals.mode, latest)

@@ -1,0 +1,1 @@
+"""Run folders, the journal, and the socket between a run and its viewers."""

@@ -1,0 +1,1 @@
+"""The graphed step, and what every driver needs around it."""

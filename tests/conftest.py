@@ -1,0 +1,26 @@
+import os
+
+import pytest
+
+# Tests run side by side, on tiny tensors; subprocesses inherit this too.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def cgtop_home(tmp_path, monkeypatch):
+    home = tmp_path / "cgtop-home"
+    monkeypatch.setenv("CGTOP_HOME", str(home))
+    return home
