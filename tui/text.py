@@ -1,0 +1,144 @@
+"""Numbers and events as short, safe text, for the dashboard and for plain output alike."""
+
+import math
+import re
+
+from ..core.protocol import events as ev
+from ..core.protocol.findings import Finding
+
+_COLOUR_CODE = re.compile(r"\x1b\[[0-9;:]*m")
+# C0 and C1 controls but for newline, line separators, overrides of text direction and lone surrogates.
+_UNPRINTABLE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def plain(text: str) -> str:
+    """Text that cannot act on a terminal: colour codes go, other controls are spelled out, newlines stay."""
+    text = _COLOUR_CODE.sub("", text).replace("\r\n", "\n").expandtabs(4)
+    return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def one_line(text: str) -> str:
+    """`plain`, for a name or a table cell."""
+    return plain(text).replace("\n", " ")
+
+
+def count(value: float) -> str:
+    """412,300"""
+    return f"{value:,.0f}"
+
+
+def counted(value: int, noun: str) -> str:
+    """1 capture, 2 captures"""
+    return f"{value:,} {noun}{'' if value == 1 else 's'}"
+
+
+def number(value: float, digits: int = 4) -> str:
+    """0.01042, 1.6e-5, 65536, nan"""
+    if not math.isfinite(value):
+        return str(value)
+    if 10 ** (digits - 1) <= abs(value) < 1e6:
+        return f"{value:.0f}"
+    if value == 0 or 1e-3 <= abs(value) < 1e6:
+        return f"{value:.{digits}g}"
+    mantissa, exponent = f"{value:.{max(digits - 2, 0)}e}".split("e")
+    return f"{float(mantissa):g}e{int(exponent)}"
+
+
+def seconds(value: float) -> str:
+    """34 µs, 1.24 ms, 2.5 s, 1m28s, 3h05m, 2d04h"""
+    if not math.isfinite(value):
+        return "?"
+    for limit, scale, unit in ((0.9995e-3, 1e6, "µs"), (0.9995, 1e3, "ms"), (59.95, 1, "s")):
+        if value < limit:
+            return f"{round(value * scale, 2):.3g} {unit}"
+    minutes, rest = divmod(round(value), 60)
+    hours, minutes = divmod(minutes, 60)
+    days, hours = divmod(hours, 24)
+    if days:
+        return f"{days}d{hours:02}h"
+    return f"{hours}h{minutes:02}m" if hours else f"{minutes}m{rest:02}s"
+
+
+def size(value: float) -> str:
+    """512 B, 2 MB, 1.4 GB, in powers of 1024 as nvidia-smi and htop count them."""
+    for unit in ("B", "kB", "MB", "GB"):
+        if value < 999.5:
+            return f"{round(value, 1):.3g} {unit}"
+        value /= 1024
+    return f"{round(value, 1):,g} TB"
+
+
+def tally(findings: tuple[Finding, ...]) -> str:
+    """2 errors, 1 note"""
+    kinds = [finding.severity for finding in findings]
+    return ", ".join(counted(kinds.count(kind), kind) for kind in ("error", "note") if kind in kinds)
+
+
+def describe(event: ev.Event) -> str | None:
+    """What a log says of an event, or None if it is not worth a line. A cause or findings take several."""
+    text = _describe(event)
+    return None if text is None else plain(text)
+
+
+def _describe(event: ev.Event) -> str | None:
+    match event:
+        case ev.Started():
+            source = f" from {event.source}" if event.source else ""
+            return f"{event.name} started on {event.host}{source} (pid {event.pid})"
+        case ev.Setup():
+            return _setup(event)
+        case ev.StatusChanged():
+            return f"{event.status}: {event.cause}" if event.cause else event.status
+        case ev.ModeChanged():
+            if event.fallback:
+                return f"running eagerly after step {count(event.step)}: {event.fallback}"
+            return f"{event.wanted} mode from step {count(event.step + 1)}"
+        case ev.Rewound():
+            return (
+                f"resumed after step {count(event.step)}" if event.step else "no checkpoint: starting afresh"
+            )
+        case ev.Captured():
+            what = f"{event.unroll} steps a launch" if event.unroll > 1 else "a graph"
+            return (
+                f"captured {what} after step {count(event.step)}: {counted(event.nodes, 'node')} a step, "
+                f"{size(event.memory)}, in {seconds(event.seconds)}"
+            )
+        case ev.Findings():
+            return "\n".join(_finding(finding) for finding in event.findings) or None
+        case ev.Verified():
+            verdict = "verified" if event.same else "verify failed"
+            return f"{verdict} at step {count(event.step)}: {event.message}"
+        case ev.Profiled():
+            idle = "" if event.idle is None else f", GPU idle {event.idle:.0%}"
+            trace = f"; trace in {event.trace}" if event.trace else ""
+            return (
+                f"profiled {counted(event.steps, f'{event.mode} step')}: {seconds(event.seconds)} and "
+                f"{count(event.kernels_per_step)} kernels a step{idle}{trace}"
+            )
+        case ev.Validated():
+            metrics = ", ".join(f"{name} {number(value)}" for name, value in event.metrics.items())
+            return f"validation at step {count(event.step)}: {metrics}"
+        case ev.Checkpointed():
+            return f"checkpoint at step {count(event.step)}: {event.path}"
+        case ev.Message():
+            return event.text if event.level == "info" else f"{event.level}: {event.text}"
+        case ev.Output():
+            return event.text
+    return None
+
+
+def _setup(setup: ev.Setup) -> str:
+    parts = [f"training on {setup.device_name} ({setup.device})", setup.precision]
+    if setup.backend == "cpu tape":
+        parts.append("graphs are a cpu tape")
+    if setup.parameters:
+        parts.append(counted(setup.parameters, "parameter"))
+    if setup.ranks > 1:
+        parts.append(counted(setup.ranks, "rank"))
+    return ", ".join(part for part in parts if part)
+
+
+def _finding(finding: Finding) -> str:
+    place = f"{finding.place}: " if finding.place else ""
+    rank = "" if finding.rank is None else f" on rank {finding.rank}"
+    return f"{place}{finding.severity} [{finding.code}]{rank}: {finding.message}"
