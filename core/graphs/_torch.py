@@ -1,0 +1,105 @@
+"""The private torch names that cgtop uses. Checked against torch 2.11 and 2.13."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, suppress
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class MissingInternal(RuntimeError):
+    pass
+
+
+@cache
+def private(module: str, name: str) -> Any:
+    try:
+        return getattr(import_module(module), name)
+    except (ImportError, AttributeError) as error:
+        raise MissingInternal(
+            f"cgtop needs {module}.{name}, which torch {torch.__version__} does not have. "
+            "Install torch 2.11 to 2.13, or update cgtop."
+        ) from error
+
+
+TorchDispatchMode: Any = private("torch.utils._python_dispatch", "TorchDispatchMode")
+tree_leaves = private("torch.utils._pytree", "tree_leaves")
+tree_map_only = private("torch.utils._pytree", "tree_map_only")
+
+
+def without_dispatch_modes() -> AbstractContextManager[object]:
+    return private("torch.utils._python_dispatch", "_disable_current_modes")()
+
+
+def identity(handle: torch.UntypedStorage | torch.Generator) -> int:
+    """The C++ object's address: Python wrappers of one storage or generator come and go."""
+    return handle._cdata  # type: ignore[union-attr]
+
+
+def version(tensor: Tensor) -> int:
+    return tensor._version
+
+
+def is_zero_tensor(tensor: Tensor) -> bool:
+    return tensor._is_zerotensor()
+
+
+def schema(op: Any) -> Any:
+    return op._schema
+
+
+def finished_work(result: object) -> object:
+    """What a collective returns, already complete."""
+    future: torch.futures.Future[object] = torch.futures.Future()
+    future.set_result(result)
+    return private("torch._C._distributed_c10d", "_create_work_from_future")(future).boxed()
+
+
+def wait_for_work(boxed: object) -> None:
+    work = private("torch._C._distributed_c10d", "Work").unbox(boxed)
+    if work is not None:
+        work.wait()
+
+
+def release_broken_capture(device: int, pool: object) -> None:
+    """Do the clean-up that `capture_end` leaves out when it throws."""
+    if torch.__version__ >= "2.14":
+        return  # `reset` releases the pool there, and a second release is a fault
+    with suppress(RuntimeError):  # 2.13 has ended it already
+        private("torch._C", "_cuda_endAllocateToPool")(device, pool)
+    private("torch._C", "_cuda_releasePool")(device, pool)
+
+
+def check_and_unscale(grads: Sequence[Tensor], found_inf: Tensor, inverse: Tensor) -> None:
+    private("torch", "_amp_foreach_non_finite_check_and_unscale_")(list(grads), found_inf, inverse)
+
+
+def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    private("torch", "_foreach_copy_")(list(targets), list(sources), non_blocking=True)
+
+
+def compilations() -> int:
+    """How many graphs torch.compile has built in this process."""
+    return private("torch._dynamo.utils", "counters")["stats"]["unique_graphs"]
+
+
+# An optimizer attribute that makes GradScaler pass `found_inf` on instead of reading it.
+TAKES_FOUND_INF = "_step_supports_amp_scaling"
+
+
+def mark_stepped(optimizer: torch.optim.Optimizer) -> None:
+    """Schedulers warn if they step before they have seen `optimizer.step` run."""
+    optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
+def stop_ddp_timing(module: torch.nn.parallel.DistributedDataParallel) -> None:
+    """DDP waits on CUDA events every hundredth forward, which would break a capture."""
+    module._set_ddp_runtime_logging_sample_rate(2**31 - 1)
+
+
+def abandon_ddp_step(module: torch.nn.parallel.DistributedDataParallel) -> None:
+    """Make DDP forget a forward whose backward never finished."""
+    module.reducer._reset_state()

@@ -1,0 +1,41 @@
+"""One interface to CUDA graphs and the CPU tape."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Protocol, TypeVar
+
+import torch
+
+from .cuda import CudaBackend
+from .tape import TapeBackend, recording
+
+T = TypeVar("T")
+
+
+class Graph(Protocol):
+    closed: bool  # destroyed: capture again
+
+    @property
+    def nodes(self) -> int: ...
+
+    def replay(self) -> None: ...
+
+
+class Backend(Protocol):
+    memory: int
+
+    def capture(self, fn: Callable[[], T], generators: Sequence[torch.Generator] = ()) -> tuple[Graph, T]:
+        """Run `fn`'s Python once, with no effect on tensors. Each replay refills what it returned."""
+
+    def on_own_stream(self) -> AbstractContextManager[None]:
+        """Eager steps run inside this, since autograd and cuBLAS keep state for each stream."""
+
+    def release(self) -> None: ...
+
+
+def backend_for(device: torch.device) -> Backend:
+    return CudaBackend(device) if device.type == "cuda" else TapeBackend()
+
+
+def capturing(device: torch.device) -> bool:
+    return torch.cuda.is_current_stream_capturing() if device.type == "cuda" else recording() is not None

@@ -1,0 +1,145 @@
+"""Capture and replay on CUDA, such that a failed capture leaves nothing broken and nothing leaked."""
+
+import gc
+import warnings
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar
+
+import torch
+
+from ._torch import release_broken_capture
+from .driver import DriverError, checked, cu
+
+T = TypeVar("T")
+
+# Destroying a graph frees the cuBLAS workspace of its stream, which that stream's other graphs point
+# into. So the graphs of a stream, failed ones included, are destroyed together.
+_graphs_of_stream: defaultdict[int, list["CudaGraph"]] = defaultdict(list)
+# The pinned allocator of torch 2.11 keeps a pointer to a graph whose `capture_end` threw.
+_broken: list[torch.cuda.CUDAGraph] = []
+
+
+def _destroy_graphs(stream: int) -> None:
+    for graph in _graphs_of_stream.pop(stream, ()):
+        graph.closed = True
+        graph.native.reset()
+
+
+@contextmanager
+def _capture_conditions() -> Iterator[None]:
+    """A sync raises at its own line, before it invalidates the stream; no collection frees a graph."""
+    collecting, sync_mode = gc.isenabled(), torch.cuda.get_sync_debug_mode()
+    gc.disable()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Synchronization debug mode|The CUDA Graph is empty")
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode(sync_mode)
+            if collecting:
+                gc.enable()
+
+
+class CudaGraph:
+    def __init__(self) -> None:
+        self.native = torch.cuda.CUDAGraph(keep_graph=True)
+        self.closed = False
+
+    @property
+    def nodes(self) -> int:
+        try:
+            return checked(cu().cuGraphGetNodes(self.native.raw_cuda_graph()))[1]
+        except DriverError:
+            return 0
+
+    def replay(self) -> None:
+        self.native.replay()
+
+
+class CudaBackend:
+    """Graphs that share one stream and one memory pool, so they must not replay at the same time."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        current = torch.cuda.current_stream(device)
+        # DDP remembers the stream it was built on, so a caller's own side stream is the one to use.
+        self._stream = torch.cuda.Stream(device) if current == torch.cuda.default_stream(device) else current
+        self._pool: Any = None
+        self._owner: CudaGraph | None = None  # the pool is gone once this is closed
+        self.memory = 0
+        weakref.finalize(self, _destroy_graphs, self._stream.cuda_stream).atexit = False
+
+    @contextmanager
+    def on_own_stream(self) -> Iterator[None]:
+        caller = torch.cuda.current_stream(self._device)
+        if caller == self._stream:
+            yield
+            return
+        self._stream.wait_stream(caller)
+        try:
+            with torch.cuda.stream(self._stream):
+                yield
+        finally:
+            caller.wait_stream(self._stream)
+
+    def capture(self, fn: Callable[[], T], generators: Sequence[torch.Generator] = ()) -> tuple[CudaGraph, T]:
+        if self._owner is None or self._owner.closed:
+            self._pool, self._owner, self.memory = torch.cuda.graph_pool_handle(), None, 0
+        torch.cuda.synchronize(self._device)
+        torch.cuda.empty_cache()  # a pool cannot use what eager steps and dead pools left cached
+        before = torch.cuda.memory_reserved(self._device)
+        graph = CudaGraph()
+        for generator in generators:
+            graph.native.register_generator_state(generator)
+        alone = not _graphs_of_stream[self._stream.cuda_stream]
+        try:
+            with self.on_own_stream(), _capture_conditions():
+                outputs = self._record(graph, fn)
+            graph.native.instantiate()
+        except BaseException:
+            if alone:
+                _destroy_graphs(self._stream.cuda_stream)
+            raise
+        self.memory += max(0, torch.cuda.memory_reserved(self._device) - before)
+        return graph, outputs
+
+    def release(self) -> None:
+        """Destroy the graphs. Those of other backends on this stream become `closed` too."""
+        if self._owner is not None and not self._owner.closed:
+            torch.cuda.synchronize(self._device)
+            _destroy_graphs(self._stream.cuda_stream)
+        self.memory = 0
+
+    def _record(self, graph: CudaGraph, fn: Callable[[], T]) -> T:
+        graph.native.capture_begin(self._pool, capture_error_mode="thread_local")
+        try:
+            outputs = fn()
+        except BaseException:
+            with suppress(RuntimeError):  # it only says that there was a previous error
+                self._end(graph)
+            raise
+        self._end(graph)
+        return outputs
+
+    def _end(self, graph: CudaGraph) -> None:
+        try:
+            graph.native.capture_end()
+        except RuntimeError:
+            _broken.append(graph.native)
+            release_broken_capture(self._device.index, self._pool)
+            self._leave_capture_mode()
+            raise
+        _graphs_of_stream[self._stream.cuda_stream].append(graph)
+        self._owner = self._owner or graph
+
+    def _leave_capture_mode(self) -> None:
+        """The generator believes it is capturing until some capture ends well."""
+        tiny = torch.cuda.CUDAGraph()
+        with torch.cuda.stream(torch.cuda.Stream(self._device, priority=-1)):
+            tiny.capture_begin(capture_error_mode="thread_local")
+            torch.zeros(1, device=self._device)
+            tiny.capture_end()

@@ -1,0 +1,63 @@
+"""The CUDA driver and NVRTC, through cuda-bindings, which comes with CUDA builds of torch."""
+
+import ctypes
+from functools import cache
+from typing import Any
+
+import torch
+
+
+class DriverError(RuntimeError):
+    pass
+
+
+@cache
+def cu() -> Any:
+    try:
+        from cuda.bindings import driver
+    except ImportError as error:
+        raise DriverError("cuda-bindings is not installed: pip install cuda-bindings") from error
+    return driver
+
+
+def checked(result: tuple[Any, ...]) -> Any:
+    """The values that follow a call's status code: one, or a tuple of them."""
+    if int(result[0]) != 0:
+        raise DriverError(f"the CUDA driver answered {result[0]!r}")
+    return result[1] if len(result) == 2 else result[1:]
+
+
+@cache
+def _module(source: str, device: int) -> Any:
+    driver = cu()
+    from cuda.bindings import nvrtc
+
+    major, minor = torch.cuda.get_device_capability(device)
+    try:
+        program = checked(nvrtc.nvrtcCreateProgram(source.encode(), b"cgtop.cu", 0, [], []))
+    except RuntimeError as error:
+        raise DriverError(f"NVRTC cannot be loaded: {error}") from error
+    if int(nvrtc.nvrtcCompileProgram(program, 1, [f"--gpu-architecture=sm_{major}{minor}".encode()])[0]):
+        log = b" " * checked(nvrtc.nvrtcGetProgramLogSize(program))
+        nvrtc.nvrtcGetProgramLog(program, log)
+        raise DriverError(f"NVRTC failed: {log.decode(errors='replace')}")
+    cubin = b" " * checked(nvrtc.nvrtcGetCUBINSize(program))
+    checked(nvrtc.nvrtcGetCUBIN(program, cubin))
+    nvrtc.nvrtcDestroyProgram(program)
+    torch.empty(1, device=torch.device("cuda", device)).zero_()  # gives this thread a current context
+    return checked(driver.cuModuleLoadData(cubin))
+
+
+class Kernel:
+    """A kernel that takes one struct by value."""
+
+    def __init__(self, source: str, name: str, device: int) -> None:
+        module = _module(source, device)
+        self._function = checked(cu().cuModuleGetFunction(module, name.encode()))
+
+    def launch(self, blocks: int, threads: int, struct: bytes) -> None:
+        argument = ctypes.create_string_buffer(struct, len(struct))
+        pointers = (ctypes.c_void_p * 1)(ctypes.addressof(argument))
+        stream = torch.cuda.current_stream().cuda_stream
+        shape = (blocks, 1, 1, threads, 1, 1)
+        checked(cu().cuLaunchKernel(self._function, *shape, 0, stream, ctypes.addressof(pointers), 0))

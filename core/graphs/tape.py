@@ -1,0 +1,169 @@
+"""The CPU tape: one step's ATen calls, recorded once and run again on the same tensors."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from ._torch import is_zero_tensor, tree_map_only, wait_for_work, without_dispatch_modes
+from .undo import Undo, is_collective, storage_id, tensors_in, written_by
+
+T = TypeVar("T")
+Call = Callable[[], object]
+
+_thread = threading.local()
+
+
+def recording() -> "Recorder | None":
+    return getattr(_thread, "recorder", None)
+
+
+def _run(calls: list[Call]) -> None:
+    for call in calls:
+        call()
+
+
+def _refill(op: Any, args: Any, kwargs: Any, outputs: list[Tensor]) -> None:
+    result = op(*args, **kwargs)
+    results = [result] if isinstance(result, Tensor) else tensors_in(result)
+    for output, new in zip(outputs, results, strict=True):
+        if output.shape != new.shape:
+            raise RuntimeError(f"{op} gave shape {list(new.shape)} on replay, not {list(output.shape)}")
+        output.copy_(new)
+
+
+def _communicate(op: Any, args: Any, kwargs: Any) -> None:
+    result = op(*args, **kwargs)
+    wait_for_work(result[-1] if isinstance(result, tuple) else result)
+
+
+class _Rewinds:
+    """Follows `set_rng_state` calls, which no dispatch mode sees. Activation checkpointing makes them."""
+
+    def __init__(self) -> None:
+        self._seen: list[Tensor] = []
+        self._replayed: dict[int, Tensor | None] = {}  # the states that some rewind goes back to
+
+    def mark(self) -> Call:
+        self._seen.append(self._state())
+        return partial(self._keep, len(self._seen) - 1)
+
+    def since_mark(self) -> list[Call]:
+        state = self._state()
+        with without_dispatch_modes():
+            matches = [index for index, seen in enumerate(self._seen) if torch.equal(seen, state)]
+        if not matches:
+            return [partial(torch.set_rng_state, state)]
+        if matches[-1] == len(self._seen) - 1:
+            return []
+        self._replayed[matches[0]] = None
+        return [partial(self._go_back, matches[0])]
+
+    def _state(self) -> Tensor:
+        with without_dispatch_modes():
+            return torch.get_rng_state()
+
+    def _keep(self, index: int) -> None:
+        if index in self._replayed:
+            self._replayed[index] = torch.get_rng_state()
+
+    def _go_back(self, index: int) -> None:
+        state = self._replayed[index]
+        assert state is not None
+        torch.set_rng_state(state)
+
+
+class Recorder(Undo):
+    def __init__(self) -> None:
+        super().__init__()
+        self._rewinds = _Rewinds()
+        self.calls: list[Call] = [self._rewinds.mark()]
+        self.nodes = 0
+        self.memory = 0
+
+    def add(self, call: Call) -> None:
+        self.calls.append(call)
+        self.nodes += 1
+
+    @contextmanager
+    def branch(self, predicate: Tensor, side: bool) -> Iterator[None]:
+        """What is recorded inside replays only when `predicate` equals `side`."""
+        outer, inner = self.calls, []  # type: list[Call], list[Call]
+        self.add(lambda: _run(inner) if bool(predicate) == side else None)
+        self.calls = inner
+        try:
+            yield
+        finally:
+            self.calls = outer
+
+    def finish(self) -> list[Call]:
+        return self.calls + self._rewinds.since_mark()
+
+    def run(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        draws = torch.Tag.nondeterministic_seeded in func.tags
+        if draws:
+            self.calls += self._rewinds.since_mark()
+        result = super().run(func, args, kwargs)
+        if func.namespace != "profiler" and torch.Tag.inplace_view not in func.tags:
+            self._record(func, args, kwargs, tensors_in(result))
+        if draws:
+            self.calls.append(self._rewinds.mark())
+        return result
+
+    def _record(self, op: Any, args: Any, kwargs: Any, results: list[Tensor]) -> None:
+        # Aliases keep today's shapes: `t_` and `unsqueeze_` may change the tensors' own later.
+        args, kwargs, outputs = tree_map_only(Tensor, Tensor.detach, (args, kwargs, results))
+        given = {storage_id(tensor) for tensor in tensors_in((args, kwargs))}
+        fresh = [output for output in outputs if storage_id(output) not in given]
+        if is_collective(op):
+            self.add(partial(_communicate, op, args, kwargs))
+        elif op is torch.ops.aten.lift_fresh.default:  # a constant, which the step may go on to change
+            self.add(partial(outputs[0].copy_, outputs[0].clone()))
+        elif fresh and not any(map(is_zero_tensor, fresh)):
+            self.memory += sum(output.numel() * output.element_size() for output in fresh)
+            self.add(partial(_refill, op, args, kwargs, outputs))
+        elif any(True for _ in written_by(op, args, kwargs)) or (
+            not outputs and torch.Tag.data_dependent_output not in op.tags
+        ):
+            self.add(partial(op, *args, **kwargs))
+
+
+class Tape:
+    def __init__(self, recorder: Recorder) -> None:
+        self._calls = recorder.finish()
+        self.nodes = recorder.nodes
+        self.closed = False
+
+    def replay(self) -> None:
+        # The calls were recorded below autocast. mkldnn's RNN fills its workspace only in grad mode.
+        with torch.autocast("cpu", enabled=False), torch.enable_grad():
+            _run(self._calls)
+
+
+class TapeBackend:
+    def __init__(self) -> None:
+        self.memory = 0
+
+    def capture(self, fn: Callable[[], T], generators: Sequence[torch.Generator] = ()) -> tuple[Tape, T]:
+        # Recording executes, unlike a CUDA capture. A compiled model would stay uncompiled after it.
+        recorder = _thread.recorder = Recorder()
+        try:
+            with torch.compiler.set_stance("force_eager"), recorder:
+                outputs = fn()
+            tape = Tape(recorder)
+        finally:
+            _thread.recorder = None
+            recorder.restore()
+        self.memory += recorder.memory
+        return tape, outputs
+
+    @contextmanager
+    def on_own_stream(self) -> Iterator[None]:
+        yield
+
+    def release(self) -> None:
+        self.memory = 0

@@ -1,0 +1,105 @@
+"""Run tensor code, then take back all that it did to tensors and generators that existed before."""
+
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._torch import TorchDispatchMode, finished_work, identity, schema, tree_leaves, without_dispatch_modes
+
+# Batch norm writes these without declaring it.
+_RUNNING_STATISTICS = ("running_mean", "running_var")
+
+
+def tensors_in(tree: object) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def storage_id(tensor: Tensor) -> int:
+    """Equal for tensors that share memory."""
+    return identity(tensor.untyped_storage()) if tensor.layout == torch.strided else id(tensor)
+
+
+@cache
+def _written_arguments(op: Any) -> tuple[tuple[int, str], ...]:
+    return tuple(
+        (position, argument.name)
+        for position, argument in enumerate(schema(op).arguments)
+        if (argument.alias_info is not None and argument.alias_info.is_write)
+        or (argument.name in _RUNNING_STATISTICS and "backward" not in schema(op).name)
+    )
+
+
+def written_by(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Tensor]:
+    for position, name in _written_arguments(op):
+        yield from tensors_in(args[position] if position < len(args) else kwargs.get(name))
+
+
+def is_collective(op: Any) -> bool:
+    return op.namespace == "c10d"
+
+
+class Undo(TorchDispatchMode):
+    """Saves each older storage before its first write, and each generator before its first draw.
+
+    Collectives are muted, so that one rank may run this alone. Override `run` to watch the ops.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._needs_no_copy: set[int] = set()
+        self._storages: list[tuple[torch.UntypedStorage, torch.UntypedStorage]] = []
+        self._generators: dict[int, tuple[torch.Generator, Tensor]] = {}
+        self._keep_generator(torch.default_generator)
+        if torch.cuda.is_initialized():
+            self._keep_generator(torch.cuda.default_generators[torch.cuda.current_device()])
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if any(kind is not Tensor for kind in types):
+            return NotImplemented  # the subclass turns the op into plain ones, which come back here
+        kwargs = kwargs or {}
+        for tensor in written_by(func, args, kwargs):
+            self._keep_storage(tensor)
+        given = set()
+        for leaf in tree_leaves((args, kwargs)):
+            if isinstance(leaf, Tensor):
+                given.add(storage_id(leaf))
+            elif isinstance(leaf, torch.Generator):
+                self._keep_generator(leaf)
+            elif isinstance(leaf, torch.UntypedStorage):
+                given.add(identity(leaf))
+        result = self.run(func, args, kwargs)
+        self._needs_no_copy.update({storage_id(tensor) for tensor in tensors_in(result)} - given)
+        return result
+
+    def run(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if is_collective(func):
+            work = finished_work(tensors_in(args[0]))
+            return (args[0], work) if len(schema(func).returns) == 2 else work
+        if func.namespace == "_c10d_functional" and schema(func).name.endswith("::all_reduce"):
+            return args[0].clone()
+        return func(*args, **kwargs)
+
+    def restore(self) -> None:
+        with without_dispatch_modes():
+            for storage, saved in self._storages:
+                if storage.nbytes() == saved.nbytes():  # FSDP frees what it gathered
+                    storage.copy_(saved)
+            for generator, state in self._generators.values():
+                generator.set_state(state)
+
+    def _keep_storage(self, tensor: Tensor) -> None:
+        if tensor.layout == torch.strided and storage_id(tensor) not in self._needs_no_copy:
+            storage = tensor.untyped_storage()
+            self._needs_no_copy.add(identity(storage))
+            with without_dispatch_modes():
+                self._storages.append((storage, storage.clone()))
+
+    def _keep_generator(self, generator: torch.Generator) -> None:
+        if identity(generator) not in self._generators:
+            with without_dispatch_modes():
+                self._generators[identity(generator)] = generator, generator.get_state()
