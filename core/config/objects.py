@@ -1,0 +1,84 @@
+"""Specs and Refs to live objects. This runs the user's code; every failure is a ConfigError."""
+
+import re
+from collections.abc import Mapping
+from functools import partial
+from types import MappingProxyType, ModuleType
+from typing import Any
+
+from .arguments import Call
+from .errors import ConfigError, did_you_mean, listed, quote
+from .failures import user_failure
+from .importing import import_object
+from .scalars import read_scalar
+from .schema import Ref, Spec
+
+
+def resolve(spec: Spec | Ref) -> Any:
+    """Import what `spec` names, without calling it."""
+    return import_object(spec.ref if isinstance(spec, Ref) else spec.class_path, spec.folder, spec.place)
+
+
+def build(spec: Spec | Ref, *args: Any, offer: Mapping[str, Any] = MappingProxyType({})) -> Any:
+    """Resolve a Ref, or call a Spec with `args` and its own arguments.
+
+    Each `offer` goes by keyword to any Spec, nested ones too, that has a free parameter of that name.
+    """
+    target = resolve(spec)
+    if isinstance(spec, Ref):
+        if not spec.gives_function or (callable(target) and not isinstance(target, type)):
+            return target
+        spec = Spec(spec.ref, folder=spec.folder, place=spec.place, gives_function=True)
+    name = quote(spec.class_path)
+    if not callable(target):
+        raise ConfigError(spec.place, f"{name} cannot be called.{_not_callable_hint(spec, target)}")
+    call = Call(spec, target, (*args, *_build_nested(list(spec.args), offer)))
+    for key, value in spec.init_args.items():
+        call.add(key, _build_nested(value, offer))
+    for key, value in offer.items():
+        call.offer(key, value)
+    if missing := call.missing():
+        if spec.gives_function and not isinstance(target, type):
+            return partial(target, *call.args, **call.kwargs) if call.args or call.kwargs else target
+        raise ConfigError(spec.place, f"{name} needs {listed(missing)} in `init_args`.")
+    try:
+        return target(*call.args, **call.kwargs)
+    except ConfigError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise _call_failure(spec, error) from error
+
+
+def _build_nested(value: Any, offer: Mapping[str, Any]) -> Any:
+    if isinstance(value, Spec | Ref):
+        return build(value, offer=offer)
+    if isinstance(value, list):
+        return [_build_nested(item, offer) for item in value]
+    if isinstance(value, dict):
+        return {key: _build_nested(item, offer) for key, item in value.items()}
+    return value
+
+
+def _not_callable_hint(spec: Spec, target: Any) -> str:
+    if isinstance(target, ModuleType):
+        classes = [name for name, value in vars(target).items() if isinstance(value, type)]
+        last = spec.class_path.rpartition(".")[2]
+        return " It is a module." + (did_you_mean(last, classes) or " Name a class or function in it.")
+    return "" if spec.gives_function else f" To pass it as it is, write `{{ref: {spec.class_path}}}`."
+
+
+def _call_failure(spec: Spec, error: BaseException) -> ConfigError:
+    """Point at an argument's own line when the error names it or its value, and only it."""
+    words = set(re.findall(r"-?\w+(?:\.\w+)*", str(error)))
+    named = [key for key, value in spec.init_args.items() if key in words or str(value) in words]
+    place = spec.arg_places.get(named[0], spec.place) if len(named) == 1 else spec.place
+    hint = ""
+    if isinstance(error, TypeError):
+        for key, value in spec.init_args.items():
+            if isinstance(value, str) and isinstance(read_scalar(value), int | float):
+                hint = f" {quote(key)} is in quotes, so it was passed as text."
+            elif isinstance(value, str) and value.startswith("torch."):
+                hint = (
+                    f" {quote(key)} was passed as text. For the object, write {quote(f'{{ref: {value}}}')}."
+                )
+    return user_failure(error, f"building {quote(spec.class_path)}", place, hint)
