@@ -64,6 +64,31 @@ class Series:
         return cls(event.names, records)
 
     @classmethod
+    def coarse(cls, steps: Steps, width: int) -> Self:
+        """Buckets that end on multiples of `width`, made without a record for each step."""
+        count = len(steps.modes)
+        starts = np.arange(-((steps.first - 1) % width), count, width)
+        starts[0] = 0
+        columns = np.ascontiguousarray(steps.rows.T)  # reducing along the last axis is several times quicker
+        records = np.empty(len(starts), _record(len(steps.names)))
+        records["first"] = steps.first + starts
+        records["count"] = np.diff(starts, append=count)
+        records["modes"] = np.bitwise_or.reduceat(1 << np.frombuffer(steps.modes, "u1"), starts)
+        finite = np.isfinite(columns)
+        marked = zeroed = columns
+        if finite.all():
+            records["finite"] = records["count"][:, None]
+        else:
+            marked, zeroed = np.where(finite, columns, np.nan), np.where(finite, columns, 0)
+            records["finite"] = np.add.reduceat(finite, starts, 1, "u4").T
+        records["bad"] = records["count"][:, None] - records["finite"]
+        records["low"] = np.fmin.reduceat(marked, starts, 1).T
+        records["high"] = np.fmax.reduceat(marked, starts, 1).T
+        with np.errstate(invalid="ignore"):
+            records["mean"] = np.add.reduceat(zeroed, starts, 1, "f8").T / records["finite"]
+        return cls(steps.names, records)
+
+    @classmethod
     def joined(cls, parts: list["Series"]) -> Self:
         names = tuple(dict.fromkeys(name for part in parts for name in part.names))
         return cls(names, np.concatenate([part._with_columns(names) for part in parts]))
@@ -75,8 +100,8 @@ class Series:
     def last(self) -> int:
         return int(self.records["first"][-1] + self.records["count"][-1] - 1) if len(self) else 0
 
-    def to_event(self) -> Buckets:
-        return Buckets(self.names, self.records.tobytes())
+    def to_event(self, time: float = 0.0) -> Buckets:
+        return Buckets(self.names, self.records.tobytes(), time=time)
 
     def merged(self, labels: NDArray[Any]) -> "Series":
         """Join each run of neighbours that share a label."""

@@ -1,7 +1,9 @@
 """The one state that every viewer folds events into, for live, remote and finished runs."""
 
 from collections import deque
+from copy import copy
 from dataclasses import dataclass, field
+from typing import Literal
 
 import numpy as np
 
@@ -10,6 +12,21 @@ from .findings import Finding
 from .history import Buckets, History, Series
 
 LOG_LENGTH = 2000
+_VALIDATIONS_LIMIT = 4096  # beyond it, the older ones are thinned
+_BUCKETS_A_FRAME = 512
+
+LinkState = Literal["connecting", "live", "stale", "reconnecting", "read-only", "ended"]
+
+
+class Reset(ev.Event, frozen=True):
+    """Start from an empty state. The history follows, and ends with a Standing."""
+
+
+class Heartbeat(ev.Event, frozen=True):
+    """A relay is there, and this is how it reaches the run."""
+
+    state: LinkState
+    detail: str = ""
 
 
 class Totals(ev.Event, frozen=True):
@@ -34,6 +51,30 @@ class Totals(ev.Event, frozen=True):
             latest=self.latest | dict(zip(steps.names, rows[-1].tolist(), strict=True)),
             time=steps.time,
         )
+
+
+class Standing(ev.Event, frozen=True):
+    """All of a RunState that its log and its buckets cannot rebuild."""
+
+    started: ev.Started | None
+    setup: ev.Setup | None
+    status: ev.StatusChanged
+    phases: list[ev.Phase]
+    mode: ev.ModeChanged
+    totals: Totals
+    timing: dict[str, ev.Timing]
+    rank_timing: dict[int, ev.Timing]
+    machines: dict[int, ev.Machine]
+    graph: ev.Captured | None
+    capture_steps: list[int]
+    findings: tuple[Finding, ...]
+    verified: ev.Verified | None
+    profiles: dict[str, ev.Profiled]
+    validations: list[ev.Validated]
+    checkpoint: ev.Checkpointed | None
+
+
+_STANDING_FIELDS = tuple(name for name in Standing.__struct_fields__ if name not in ("time", "phases"))
 
 
 @dataclass
@@ -62,9 +103,30 @@ class RunState:
     def ended(self) -> bool:
         return self.status.status in ev.ENDED
 
+    @property
+    def ran_as(self) -> Literal["graph", "eager"]:
+        """The mode in which the last step really ran."""
+        return "graph" if self.totals.mode == ev.StepMode.GRAPH else "eager"
+
+    def replay(self) -> list[ev.Event]:
+        """Events that turn any state into this one."""
+        whole = self.history.series()
+        buckets = [
+            Buckets(whole.names, whole.records[start : start + _BUCKETS_A_FRAME].tobytes(), time=self.updated)
+            for start in range(0, len(whole), _BUCKETS_A_FRAME)
+        ]
+        fields = {name: copy(getattr(self, name)) for name in _STANDING_FIELDS}
+        standing = Standing(phases=list(self.phases), time=self.updated, **fields)
+        return [Reset(time=self.updated), *self.log, *buckets, standing]
+
     def apply(self, event: ev.Event) -> None:
         self.updated = max(self.updated, event.time)
         match event:
+            case Reset():
+                vars(self).update(vars(RunState()))
+            case Standing():
+                vars(self).update({name: copy(getattr(event, name)) for name in _STANDING_FIELDS})
+                self.phases = deque(event.phases, self.phases.maxlen)
             case ev.Steps():
                 self.history.add(Series.of(event))
                 self.totals = self.totals.after(event)
@@ -107,6 +169,8 @@ class RunState:
                 self.profiles[event.mode] = event
             case ev.Validated():
                 self.validations.append(event)
+                if len(self.validations) > _VALIDATIONS_LIMIT:
+                    del self.validations[1 : _VALIDATIONS_LIMIT // 2 : 2]
             case ev.Checkpointed():
                 self.checkpoint = event
             case ev.Rewound():

@@ -1,0 +1,64 @@
+"""Many small Steps into few large ones, and large ones into buckets."""
+
+from collections.abc import Iterable
+
+from .events import Event, Rewound, Started, StatusChanged, Steps
+from .history import Series
+from .state import Reset, Totals
+
+_BLOCK_BYTES = 1 << 20
+BARRIERS = (Rewound, Reset, Started, StatusChanged, Totals)  # steps must not move across these
+
+
+def coalesce(events: Iterable[Event]) -> list[Event]:
+    """Join consecutive steps, of any size, into blocks of 1 MiB at most, each in its first part's place."""
+    joined: list[Event] = []
+    parts: list[Steps] = []
+    place = following = size = 0
+
+    def close_block() -> None:
+        if len(parts) > 1:
+            values, modes = b"".join([p.values for p in parts]), b"".join([p.modes for p in parts])
+            joined[place] = Steps(parts[0].first, parts[0].names, values, modes, time=parts[-1].time)
+        parts.clear()
+
+    for event in events:
+        if type(event) is not Steps:
+            if isinstance(event, BARRIERS):
+                close_block()
+            joined.append(event)
+            continue
+        size += len(event.values)
+        if parts and event.first == following and size <= _BLOCK_BYTES and event.names == parts[0].names:
+            parts.append(event)
+        else:
+            close_block()
+            joined += _split(event)
+            place, size = len(joined) - 1, len(event.values)
+            if size <= _BLOCK_BYTES:
+                parts.append(event)
+        following = event.first + len(event.modes)
+    close_block()
+    return joined
+
+
+def _split(steps: Steps) -> list[Steps]:
+    if len(steps.values) <= _BLOCK_BYTES:
+        return [steps]
+    count = max(1, _BLOCK_BYTES // (4 * len(steps.names)))
+    return [part(steps, start, start + count) for start in range(0, len(steps.modes), count)]
+
+
+def part(steps: Steps, start: int, stop: int) -> Steps:
+    """Rows `start` to `stop`, as in a slice."""
+    row = 4 * len(steps.names)
+    values, modes = steps.values[start * row : stop * row], steps.modes[start:stop]
+    return Steps(steps.first + start, steps.names, values, modes, time=steps.time)
+
+
+def for_viewers(steps: Steps, before: Totals, buckets: int = 256) -> list[Event]:
+    """The steps themselves if they are few; else about `buckets` buckets, and the exact totals."""
+    if len(steps.modes) <= 2 * buckets:
+        return [steps]
+    width = 1 << (len(steps.modes) // buckets).bit_length()
+    return [Series.coarse(steps, width).to_event(steps.time), before.after(steps)]

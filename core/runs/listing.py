@@ -1,0 +1,76 @@
+"""The runs on this machine, or on this shared disk."""
+
+import shutil
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..protocol.events import ENDED, Status
+from .errors import BadRequest, RunError
+from .folder import Claim, all_folders
+from .reading import final_state, is_over
+from .summary import read_summary
+
+
+@dataclass(frozen=True)
+class RunEntry:
+    name: str
+    status: Status
+    step: int
+    mode: str  # in which the last step ran: graph or eager
+    total_steps: int | None
+    loss: float | None
+    host: str
+    updated: float
+    folder: Path
+    backend: str  # cuda or cpu tape; empty until the run is built
+
+
+def _entry(folder: Path) -> RunEntry:
+    over = is_over(folder)  # asked first: a run that ends meanwhile must not look dead
+    summary = read_summary(folder)
+    status = summary.status
+    if over and not summary.ended:
+        status = "failed"
+        with suppress(RunError):
+            state = final_state(folder)
+            summary, status = summary.showing(state, state.updated), state.status.status
+    loss = None
+    with suppress(ValueError):
+        loss = float(summary.loss)
+    return RunEntry(
+        name=folder.name,
+        status=status,
+        step=summary.step,
+        mode=summary.mode,
+        total_steps=summary.total_steps,
+        loss=loss,
+        host=summary.host,
+        updated=summary.updated,
+        folder=folder,
+        backend=summary.backend,
+    )
+
+
+def list_runs() -> list[RunEntry]:
+    """Live runs first, by name; then the others, newest first."""
+    entries = [_entry(folder) for folder in all_folders()]
+    return sorted(entries, key=lambda e: -e.updated if e.status in ENDED else float("-inf"))
+
+
+def latest_with_identity(identity: str) -> str | None:
+    """The name of the newest run that was started from the same config."""
+    summaries = {folder.name: read_summary(folder) for folder in all_folders()}
+    names = [name for name, summary in summaries.items() if summary.identity == identity]
+    return max(names, key=lambda name: summaries[name].updated, default=None)
+
+
+def remove_run(folder: Path) -> None:
+    # Any folder can be given as a run, and this deletes all of it.
+    if not read_summary(folder).host and folder not in all_folders():
+        raise BadRequest(f"{folder} is not a run folder")
+    try:
+        Claim.existing(folder).release()  # NFS cannot delete a folder that holds an open file
+        folder.unlink() if folder.is_symlink() else shutil.rmtree(folder)
+    except OSError as error:
+        raise RunError(f"cannot remove {folder}: {error.strerror}") from None

@@ -1,0 +1,111 @@
+"""Turns whatever reaches this process's stdout and stderr, from Python, C or a worker, into Output events."""
+
+import codecs
+import ctypes
+import faulthandler
+import fcntl
+import io
+import os
+import select
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal
+
+from ..protocol.events import Output
+from .folder import LAST_WORDS
+
+MAX_LINE = 4000  # characters; a longer line is wrapped
+_PIPE_BYTES = 1 << 20
+_LINE_BUFFERED = 1
+
+# Waits on a pipe that only the run process holds. If that closes with no goodbye, the process has died,
+# and what it wrote last (an abort's message, a fault's stack) is still unread in the stderr pipe, fd 1 here.
+_WITNESS = 'umask 077; read -r _ || exec tee -a "$0" <&1 >&2'
+
+
+class _Stream:
+    def __init__(self, fd: int, name: Literal["stdout", "stderr"]) -> None:
+        self._name = name
+        self.pipe, inlet = os.pipe()
+        with suppress(OSError, AttributeError):
+            fcntl.fcntl(inlet, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+        os.dup2(inlet, fd)
+        os.close(inlet)
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._unfinished = ""
+
+    def lines(self, data: bytes, *, last: bool = False) -> list[Output]:
+        *lines, rest = (self._unfinished + self._decoder.decode(data, last)).split("\n")
+        # A progress bar redraws itself after each carriage return: only its last form is a line.
+        rest = rest[rest.rstrip("\r").rfind("\r") + 1 :]
+        if len(rest) > MAX_LINE or (last and rest):
+            lines, rest = [*lines, rest], ""
+        self._unfinished = rest
+        shown = (line.rstrip("\r").rpartition("\r")[2] for line in lines)
+        return [
+            Output(line[start : start + MAX_LINE], self._name)
+            for line in shown
+            for start in range(0, len(line) or 1, MAX_LINE)
+        ]
+
+
+class Prints:
+    """Takes over file descriptors 1 and 2 for the rest of the process's life."""
+
+    def __init__(self, folder: Path) -> None:
+        _flush_python()
+        self._stderr = os.dup(2)
+        self._streams = [_Stream(1, "stdout"), _Stream(2, "stderr")]
+        self._ready = select.poll()
+        for stream in self._streams:
+            self._ready.register(stream.pipe, select.POLLIN)
+        self._witness = subprocess.Popen(
+            ["/bin/sh", "-c", _WITNESS, folder / LAST_WORDS],
+            stdin=subprocess.PIPE,
+            stdout=self._streams[1].pipe,
+            stderr=self._stderr,
+            bufsize=0,
+            start_new_session=True,
+        )
+        faulthandler.enable(2)
+        _buffer_by_line()
+
+    def read(self) -> list[Output]:
+        ready = {fd for fd, _ in self._ready.poll(0)}
+        streams = [stream for stream in self._streams if stream.pipe in ready]
+        return [line for stream in streams for line in stream.lines(os.read(stream.pipe, _PIPE_BYTES))]
+
+    def stop(self) -> None:
+        """Later prints go to the real stderr: stdout may be a stream of JSON. Something must still `read`."""
+        _flush_python()
+        os.dup2(self._stderr, 1)
+        os.dup2(self._stderr, 2)
+        with suppress(OSError):
+            self._witness.communicate(b"\n")
+
+    def read_rest(self) -> list[Output]:
+        return self.read() + [line for stream in self._streams for line in stream.lines(b"", last=True)]
+
+    def disown(self) -> None:
+        """In a forked worker, which must not keep the witness waiting."""
+        if self._witness.stdin:
+            self._witness.stdin.close()
+
+
+def _flush_python() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError, AttributeError):
+            stream.flush()
+
+
+def _buffer_by_line() -> None:
+    """On a pipe, Python and C would both hold lines back until a buffer fills."""
+    os.environ["PYTHONUNBUFFERED"] = "1"
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(line_buffering=True, encoding="utf-8", errors="backslashreplace")
+    with suppress(OSError, ValueError):
+        libc = ctypes.CDLL(None)
+        libc.setvbuf(ctypes.c_void_p.in_dll(libc, "stdout"), None, _LINE_BUFFERED, ctypes.c_size_t(0))
