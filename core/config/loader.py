@@ -87,7 +87,7 @@ def _device(config: Config) -> str:
     if config.devices > 1 and ":" in device:
         raise ConfigError(
             config.place("device"),
-            f"{config.devices} ranks cannot share `{device}`. Use `cuda`, and CUDA_VISIBLE_DEVICES to choose.",
+            f"{config.devices} ranks cannot share `{device}`. Use `cuda` and CUDA_VISIBLE_DEVICES.",
         )
     return device
 
