@@ -1,0 +1,160 @@
+"""Made-up runs for the dashboard's tests: a Feed, a clock, and the events to fill it with."""
+
+import numpy as np
+
+from cgtop.core.protocol import events as ev
+from cgtop.core.protocol.findings import Finding, StackFrame
+from cgtop.core.runs.feed import Link
+
+START = 1_800_000_000.0
+GB = 2**30
+WARMUP, EAGER, GRAPH = ev.StepMode
+
+
+class Script:
+    """A Feed that hands over what was `add`ed, keeps what was sent, and owns the clock."""
+
+    def __init__(self, link=None):
+        self.link = link or Link("live")
+        self.now = START
+        self.step = 0
+        self.sent = []
+        self._events = []
+
+    def clock(self):
+        return self.now
+
+    def poll(self):
+        events, self._events = self._events, []
+        return events
+
+    def send(self, command):
+        delivered = self.link.state in ("live", "stale")
+        if delivered:
+            self.sent.append(command.action)
+        return delivered
+
+    def close(self):
+        pass
+
+    def add(self, kind, *args, after=0.0, **fields):
+        self.now += after
+        self._events.append(kind(*args, time=self.now, **fields))
+        return self
+
+    def steps(self, mode=GRAPH, after=0.0, **columns):
+        rows = np.column_stack(np.broadcast_arrays(*columns.values())).astype("<f4")
+        self.add(
+            ev.Steps, self.step + 1, tuple(columns), rows.tobytes(), bytes([mode]) * len(rows), after=after
+        )
+        self.step += len(rows)
+        return self
+
+    def train(self, steps, mode=GRAPH, **extra):
+        """Steps of a falling, noisy loss with a skip every 211, and their timing."""
+        n = np.arange(self.step + 1, self.step + steps + 1)
+        noise = (n * 2654435761 % 1009) / 1009
+        wall = 34e-6 if mode == GRAPH else 1370e-6
+        self.steps(
+            mode,
+            after=steps * wall,
+            loss=(0.01 + 1.2 / (1 + n / 900) ** 2) * (0.75 + noise / 2),
+            loss_scale=2.0 ** (np.minimum(8 + n // 1000, 17) - (n % 211 < 30)),
+            lr=0.1 * 0.99999**n,
+            skipped=n % 211 == 0,
+            **{name: make(n, noise) for name, make in extra.items()},
+        )
+        if mode != WARMUP:
+            self.add(ev.Timing, self.step, mode.name.lower(), wall, wall * 0.9, 1e-6, wall * 0.06)
+        return self
+
+
+def h100(index=0, **fields):
+    readings = {"utilization": 96.0, "memory_used": int(1.2 * GB), "memory_total": 80 * GB}
+    readings |= {"temperature": 41.0, "power": 212.0, "power_limit": 700.0}
+    return ev.Gpu(index, name="NVIDIA H100 80GB HBM3", **readings | fields)
+
+
+def starting(name="linear", link=None):
+    script = Script(link)
+    script.add(ev.Started, name, "gpu17", 4242, "linear.yaml")
+    return script.add(ev.Phase, "importing", "torch")
+
+
+def built(name="linear", link=None, **setup):
+    """A run that is ready for its first step."""
+    script = starting(name, link)
+    script.add(ev.Phase, "building", "model, data and optimizer", after=2.4)
+    fields = {"device": "cuda:0", "device_name": "NVIDIA H100 80GB HBM3", "backend": "cuda"}
+    fields |= {"precision": "fp16", "total_steps": 300_000, "parameters": 68}
+    script.add(ev.Setup, **fields | setup, after=0.6)
+    gpus = () if setup.get("device") == "cpu" else (h100(),)
+    script.add(ev.Machine, gpus, cpu=104.0, rss=int(1.4 * GB), memory_used=20 * GB, memory_total=128 * GB)
+    return script.add(ev.StatusChanged, "running").add(ev.Phase, "training")
+
+
+def on_cpu():
+    return built(device="cpu", device_name="Xeon", backend="cpu tape", precision="fp32")
+
+
+def trained(script=None, **extra):
+    """Warmup, graph, a spell of eager, graph again and a recapture."""
+    script = (script or built()).train(3, WARMUP, **extra)
+    script.add(ev.Captured, 3, 21, 2 * 2**20, 0.002).train(15_997, **extra)
+    script.add(ev.ModeChanged, 16_000, "eager").train(6000, EAGER, **extra)
+    script.add(ev.ModeChanged, 22_000, "graph").train(10_000, **extra)
+    script.add(ev.Output, "epoch 3 done").add(ev.Captured, 32_000, 21, 2 * 2**20, 0.002)
+    return script.train(9230, **extra)
+
+
+SOURCE = """\
+    def forward(self, x):
+        # Keep the rows that matter.
+        mask = x.sum(1) > 0.5
+        return self.head(x[mask])
+"""
+
+
+def findings(file="/srv/project/model.py"):
+    return (
+        Finding("note", "side-effect", "`print` stops during replay.", file=file, line=12),
+        Finding(
+            "error",
+            "dynamic-shape",
+            "`x[mask]` has a size that depends on the data, so it cannot be captured.",
+            fix="Use torch.where(mask, x, 0) and divide by mask.sum().",
+            file=file,
+            line=31,
+            op="aten.index",
+            module="blocks.0",
+            stack=(StackFrame(file, 40, "step", "loss = model(x)"), StackFrame(file, 31, "forward")),
+            tensors=(("x", "float32[16, 8]"), ("mask", "bool[16]")),
+            source=SOURCE,
+            source_start=28,
+        ),
+        Finding("error", "host-read", "`.item()` reads the device.", file=file, line=44, rank=1),
+    )
+
+
+def fallen_back(link=None, **where):
+    script = built(link=link).train(3, WARMUP).add(ev.Findings, 3, findings(**where))
+    script.add(ev.ModeChanged, 3, "graph", "model.py:31: `x[mask]` has a size that depends on the data")
+    return script.train(900, EAGER)
+
+
+def profiled(script, mode):
+    slow = 40 if mode == "eager" else 1
+    top = (
+        ev.Kernel("void at::native::vectorized_elementwise_kernel<4, FillFunctor<float>>", 9e-6, 6),
+        ev.Kernel("sm90_xmma_gemm_f16f16_f16f32_f32_tn_n", 5e-6, 2),
+    )
+    idle = 0.97 if mode == "eager" else 0.12
+    return script.add(ev.Profiled, script.step, mode, 20, 34e-6 * slow, 21, idle, top, f"/runs/{mode}.json")
+
+
+def ranked(ranks):
+    script = trained(built(ranks=ranks))
+    for rank in range(1, ranks):
+        script.add(ev.Timing, script.step, "graph", 50e-6 if rank == 2 else 35e-6, rank=rank)
+        script.add(ev.Machine, (h100(rank % 8, utilization=90.0 - rank),), rank=rank)
+    return script

@@ -1,0 +1,108 @@
+"""What must not be missed: how the run ended, a fallback, a broken link, a loss that stays NaN."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from rich.style import Style
+
+from ..text import count, counted, plain, seconds, tally
+from . import ink
+from .ink import BOLD, CYAN, GREEN, RED, YELLOW, Line, line
+from .log import shorten_paths
+from .view import View
+
+_STUCK = 50  # steps; a fresh loss scale halves its way down in fewer
+_VERDICT_SECONDS = 12
+
+
+@dataclass(frozen=True)
+class Banner:
+    style: Style
+    title: str
+    text: str
+    keys: tuple[tuple[str, str], ...] = ()
+
+    def draw(self, width: int, most: int) -> list[Line]:
+        """At most `most` rows of text, in a frame."""
+        rows = ink.wrap(shorten_paths(plain(self.text[:2000])).strip(), width - 4)
+        if len(rows) > most:
+            rows[most - 1 :] = [line(ink.clip(rows[most - 1], width - 6), " …")]
+        foot = line(" ", ink.hints(self.keys, width - 6), " ") if self.keys else []
+        return ink.box(rows, width, title=(self.title, self.style + BOLD), foot=foot, edge=self.style)
+
+
+def banners(view: View) -> list[Banner]:
+    """The most pressing first."""
+    return [*_ending(view), *_link(view), *_verdict(view), *_fallback(view), *_stuck(view)]
+
+
+def _ending(view: View) -> Iterator[Banner]:
+    state, status = view.state, view.state.status
+    steps = counted(state.totals.step, "step")
+    saved = f"Last checkpoint: step {count(state.checkpoint.step)}." if state.checkpoint else ""
+    if status.status == "failed":
+        keys = (("o", "traceback and output" if status.traceback else "output"),)
+        text = f"{status.cause.strip() or 'The run gave no cause.'}\n{saved}"
+        yield Banner(RED, f"Failed after {steps}", text, keys)
+    elif state.ended:
+        text = f"{status.cause} {saved or 'No checkpoint was written.'}"
+        yield Banner(CYAN, f"{status.status.capitalize()} after {steps}", text)
+    elif view.over:
+        text = view.link.detail or "The run's journal ends without a last word."
+        yield Banner(RED, f"Lost after {steps}", f"{text}\n{saved}")
+
+
+def _link(view: View) -> Iterator[Banner]:
+    link = view.link
+    if link.state in ("stale", "reconnecting") and not view.over:
+        title = "No word from the run" if link.state == "stale" else "Reconnecting"
+        age = seconds(max(int(view.clock() - view.heard), 1))
+        yield Banner(YELLOW, title, f"What you see is {age} old. {link.detail}")
+
+
+def _verdict(view: View) -> Iterator[Banner]:
+    verified, graph = view.state.verified, view.state.graph
+    if verified is None:
+        return
+    if not verified.same and not (graph and graph.time > verified.time):
+        yield Banner(RED, f"Verify failed at step {count(verified.step)}", verified.message)
+    elif verified.same and view.verified_at and view.clock() - view.verified_at < _VERDICT_SECONDS:
+        yield Banner(GREEN, f"Verified at step {count(verified.step)}", verified.message)
+
+
+def _fallback(view: View) -> Iterator[Banner]:
+    state = view.state
+    errors = any(finding.severity == "error" for finding in state.findings)
+    keys = [("d", tally(state.findings)), ("e", "edit")] if state.findings else []
+    if not view.over:
+        keys.append(("r", "reload edits and recapture"))
+    if state.mode.wanted == "graph" and state.mode.fallback:
+        title = "Not captured: trained eagerly" if view.over else "Not captured: training eagerly"
+        yield Banner(YELLOW, title, state.mode.fallback, tuple(keys))
+    elif errors and view.ran == "graph":
+        text = "The doctor found errors, so the results may differ from eager mode's."
+        yield Banner(RED, "Replaying in spite of errors", text, tuple(keys))
+
+
+def _stuck(view: View) -> Iterator[Banner]:
+    series, latest = view.state.history.series(), view.state.totals.latest
+    records = series.records
+
+    def steps_since(healthy: np.ndarray) -> int:
+        after = np.flatnonzero(healthy)
+        return int(records["count"][after[-1] + 1 if len(after) else 0 :].sum())
+
+    if "loss" in series.names and not np.isfinite(latest.get("loss", 0)):
+        steps = steps_since(records["finite"][:, series.names.index("loss")] > 0)
+        if steps >= _STUCK:
+            text = (
+                f"No finite loss in the last {counted(steps, 'step')}. Check the data and the learning rate."
+            )
+            yield Banner(RED, f"The loss is {latest['loss']}", text)
+            return
+    if "skipped" in series.names and latest.get("skipped"):
+        steps = steps_since(records["low"][:, series.names.index("skipped")] == 0)
+        if steps >= _STUCK:
+            text = f"The last {counted(steps, 'step')} overflowed and were skipped. Try precision: bf16."
+            yield Banner(RED, "The weights are not changing", text)

@@ -1,0 +1,88 @@
+"""The doctor's findings: a list, and for one of them the cause, the fix, the source, stack and tensors."""
+
+from functools import lru_cache
+from pathlib import PurePosixPath
+
+from rich.console import Console
+
+from ...core.protocol.findings import Finding
+from ..text import one_line, plain
+from . import ink
+from .ink import BLUE, BOLD, CYAN, DIM, GREEN, RED, Line, line
+from .log import shorten_paths
+
+_LABEL = 9
+
+
+def in_order(findings: tuple[Finding, ...]) -> list[Finding]:
+    """Errors first."""
+    return sorted(findings, key=lambda finding: finding.severity != "error")
+
+
+def _colour(finding: Finding) -> ink.Style:
+    return RED if finding.severity == "error" else BLUE
+
+
+def listing(findings: list[Finding], selected: int, width: int, height: int) -> list[Line]:
+    places = [one_line(PurePosixPath(finding.place).name) for finding in findings]
+    place_width = min(max(map(ink.length, places)), width // 3)
+    code_width = min(max(len(finding.code) for finding in findings), width // 3)
+    rows = []
+    for index in ink.around(selected, len(findings), height):
+        finding, weight = findings[index], BOLD if index == selected else ink.PLAIN
+        parts: list[ink.Part] = [
+            line(
+                ("▶ " if index == selected else "  ", ink.KEY), (finding.severity.ljust(5), _colour(finding))
+            ),
+            ink.fit((one_line(finding.code), weight), code_width),
+            ink.fit((places[index], CYAN + weight), place_width),
+            "" if finding.rank is None else f"rank {finding.rank}",
+            (one_line(finding.message), ink.PLAIN if index == selected else DIM),
+        ]
+        rows.append(ink.joined(parts, gap="  "))
+    return rows
+
+
+def title(finding: Finding) -> Line:
+    rank = "" if finding.rank is None else f"rank {finding.rank}"
+    place = (shorten_paths(one_line(finding.place)), CYAN)
+    return ink.joined([(one_line(finding.code), _colour(finding) + BOLD), rank, place])
+
+
+@lru_cache(16)
+def detail(finding: Finding, width: int) -> list[Line]:
+    def field(label: str, text: str, style: ink.Style = ink.PLAIN) -> list[Line]:
+        return ink.hanging((label.ljust(_LABEL), DIM), plain(text), width, style) if text else []
+
+    rows = [*field("cause", finding.message, BOLD), *field("fix", finding.fix, GREEN)]
+    if finding.source:
+        rows += [[], *_source(finding)]
+    names = max((len(name) for name, _ in finding.tensors), default=0)
+    facts = [
+        *field("op", finding.op),
+        *field("module", finding.module),
+        *field("tensors", "\n".join(f"{name.ljust(names)}  {kind}" for name, kind in finding.tensors)),
+    ]
+    for index, frame in enumerate(finding.stack):
+        facts += field(
+            "" if index else "stack", shorten_paths(f"{frame.file}:{frame.line} in {frame.function}")
+        )
+        facts += field("", f"  {frame.code.strip()}" if frame.code else "", DIM)
+    return [*rows, [], *facts] if facts else rows
+
+
+def _source(finding: Finding) -> list[Line]:
+    from rich.syntax import Syntax  # the lexer is slow to load, and most runs have no findings
+
+    source = plain(finding.source).rstrip("\n")
+    # Despite its name, this theme keeps to the eight colours that read well on any background.
+    highlighted = Syntax(source, "python", theme="ansi_light").highlight(source)
+    console, rows = Console(), []
+    for number, text in enumerate(highlighted.split("\n"), finding.source_start or 1):
+        code = ink.line(*((each.text, each.style or ink.PLAIN) for each in text.render(console)))
+        if number == finding.line:
+            code = ink.line(*((each.text, BOLD + each.style) for each in code))
+            rows.append(line((f"▶{number:>5} ▌ ", _colour(finding) + BOLD), code))
+        else:
+            rows.append(line((f"{number:>6} │ ", DIM), code))
+    return rows

@@ -1,0 +1,95 @@
+"""The run's events and the user's own prints, as lines."""
+
+import os
+import time
+from collections.abc import Iterable
+from functools import lru_cache
+
+from rich.style import Style
+
+from ...core.protocol import events as ev
+from ...core.protocol.state import LOG_LENGTH
+from ..text import describe, plain
+from . import ink
+from .ink import BLUE, CYAN, DIM, GREEN, MAGENTA, PLAIN, RED, YELLOW, Line, line
+
+_LONGEST = 20_000  # characters of one entry
+
+
+def shorten_paths(text: str) -> str:
+    """Paths under the working folder lose its name."""
+    folder = os.environ.get("PWD", "").rstrip("/")
+    return f" {text}".replace(f" {folder}/", " ")[1:] if folder else text
+
+
+def tail(events: Iterable[ev.Event], width: int, height: int) -> list[Line]:
+    """The last `height` lines, cut at the right edge. `events` is newest first."""
+    rows: list[Line] = []
+    for event in events:
+        if len(rows) >= height:
+            break
+        if (text := _text(event)) is not None:
+            label, style = _label(event), _ink(event)
+            lines = text.split("\n")[:height]
+            rows[:0] = [
+                ink.clip(line(" " * ink.length(label) if index else label, (each[: width * 2], style)), width)
+                for index, each in enumerate(lines)
+            ]
+    return rows[-height:]
+
+
+def whole(events: Iterable[ev.Event], width: int) -> list[Line]:
+    """Every line, wrapped, tracebacks too."""
+    rows: list[Line] = []
+    for event in events:
+        if isinstance(event, ev.StatusChanged) and event.traceback:
+            rows += _wrapped(tuple(_label(event)), plain(event.traceback[-_LONGEST:]).rstrip(), width, PLAIN)
+        if (text := _text(event)) is not None:
+            rows += _wrapped(tuple(_label(event)), text, width, _ink(event))
+    return rows
+
+
+@lru_cache(LOG_LENGTH + 100)
+def _wrapped(label: tuple, text: str, width: int, style: Style) -> list[Line]:
+    return ink.hanging(list(label) if width >= 40 else "", text, width, style)
+
+
+def _text(event: ev.Event) -> str | None:
+    if (text := describe(event)) is None:
+        return None
+    return text[:_LONGEST] if isinstance(event, ev.Output) else shorten_paths(text[:_LONGEST])
+
+
+def _label(event: ev.Event) -> Line:
+    return _stamp(int(event.time), *_mark(event))
+
+
+@lru_cache(LOG_LENGTH + 100)
+def _stamp(when: int, glyph: str, style: Style) -> Line:
+    return line((time.strftime("%H:%M:%S ", time.localtime(when)), DIM), (glyph, style), " ")
+
+
+def _mark(event: ev.Event) -> tuple[str, Style]:
+    match event:
+        case ev.Output():
+            return "│", YELLOW if event.stream == "stderr" else DIM
+        case ev.Captured() | ev.Verified(same=True) | ev.ModeChanged(wanted="graph", fallback=""):
+            return "●", GREEN
+        case ev.ModeChanged():
+            return "●", YELLOW
+        case ev.Validated():
+            return "◆", MAGENTA
+        case ev.Checkpointed() | ev.Profiled():
+            return "●", CYAN
+    return "●", _ink(event) or BLUE
+
+
+def _ink(event: ev.Event) -> Style:
+    match event:
+        case ev.Message(level="error") | ev.StatusChanged(status="failed") | ev.Verified(same=False):
+            return RED
+        case ev.Findings() if any(finding.severity == "error" for finding in event.findings):
+            return RED
+        case ev.Message(level="warning"):
+            return YELLOW
+    return PLAIN

@@ -1,0 +1,97 @@
+"""What the dashboard and the picker share: the terminal's own colours, and leaving it as it was found."""
+
+import os
+import select
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import TypeVar
+
+from textual.app import App
+from textual.binding import Binding
+from textual.filter import LineFilter
+
+from . import ascii_only
+
+_GRACE = 3.0  # seconds; a dead or stalled terminal can block an orderly exit for ever
+_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
+
+Result = TypeVar("Result")
+
+
+def key(keys: str, action: str) -> Binding:
+    """Priority bindings act in the order typed, even while a page is opening or closing."""
+    return Binding(keys, action, priority=True)
+
+
+class TerminalApp(App[Result], inherit_bindings=False):
+    BINDINGS = [key("ctrl+z", "suspend_process")]  # noqa: RUF012
+    ENABLE_COMMAND_PALETTE = False
+    CSS = "Screen { overflow: hidden hidden; }"
+
+    def __init__(self) -> None:
+        super().__init__(ansi_color=True)
+        self.signal: int | None = None  # the one that ended the app
+        self._fallback = [ascii_only.AsciiOnly()] if ascii_only.wanted() else []
+
+    def get_line_filters(self) -> Sequence[LineFilter]:
+        return [*super().get_line_filters(), *self._fallback]
+
+    def take_terminal(self) -> Result | None:
+        """Run until the user leaves, the terminal hangs up or a signal says so."""
+        # Without mouse reporting, the terminal's own selection copies paths and tracebacks.
+        with _watching(self._leave):
+            result = self.run(mouse=False)
+        if self.return_code and self.signal is None:
+            raise SystemExit(self.return_code)  # Textual has printed the traceback
+        return result
+
+    def _leave(self, number: int) -> None:
+        self.signal = number
+        self.call_later(self.exit)
+
+
+@contextmanager
+def _watching(leave: Callable[[int], None]) -> Iterator[None]:
+    """Call `leave` on a signal or a hang-up, and end the process if that does not help."""
+    wake, waker = os.pipe()
+    done = threading.Event()
+
+    def watch() -> None:
+        poller = select.poll()
+        poller.register(wake, select.POLLIN)
+        if os.isatty(0):
+            poller.register(0, select.POLLHUP)  # SIGHUP never comes under nohup, or to a disowned job
+        number = os.read(wake, 1)[0] if wake in dict(poller.poll()) else signal.SIGHUP
+        if done.is_set():
+            return
+        if not os.isatty(0):
+            _drop_terminal()
+        leave(number)
+        if not done.wait(_GRACE):
+            os._exit(128 + number)
+
+    previous = {each: signal.signal(each, lambda n, _: os.write(waker, bytes([n]))) for each in _SIGNALS}
+    watcher = threading.Thread(target=watch, name="cgtop-hangup", daemon=True)
+    watcher.start()
+    try:
+        yield
+    finally:
+        for each, handler in previous.items():
+            signal.signal(each, handler)
+        done.set()
+        os.write(waker, b"\0")
+        watcher.join()
+        os.close(wake)
+        os.close(waker)
+
+
+def _drop_terminal() -> None:
+    """Writing to a terminal that has hung up raises; from here on, output goes nowhere."""
+    nowhere = os.open(os.devnull, os.O_RDWR)
+    for stream in (sys.__stdin__, sys.__stdout__, sys.__stderr__):
+        with suppress(AttributeError, ValueError):
+            os.dup2(nowhere, stream.fileno())  # type: ignore[union-attr]
+    os.close(nowhere)

@@ -1,0 +1,121 @@
+"""All that the dashboard draws from: the run's state, the link, and what the user has chosen."""
+
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from statistics import median
+
+from rich.style import Style
+
+from ...core.protocol import events as ev
+from ...core.protocol.state import Reset, RunState
+from ...core.runs.feed import Link
+from .ink import BLUE, CYAN, GREEN, PLAIN, RED, YELLOW
+
+MODE_STYLES = {"warmup": BLUE, "eager": YELLOW, "graph": GREEN}
+STATUS_STYLES = {
+    "starting": BLUE,
+    "running": GREEN,
+    "paused": YELLOW,
+    "finished": CYAN,
+    "stopped": CYAN,
+    "failed": RED,
+}
+_SPANS = [lead * 10**power for power in range(1, 13) for lead in (1, 3)][1:]
+
+
+@dataclass(frozen=True)
+class Notice:
+    text: str
+    style: Style
+    until: float
+
+
+class View:
+    def __init__(self, link: Link, clock: Callable[[], float] = time.time) -> None:
+        self.state = RunState()
+        self.link = link
+        self.clock = clock
+        self.heard = clock()  # when the last event arrived
+        self.span: int | None = None  # steps on screen; None is all
+        self.log_axes: dict[str, bool] = {}  # by metric, once chosen
+        self.awaited: dict[str, float] = {}  # commands not answered yet, and when they were sent
+        self.verified_at: float | None = None  # when the answer to this viewer's `verify` came
+        self._metric = "loss"
+        self._notice: Notice | None = None
+        self._walls: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=7))
+
+    def apply(self, event: ev.Event) -> None:
+        self.heard = self.clock()
+        self.state.apply(event)
+        if isinstance(event, Reset):
+            self._walls.clear()
+        elif isinstance(event, ev.Timing) and event.rank == 0:
+            self._walls[event.mode].append(event.wall)
+
+    @property
+    def over(self) -> bool:
+        """Nothing more will happen."""
+        return self.state.ended or self.link.state == "ended"
+
+    @property
+    def now(self) -> float:
+        """The time on the run's clock, which on another host may not agree with ours."""
+        if self.over:
+            return self.state.updated
+        if self.link.host:
+            return self.state.updated + self.clock() - self.heard
+        return max(self.clock(), self.state.updated)
+
+    @property
+    def on_tape(self) -> bool:
+        return self.state.setup is not None and self.state.setup.backend == "cpu tape"
+
+    @property
+    def ran(self) -> str:
+        """How the last step really ran: warmup, eager or graph."""
+        return self.state.totals.mode.name.lower()
+
+    def mode_label(self, mode: str) -> str:
+        return "cpu tape" if mode == "graph" and self.on_tape else mode
+
+    def step_time(self, mode: str | None = None) -> float | None:
+        """The median of the last few timings, in `mode` or the current one."""
+        mode = mode or self.state.ran_as
+        latest = self.state.timing.get(mode)  # all that a late viewer has
+        pace = median(self._walls[mode] or [latest.wall]) if latest else 0
+        return pace if pace > 0 else None
+
+    @property
+    def metrics(self) -> list[str]:
+        """What can be charted, loss first."""
+        validated = self.state.validations[-1].metrics if self.state.validations else ()
+        names = dict.fromkeys([*self.state.history.series().names, *validated])
+        return sorted(names, key=lambda name: (name != "loss", name in ev.STEP_COLUMNS))
+
+    @property
+    def metric(self) -> str:
+        """The one in the large chart."""
+        metrics = self.metrics
+        return self._metric if self._metric in metrics or not metrics else metrics[0]
+
+    def next_metric(self, by: int) -> None:
+        if metrics := self.metrics:
+            self._metric = metrics[(metrics.index(self.metric) + by) % len(metrics)]
+
+    def zoom_in(self) -> None:
+        shown = min(self.span or self.state.totals.step, self.state.totals.step)
+        self.span = max((span for span in _SPANS if span * 1.5 <= shown), default=self.span)
+
+    def zoom_out(self) -> None:
+        if self.span:
+            self.span = next((span for span in _SPANS if self.span < span < self.state.totals.step), None)
+
+    def say(self, text: str, style: Style = PLAIN) -> None:
+        """Show `text` for about as long as it takes to read."""
+        self._notice = Notice(text, style, self.clock() + min(2 + len(text) / 15, 15))
+
+    @property
+    def notice(self) -> Notice | None:
+        return self._notice if self._notice and self.clock() < self._notice.until else None
