@@ -7,7 +7,7 @@ from typing import Any
 
 from .errors import ConfigError, did_you_mean, listed, quote
 from .scalars import number_hint, read_scalar
-from .schema import Spec
+from .schema import Place, Spec
 
 _NUMBERS = {"int", "float", "bool"}
 _WRAPPERS = {
@@ -32,6 +32,8 @@ class Call:
     def __init__(self, spec: Spec, target: Any, args: tuple[Any, ...]) -> None:
         self.args = list(args)
         self.kwargs: dict[str, Any] = {}
+        # Annotations are often too narrow, so this is only raised if the call then fails on a type.
+        self.suspect: ConfigError | None = None
         self._spec = spec
         self._name = quote(spec.class_path)
         try:
@@ -55,10 +57,26 @@ class Call:
         elif parameter.kind == Parameter.VAR_POSITIONAL:
             self.args += value if isinstance(value, list) else [value]
         else:
-            try:
-                self.kwargs[name] = _coerce(value, parameter, self._spec.arg_texts.get(name))
-            except TypeError as wanted:
-                raise ConfigError(place, f"{quote(name)} of {self._name} must be {wanted}") from None
+            self.kwargs[name] = self._fit(parameter, value, place)
+
+    def _fit(self, parameter: Parameter, value: Any, place: Place) -> Any:
+        """The type settles what was meant: `no` is text to a `str`, `"3"` a number to an `int`."""
+        words = _type_words(parameter)
+        annotated = parameter.annotation is not Parameter.empty
+        if annotated and words == {"str"}:
+            return self._spec.arg_texts.get(parameter.name, value)
+        if not _is_numeric(words):
+            return value
+        value = _coerce(value, words)
+        must_be = f"{quote(parameter.name)} of {self._name} must be {_wanted(words)}"
+        for item in value if isinstance(value, list | tuple) else [value]:
+            if annotated and isinstance(item, str):
+                raise ConfigError(place, f"{must_be}, not {quote(item)}.{number_hint(item)}")
+        if isinstance(value, float) and "float" not in words:
+            self.suspect = ConfigError(place, f"{must_be}, not {quote(value)}.")
+        elif isinstance(value, list) and not words & _SEQUENCES:
+            self.suspect = ConfigError(place, f"{must_be}, not a list.")
+        return value
 
     def offer(self, name: str, value: Any) -> None:
         if name in self._open() and name not in self.kwargs:
@@ -72,34 +90,26 @@ class Call:
         return [n for n, p in self._parameters.items() if p.kind not in _VARIADIC and n not in self._filled]
 
 
-def _coerce(value: Any, parameter: Parameter, text: str | None) -> Any:
-    """`"0.1"` for a float, `1e3` for an int, `no` for a str: the parameter's type settles what was meant."""
+def _type_words(parameter: Parameter) -> set[str]:
+    """Annotations may be strings that name what only a type checker imports, so go by their words."""
     annotated = parameter.annotation is not Parameter.empty
-    # Annotations may be strings that name what only a type checker imports, so go by their words.
     words = set(re.findall(r"\w+", str(parameter.annotation))) if annotated else set()
-    default = parameter.default
-    if default is not Parameter.empty:
+    if (default := parameter.default) is not Parameter.empty:
         words |= {type(item).__name__ for item in (default, *(default if type(default) is tuple else ()))}
-    words -= _WRAPPERS
-    if annotated and words == {"str"} and text is not None:
-        return text
-    if not words & _NUMBERS or words - _NUMBERS - _SEQUENCES:
-        return value
-    if not isinstance(value, list):
-        return _number(value, words, strict=annotated)
-    if annotated and not words & _SEQUENCES and "Tensor" not in str(parameter.annotation):
-        raise TypeError(f"{_wanted(words)}, not a list.")
-    items = [_number(item, words, strict=annotated) for item in value]
-    return tuple(items) if words & {"tuple", "Tuple"} and not words & {"list", "List"} else items
+    return words - _WRAPPERS
 
 
-def _number(value: Any, words: set[str], strict: bool) -> Any:
-    if isinstance(value, str):
-        read = read_scalar(value.strip())
-        if isinstance(read, int | float):
-            value = read
-        elif strict:
-            raise TypeError(f"{_wanted(words)}, not {quote(value)}.{number_hint(value)}")
+def _is_numeric(words: set[str]) -> bool:
+    return bool(words & _NUMBERS) and words <= _NUMBERS | _SEQUENCES
+
+
+def _coerce(value: Any, words: set[str]) -> Any:
+    """`"0.1"` for a float, `1e3` for an int, a list for a tuple."""
+    if isinstance(value, list):
+        items = [_coerce(item, words) for item in value]
+        return tuple(items) if words & {"tuple", "Tuple"} and not words & {"list", "List"} else items
+    if isinstance(value, str) and isinstance(read := read_scalar(value.strip()), int | float):
+        value = read
     if isinstance(value, float) and "float" not in words and value.is_integer():
         return int(value)
     return value

@@ -1,5 +1,6 @@
 """YAML text to a tree that remembers where each value stands, within limits on depth and size."""
 
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -16,6 +17,8 @@ MAX_VALUES = 20_000  # an alias counts as all that it stands for
 
 _STANDARD = "tag:yaml.org,2002:"
 _TAGS = {_STANDARD + name for name in ("str", "int", "float", "bool", "null", "seq", "map", "python/tuple")}
+# YAML allows tabs between tokens, but the parser does not.
+_SEPARATING_TABS = re.compile(r"(?m)(?<![ \t]) *\t[ \t]*(?=#|$)|(?<=[:,]) *\t[ \t]*")
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,8 @@ def parse(text: str, place_of: Callable[[int], Place]) -> Node | None:
     try:
         return _Composer(YAML(typ="safe", pure=True).parse(text), place_of).document()
     except MarkedYAMLError as error:
+        if "'\\t'" in str(error.problem) and (spaced := _SEPARATING_TABS.sub(" ", text)) != text:
+            return parse(spaced, place_of)
         line, cause = _explain(error, text.split("\n"))
         raise ConfigError(place_of(line), cause) from None
     except (YAMLError, ValueError, OverflowError, AssertionError) as error:
@@ -48,6 +53,8 @@ def _explain(error: MarkedYAMLError, lines: list[str]) -> tuple[int, str]:
         return found, "YAML does not allow a tab here. Use spaces."
     if line.startswith(("<<<<<<<", "=======", ">>>>>>>")) or lines[begun - 1].startswith("<<<<<<<"):
         return begun, "the file has an unresolved merge conflict."
+    if line.startswith("```"):
+        return found, "a Markdown code fence is not YAML. Remove the ``` lines."
     if "escape" in problem or "hexdecimal" in problem:
         return found, "a backslash starts an escape inside double quotes. Use single quotes."
     if "quoted scalar" in context:

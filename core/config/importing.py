@@ -131,10 +131,11 @@ def _descend(found: Any, owner: str, names: list[str], place: Place) -> Any:
 
 def _suggest(name: str, known: list[str], owner: Any) -> str:
     public = [other for other in known if not other.startswith("_")]
-    # `sgd` is a module of torch.optim, and `SGD` the class that was meant.
-    if hint := did_you_mean(name, [other for other in public if other[0].isupper() == name[0].isupper()]):
-        return hint
     home = getattr(owner, "__name__", None)
+    modules = {other for other in public if isinstance(sys.modules.get(f"{home}.{other}"), ModuleType)}
+    # `sgd` is a module of torch.optim, and `SGD` the class that was meant.
+    classes = {other.lower() for other in public if other not in modules}
+    public = [other for other in public if other not in modules or other not in classes]
     own = (
         [other for other in public if getattr(vars(owner).get(other), "__module__", "") == home]
         if home

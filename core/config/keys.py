@@ -8,6 +8,7 @@ from typing import Annotated, Any, Union, get_args, get_origin
 from .schema import Key
 
 SPEC_KEYS = ("class_path", "init_args")
+DEVICE_PATTERN = "auto|cpu|cuda(:(0|[1-9][0-9]?))?"
 IGNORED_PREFIXES = ("x-", "_", ".", "$")  # top-level keys that only hold anchors, or speak to an editor
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from .document import Node, parse
 from .errors import ConfigError, closest, quote
-from .keys import IGNORED_PREFIXES, settings
+from .keys import DEVICE_PATTERN, IGNORED_PREFIXES, settings
 from .overrides import apply_override
 from .scalars import read_scalar
 from .schema import Config, Data, LossScale, Place
@@ -77,7 +77,7 @@ def _loss_scale(config: Config, switch: bool | None) -> LossScale | None:
 
 def _device(config: Config) -> str:
     device = config.device.lower()
-    if not re.fullmatch(r"auto|cpu|cuda(:(0|[1-9][0-9]?))?", device):
+    if not re.fullmatch(DEVICE_PATTERN, device):
         meant = f"cuda:{device}" if device.isdigit() else re.sub("^gpu", "cuda", device)
         hint = f" Did you mean {quote(meant)}?" if meant != device else ""
         raise ConfigError(

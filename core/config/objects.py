@@ -46,7 +46,8 @@ def build(spec: Spec | Ref, *args: Any, offer: Mapping[str, Any] = MappingProxyT
     except ConfigError:
         raise
     except (Exception, SystemExit) as error:
-        raise _call_failure(spec, error) from error
+        suspect = call.suspect if isinstance(error, TypeError) else None
+        raise suspect or _call_failure(spec, error) from error
 
 
 def _build_nested(value: Any, offer: Mapping[str, Any]) -> Any:
@@ -70,7 +71,9 @@ def _not_callable_hint(spec: Spec, target: Any) -> str:
 def _call_failure(spec: Spec, error: BaseException) -> ConfigError:
     """Point at an argument's own line when the error names it or its value, and only it."""
     words = set(re.findall(r"-?\w+(?:\.\w+)*", str(error)))
-    named = [key for key, value in spec.init_args.items() if key in words or str(value) in words]
+    named = [key for key in spec.init_args if key in words]
+    valued = [key for key, value in spec.init_args.items() if str(value) in words]
+    named = named or [key for key in valued if str(spec.init_args[key]).startswith("-")] or valued
     place = spec.arg_places.get(named[0], spec.place) if len(named) == 1 else spec.place
     hint = ""
     if isinstance(error, TypeError):

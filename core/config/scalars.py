@@ -9,7 +9,8 @@ _WORDS: dict[str, Scalar] = {
     for words, value in (("true yes on", True), ("false no off", False), ("null ~", None))
     for word in words.split()
     for spelling in (word, word.title(), word.upper())
-} | {"": None, "None": None}  # but `none` is text, as in `reduction: none`
+}
+_WORDS |= {"": None, "None": None}  # but `none` is text, as in `reduction: none`
 
 _DIGITS = r"[0-9]+(?:_[0-9]+)*"
 _INTEGER = re.compile(rf"[-+]?{_DIGITS}")

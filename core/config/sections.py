@@ -52,9 +52,9 @@ class SectionReader:
         entries = self._entries(section, node, name)
         prefix = f"{name}." if name else ""
         others = {key: child for key, child in entries.items() if key not in known}
-        for key, child in others.items():
+        for key, other in others.items():
             if not has_source(section) or key in settings(Config) or closest(key, known):
-                raise _unknown_key(key, child.place, section, name)
+                raise _unknown_key(key, other.place, section, name)
         if has_source(section):
             values["source"] = read_spec(Node(others, node.place), name, self._folder)
         for key, setting in known.items():
@@ -170,7 +170,7 @@ def _unknown_key(key: object, place: Place, section: type, name: str) -> ConfigE
         hint = f" It belongs under `{home}`." if home else " It belongs at the top level, not indented."
     elif key in SPEC_KEYS and section is Config:
         hint = " Indent it under `model`, `data` or another section."
-    elif key in _dotted_keys():
+    elif str(key) in _dotted_keys():
         hint = " Dotted keys are for the command line; in the file, nest them."
     else:
         known = settings(section)
