@@ -68,21 +68,25 @@ def is_log(view: View, window: Window, name: str) -> bool:
     return 0 < extremes.low < extremes.high / 50
 
 
-def reading(view: View, name: str) -> Line:
-    """A metric's name and its latest value."""
-    totals = view.state.totals
-    label = (one_line(_TITLES.get(name, name)), BOLD)
+def reading(view: View, name: str, width: int) -> Line:
+    """A metric's name and its latest value. Where they do not fit, the name gives way."""
+    totals, value = view.state.totals, view.state.totals.latest.get(name)
     if name == "skipped":
-        return line(label, " ", (count(totals.skipped), RED + BOLD if totals.skipped else BOLD))
-    if (value := totals.latest.get(name)) is None:
-        return line(label)
-    text = _power_of_two(value, 4) if name == "loss_scale" else number(value)
-    return line(label, " ", (text, (_COLOURS.get(name, GREEN) if math.isfinite(value) else RED) + BOLD))
+        figure = line(" ", (count(totals.skipped), RED + BOLD if totals.skipped else BOLD))
+    elif value is None:
+        figure = []
+    else:
+        text = _power_of_two(value, 4) if name == "loss_scale" else number(value)
+        figure = line(" ", (text, (_COLOURS.get(name, GREEN) if math.isfinite(value) else RED) + BOLD))
+    room = width - ink.length(figure)
+    label = one_line(_TITLES.get(name, name))
+    label = label.split()[-1] if name in _TITLES and len(label) > room else label
+    return line(ink.clip((label, BOLD), room), figure)
 
 
 def _title(view: View, name: str, width: int) -> Line:
     totals, validations = view.state.totals, view.state.validations
-    parts = [reading(view, name)]
+    parts = [reading(view, name, width)]
     if name == "skipped" and totals.skipped and totals.step:
         parts.append(line((_percent(totals.skipped / totals.step, 2), DIM)))
     if validations and name in validations[-1].metrics:

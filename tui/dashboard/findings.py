@@ -1,5 +1,6 @@
 """The doctor's findings: a list, and for one of them the cause, the fix, the source, stack and tensors."""
 
+import textwrap
 from functools import lru_cache
 from pathlib import PurePosixPath
 
@@ -74,7 +75,7 @@ def detail(finding: Finding, width: int) -> list[Line]:
 def _source(finding: Finding) -> list[Line]:
     from rich.syntax import Syntax  # the lexer is slow to load, and most runs have no findings
 
-    source = plain(finding.source).rstrip("\n")
+    source = textwrap.dedent(plain(finding.source)).rstrip("\n")
     # Despite its name, this theme keeps to the eight colours that read well on any background.
     highlighted = Syntax(source, "python", theme="ansi_light").highlight(source)
     console, rows = Console(), []

@@ -17,11 +17,14 @@ def column(view: View, width: int, height: int | None = None) -> list[Line]:
     inner = width - 4
     machine = view.state.machines.get(0, ev.Machine())
     panels = [
-        (speed(view, inner - 2), [*_mode_times(view, inner), *_breakdown(view, inner)]),
+        (
+            speed(view, inner - 2) or line(("step time", BOLD)),
+            [*_mode_times(view, inner), *_breakdown(view, inner)],
+        ),
         (line((view.mode_label("graph"), BOLD)), _graph_rows(view, inner)),
-        _gpu_panel(machine, inner),
-        (line(("host", BOLD)), _host_rows(machine, inner)),
     ]
+    for title, rows in (_gpu_panel(machine, inner), (line(("host", BOLD)), _host_rows(machine, inner))):
+        panels.append((title, [_if_current(view, row) for row in rows]))
     panels = [(title, rows) for title, rows in panels if rows]
     heights = [len(rows) + 2 for _, rows in panels]
     height = height or sum(heights)
@@ -50,14 +53,19 @@ def folded(view: View, width: int) -> list[Line]:
         _replayed(view),
         _captures(view),
     ]
-    return [line(" ", ink.joined(first, inner)), line(" ", ink.joined(second, inner))]
+    return [line(" ", ink.joined(first, inner)), line(" ", _if_current(view, ink.joined(second, inner)))]
+
+
+def _if_current(view: View, readings: Line) -> Line:
+    """Old readings must not pass for the machine's present load."""
+    return ink.dimmed(readings) if view.over or view.link.state in ("stale", "reconnecting") else readings
 
 
 def speed(view: View, width: int) -> Line:
     """step 34 µs · 29,400/s · 40× eager"""
     pace, graph, eager = view.step_time(), view.step_time("graph"), view.step_time("eager")
     if pace is None:
-        return line(("step time", BOLD))
+        return []
     style = MODE_STYLES[view.ran] + BOLD
     parts = [line(("step ", BOLD), (seconds(pace), style))]
     rate = line(f"{count(1 / pace) if pace < 0.01 else number(1 / pace, 3)}/s")

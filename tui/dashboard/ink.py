@@ -164,6 +164,10 @@ def overlay(below: list[Line], above: Sequence[Line], x: int, y: int) -> list[Li
     return rows
 
 
+def dimmed(row: Line) -> Line:
+    return line(("".join(segment.text for segment in row), DIM))
+
+
 def around(selected: int, total: int, room: int) -> range:
     """The `room` rows of a list to show, with `selected` among them."""
     start = max(min(selected - room // 2, total - room), 0)

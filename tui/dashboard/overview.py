@@ -29,13 +29,18 @@ def overview(view: View, width: int, height: int) -> list[Line]:
     small = charts.strip_metrics(view, width)
     log_height = min(max(room // 6 + 1, 4), 12) if room >= _CHART_HEIGHT + 6 else 0
     strip_height = min(max(room // 5 + 1, 4), 10) if small and room >= _CHART_HEIGHT + 9 else 0
-    if not view.state.totals.step:
+    if log_height and not view.state.totals.step:
         log_height = max(log_height, min(room - 12, room // 2))
+    if strip_height:
+        strip = charts.strip(view, window, small, width, strip_height)
+    else:
+        readings = ink.joined((charts.reading(view, name, width) for name in small), width - 2)
+        strip = [line(" ", readings)] if small else []
     return [
         *top,
-        *_middle(view, window, width, room - log_height - strip_height),
+        *_middle(view, window, width, room - log_height - len(strip)),
         *ranks,
-        *(charts.strip(view, window, small, width, strip_height) if strip_height else ()),
+        *strip,
         *(_log(view, width, log_height) if log_height else ()),
     ]
 
@@ -49,7 +54,7 @@ def glance(view: View, width: int, height: int) -> list[Line]:
         ink.joined([header.badges(view), header.run_name(view)], width, gap=" "),
         *warnings,
         header.progress(view, width),
-        charts.reading(view, view.metric) if view.metrics else [],
+        charts.reading(view, view.metric, width) if view.metrics else [],
         busy if busy and not view.over else gauges.speed(view, width),
     ]
     rows = [row for row in rows if row]

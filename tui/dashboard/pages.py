@@ -302,7 +302,10 @@ class Findings(Sheet):
         return found[self._selected] if found else None
 
     def action_move(self, by: int) -> None:
-        self._selected, self.top = self._selected + by, 0
+        if len(self.view.state.findings) == 1:
+            self.scroll_rows(by)
+        else:
+            self._selected, self.top = self._selected + by, 0
 
     def body(self, width: int, height: int, tiny: bool) -> list[Line]:
         state, chosen = self.view.state, self.finding()
@@ -343,9 +346,7 @@ class Quit(Frame):
         ]
         wide = min(width, 62)
         dialog = ink.box([[], *rows, []], wide, title=("Quit", BOLD), edge=ink.CYAN)
-        behind = [
-            line(("".join(each.text for each in row), DIM)) for row in overview(self.view, width, height)
-        ]
+        behind = [ink.dimmed(row) for row in overview(self.view, width, height)]
         return ink.overlay(ink.block(behind, width, height), dialog, (width - wide) // 2, (height - 7) // 2)
 
     def action_stop(self) -> None:

@@ -76,19 +76,19 @@ class Trace:
         if known.any():
             values = {field: records[field][known, index].astype(float) for field in ("low", "high", "mean")}
             if smooth:
-                values["mean"] = _smoothed(values["mean"], finite[known])
+                values["mean"] = _smoothed(values["mean"], finite[known], taper=window.first == 1)
             for field, out in (("low", low), ("high", high), ("mean", mean)):
                 out[:] = np.interp(np.arange(columns), at[known], values[field], left=np.nan, right=np.nan)
                 out[at[known]] = values[field]
         return cls(low, high, mean, bad)
 
 
-def _smoothed(means: Floats, weights: NDArray[Any]) -> Floats:
-    """A centred average. It narrows towards the start, where a loss falls fastest."""
+def _smoothed(means: Floats, weights: NDArray[Any], taper: bool) -> Floats:
+    """A centred average. `taper` narrows it towards the run's start, where a loss falls fastest."""
     size = len(means)
     reach = min(int(_SMOOTH_OVER * size / max(weights.sum(), 1) / 2), size // 24)
     index = np.arange(size)
-    near = np.abs(index[:, None] - index) <= np.minimum(index // 2, reach)[:, None]
+    near = np.abs(index[:, None] - index) <= (np.minimum(index // 2, reach)[:, None] if taper else reach)
     with np.errstate(invalid="ignore"):
         average = (near * (np.nan_to_num(means) * weights)).sum(axis=1) / (near * weights).sum(axis=1)
     return np.where(np.isnan(means), np.nan, average) if reach else means

@@ -1,0 +1,71 @@
+"""The dashboard in a real pseudo-terminal."""
+
+import random
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+from terminal import Terminal
+
+TESTS = Path(__file__).parents[1]
+PROGRAM = """
+import sys, scripted_run
+from cgtop.tui.dashboard.app import run_dashboard
+script = scripted_run.fallen_back(file=sys.argv[1])
+outcome = run_dashboard(script)
+print("left running", outcome.left_running, "signal", outcome.signal, "torch", "torch" in sys.modules)
+"""
+
+
+def dashboard(file="model.py", **options):
+    return Terminal(sys.executable, "-c", PROGRAM, str(file), cwd=TESTS, **options)
+
+
+def test_sigterm_restores_the_terminal():
+    with dashboard() as terminal:
+        terminal.expect("EAGER")
+        assert not terminal.restored
+        terminal.process.send_signal(signal.SIGTERM)
+        assert terminal.wait() == 0 and terminal.restored
+        assert b"left running True signal 15 torch False" in terminal.written
+
+
+@pytest.mark.parametrize("controlling", [True, False], ids=["sighup", "no signal"])
+def test_a_hang_up_ends_the_viewer(controlling):
+    with dashboard(controlling=controlling) as terminal:
+        terminal.expect("EAGER")
+        terminal.hang_up()
+        assert terminal.wait() in (0, 128 + signal.SIGHUP)
+
+
+def test_e_hands_the_terminal_to_the_editor_and_takes_it_back(tmp_path):
+    source, editor = tmp_path / "my model.py", tmp_path / "editor"
+    source.touch()
+    editor.write_text('#!/bin/sh\necho "editing at $1"; read typed; echo "$typed" > "$2"\n')
+    editor.chmod(0o755)
+    with dashboard(source, EDITOR=str(editor)) as terminal:
+        terminal.expect("EAGER")
+        terminal.type("dje")
+        terminal.expect(r"editing at \+44")
+        assert terminal.restored
+        terminal.type("fixed\n")
+        terminal.expect("Press r to load the edit")
+        assert source.read_text() == "fixed\n"
+        terminal.type("e")
+        terminal.expect(r"editing at \+44")
+        terminal.type("\x03")
+        terminal.expect("ended with status")
+        terminal.type("qql")
+        assert terminal.wait() == 0 and terminal.restored
+
+
+def test_mashing_and_resizing_in_an_ascii_locale():
+    with dashboard(LC_ALL="C", size=(20, 5)) as terminal:
+        terminal.expect("EAGER")
+        terminal.type("".join(random.Random(0).choices("mrcvpedogl0hjk+-? \t", k=200)) + "do")
+        terminal.resize(80, 24)
+        terminal.expect(r"\+- events and output -")
+        terminal.type("qql")
+        assert terminal.wait() == 0 and terminal.restored
+        assert terminal.written.isascii() and b"left running True signal None" in terminal.written
