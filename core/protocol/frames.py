@@ -98,7 +98,7 @@ def encode(frame: Frame) -> bytes:
     return _HEADER.pack(_MARK, len(payload), _length_check(len(payload)), zlib.crc32(payload)) + payload
 
 
-def is_sound(frame: Frame) -> bool:
+def _is_sound(frame: Frame) -> bool:
     """Whether the arrays inside a frame have the shape that it claims."""
     if isinstance(frame, ev.Steps):
         sized = len(frame.values) == 4 * len(frame.names) * len(frame.modes)
@@ -142,7 +142,7 @@ class Decoder:
                 frame = _decode(payload)
             except (msgspec.DecodeError, ValueError, RecursionError):
                 continue
-            if is_sound(frame):
+            if _is_sound(frame):
                 frames.append(frame)
         else:
             at = max(at, len(buffer) - 1)  # the last byte may be half a mark

@@ -27,6 +27,7 @@ class Heartbeat(ev.Event, frozen=True):
 
     state: LinkState
     detail: str = ""
+    folder: str = ""  # so that a reconnection finds the same run
 
 
 class Totals(ev.Event, frozen=True):
@@ -41,7 +42,7 @@ class Totals(ev.Event, frozen=True):
 
     def after(self, steps: ev.Steps) -> "Totals":
         rows = steps.rows
-        skips = np.flatnonzero(rows[:, steps.names.index("skipped")]) if "skipped" in steps.names else ()
+        skips = np.flatnonzero(rows[:, steps.names.index("skipped")] if "skipped" in steps.names else [])
         return Totals(
             step=steps.last,
             skipped=self.skipped + len(skips),
@@ -51,6 +52,11 @@ class Totals(ev.Event, frozen=True):
             latest=self.latest | dict(zip(steps.names, rows[-1].tolist(), strict=True)),
             time=steps.time,
         )
+
+    def rewound(self, to: ev.Rewound) -> "Totals":
+        last_skip = self.last_skip if self.last_skip <= to.step else 0
+        latest = self.latest if self.step == to.step else {}
+        return Totals(to.step, to.skipped, to.graph_steps, last_skip, self.mode, latest, time=to.time)
 
 
 class Standing(ev.Event, frozen=True):
@@ -180,6 +186,4 @@ class RunState:
         self.history.rewind(to.step)
         self.capture_steps = [step for step in self.capture_steps if step < to.step]
         self.validations = [each for each in self.validations if each.step <= to.step]
-        last_skip = self.totals.last_skip if self.totals.last_skip <= to.step else 0
-        latest = self.totals.latest if self.totals.step == to.step else {}
-        self.totals = Totals(to.step, to.skipped, to.graph_steps, last_skip, self.totals.mode, latest)
+        self.totals = self.totals.rewound(to)

@@ -90,7 +90,7 @@ class Claim:
 
     @classmethod
     def new(cls, name: str | None, source: str = "", identity: str = "", *, reuse: bool = False) -> "Claim":
-        """A fresh run, named after `source` if `name` is None. With `reuse`, the run that is there already."""
+        """A fresh run, named after `source` if `name` is None. With `reuse`, one that may exist."""
         if name is not None and not _is_name(name):
             raise BadRequest(
                 f"{name!r} cannot name a run. A name is 1 to {MAX_NAME_BYTES} bytes of printable text "

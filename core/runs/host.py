@@ -15,7 +15,6 @@ from ..config.schema import Journal as JournalLimits
 from ..protocol import events as ev
 from ..protocol.blocks import coalesce
 from ..protocol.commands import Command
-from ..protocol.frames import is_sound
 from ..system.sampler import Sampler
 from .errors import RunError
 from .folder import LAST_WORDS, SOCKET, Claim
@@ -58,16 +57,16 @@ class RunHost:
         self._closing = self._disowned = False
 
         self._summary = read_summary(self.folder)
-        self._state, reader = read_state(self.folder)
+        self.state, reader = read_state(self.folder)
         self._journal = Journal(self.folder, reader.position, max_mb, self._warn)
         if listener:
-            listener(self._state.replay())
-        if self._state.started and not self._state.ended:
-            self.publish(missing_end(self.folder, self._state, Summary()))
+            listener(self.state.replay())
+        if self.state.started and not self.state.ended:
+            self.publish(missing_end(self.folder, self.state, Summary()))
         (self.folder / LAST_WORDS).unlink(missing_ok=True)
         self.publish(ev.Started(self.name, socket.gethostname(), os.getpid(), source))
         self._prints = Prints(self.folder) if capture_prints else None
-        self._server = Server(self._state, self.command)
+        self._server = Server(self.state, self.command)
         self._tick()  # before any viewer can mistake the last process's status for this one's
         try:
             self._server.listen(self.folder / SOCKET)
@@ -138,12 +137,12 @@ class RunHost:
             try:
                 self._server.serve(_QUICK_TICK if time.monotonic() < self._quick_until else _TICK)
                 self._tick()
-            except Exception as error:  # one bad event or command must not end the record of the run
+            except Exception as error:  # a failing command handler must not end the record of the run
                 self._warn(f"cgtop could not report part of this run: {error!r}")
         if self._prints:
             self._queue.extendleft(reversed(self._prints.read_rest()))
         self._tick()
-        if not self._state.ended:
+        if not self.state.ended:
             self.publish(ev.StatusChanged("stopped"))
         self._tick(last=True)
         self._server.say_farewell()
@@ -160,15 +159,18 @@ class RunHost:
                 flush.set()
 
     def _record(self, events: list[ev.Event], sync: bool, last: bool) -> None:
-        state, shown = self._state, []
+        state, shown = self.state, []
         if beat := time.monotonic() >= self._beat_due:
             self._beat_due = time.monotonic() + _BEAT
             self.sampler.gpu_uuid = state.setup.gpu_uuid if state.setup else ""
             events.append(self.sampler.sample())
         for event in coalesce(events):
-            if is_sound(event):
-                self._journal.add(event, state.totals)
+            try:
+                before = state.totals
                 shown += fold(state, event)
+                self._journal.add(event, before)
+            except Exception as error:
+                self._warn(f"cgtop could not record a {type(event).__name__}: {error!r}")
         self._journal.write(state, sync=sync, last=last)
         changed = (state.status.status, state.ran_as) != (self._summary.status, self._summary.mode)
         if beat or changed or sync or last:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ..protocol.events import ENDED, Status
 from .errors import BadRequest, RunError
-from .folder import Claim, all_folders
+from .folder import Claim, all_folders, runs_home
 from .reading import final_state, is_over
 from .summary import read_summary
 
@@ -56,6 +56,17 @@ def list_runs() -> list[RunEntry]:
     """Live runs first, by name; then the others, newest first."""
     entries = [_entry(folder) for folder in all_folders()]
     return sorted(entries, key=lambda e: -e.updated if e.status in ENDED else float("-inf"))
+
+
+def default_run() -> Path:
+    """The run that is meant when none is named: the only live one or, with none live, the newest."""
+    entries = list_runs()
+    live = [entry.name for entry in entries if entry.status not in ENDED]
+    if len(live) > 1:
+        raise BadRequest(f"several runs are live. Name one of {', '.join(live)}")
+    if not entries:
+        raise BadRequest(f"there are no runs in {runs_home()}. Start one with `cgtop CONFIG`.")
+    return entries[0].folder
 
 
 def latest_with_identity(identity: str) -> str | None:

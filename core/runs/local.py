@@ -15,7 +15,6 @@ from .reading import JournalReader, final_state, fold, is_over, read_state
 from .sockets import connect
 from .summary import read_summary
 
-_PATIENCE = 3.0  # seconds to wait for a starting run's socket before showing its journal
 _FOREIGN_STALE = 30.0
 
 
@@ -45,18 +44,16 @@ class LocalFeed:
 
     def _run(self) -> None:
         try:
-            patient_until = time.monotonic() + _PATIENCE
             while not self._inbox.closed.is_set():
                 if self._connect():
                     self._listen()
                 elif is_over(self._folder):
                     self._show_end()
-                elif is_foreign(read_summary(self._folder)) or time.monotonic() > patient_until:
+                elif is_foreign(summary := read_summary(self._folder)) or summary.status != "starting":
                     self._follow_journal()
-                else:
+                else:  # its process is on its way, and the journal still ends as the one before it did
+                    self.link = Link("connecting")
                     self._inbox.closed.wait(0.02)
-                    continue
-                patient_until = time.monotonic() + _PATIENCE
         except (RunError, VersionError) as error:
             self._inbox.put([Message(str(error), "error")])
             self.link = Link("ended", str(error))
@@ -112,7 +109,7 @@ class LocalFeed:
                 self.link = Link("stale", f"the journal has not changed for {silence:.0f} s", host)
             elif host:
                 self.link = Link("read-only", f"to control it: cgtop attach {host}:{self._folder.name}", host)
-            else:
+            elif not summary.ended:
                 self.link = Link("read-only", "the run has no socket")
             if self._inbox.closed.wait(0.5):
                 return

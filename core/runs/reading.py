@@ -57,10 +57,11 @@ def _stored_state(folder: Path) -> tuple[RunState, int]:
         journal_size = (folder / JOURNAL).stat().st_size
     except OSError:
         return state, 0
-    *events, last = decoder.events(data.removeprefix(PREAMBLE)) or [None]
+    events = decoder.events(data.removeprefix(PREAMBLE))
+    last = events.pop() if events else None
     if decoder.skipped or not isinstance(last, Covers) or not 0 <= last.size <= journal_size:
         return state, 0
-    for event in filter(None, events):
+    for event in events:
         state.apply(event)
     return state, last.size
 

@@ -1,1 +1,90 @@
-"""The command line."""
+"""The command line. Each command is imported when it is called, so none waits for another's libraries."""
+
+import difflib
+import os
+from importlib import import_module
+from typing import Any
+
+import click
+from click.shell_completion import CompletionItem
+
+from ...core.config.errors import ConfigError
+from ...core.runs.errors import BadRequest, RunError
+
+_COMMANDS = {
+    "run": "run",
+    "demo": "demo",
+    "attach": "attach",
+    "ls": "manage",
+    "ctl": "ctl",
+    "logs": "manage",
+    "export": "export",
+    "rm": "manage",
+    "check": "check",
+    "bench": "bench",
+    "schema": "editors",
+    "completion": "editors",
+}
+_INTERNAL = {"host": "run", "relay": "attach"}
+_OWN_OPTIONS = ("-h", "--help", "--version")
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, name: str) -> click.Command | None:
+        module = (_COMMANDS | _INTERNAL).get(name)
+        return getattr(import_module(f"{__name__}.{module}"), name) if module else None
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if args and args[0] not in (*_COMMANDS, *_INTERNAL, *_OWN_OPTIONS):
+            close = difflib.get_close_matches(args[0], _COMMANDS, 1)
+            if close and args[0].isalpha() and not os.path.exists(args[0]) and not ctx.resilient_parsing:
+                ctx.fail(f"`{args[0]}` is neither a command nor a file. Did you mean `{close[0]}`?")
+            args = ["run", *args]
+        return super().parse_args(ctx, args)
+
+    def shell_complete(self, ctx: click.Context, incomplete: str) -> list[CompletionItem]:
+        return super().shell_complete(ctx, incomplete) or [CompletionItem(incomplete, type="file")]
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except (ConfigError, RunError) as error:
+            from ..text import plain
+
+            click.echo(plain(str(error)), err=True)
+            ctx.exit(2 if isinstance(error, ConfigError | BadRequest) else 1)
+        except KeyboardInterrupt:
+            ctx.exit(130)
+
+
+@click.group(
+    cls=_Commands,
+    invoke_without_command=True,
+    subcommand_metavar="CONFIG [KEY=VALUE]... | COMMAND [ARGS]...",
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+@click.version_option(package_name="cgtop", message="cgtop %(version)s")
+@click.pass_context
+def main(ctx: click.Context) -> None:
+    """Train a PyTorch model by replaying the whole step as one CUDA graph, and watch it live.
+
+    \b
+    Examples:
+      cgtop demo                            train the linear demo, in the dashboard
+      cgtop model.yaml steps=5000           train a config, with an override
+      cgtop model.yaml --detach --name big  train in the background
+      cgtop model.yaml --headless --resume  train in the foreground, from the last checkpoint
+      cgtop check model.yaml                say which line keeps the step from being captured
+      cgtop attach gpu17:big                watch a run on another machine
+      cgtop                                 pick a run to watch
+
+    Runs live under $CGTOP_HOME (default ~/.local/state/cgtop). Exit status: 0 done, 1 the run failed or
+    `check` found an error, 2 bad usage or config.
+    """
+    if ctx.invoked_subcommand is None:
+        from .attach import choose
+
+        ctx.exit(choose())

@@ -1,0 +1,143 @@
+"""A run's steps as CSV, JSON lines or TensorBoard events."""
+
+import csv
+import json
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TextIO
+
+import numpy as np
+
+from ..protocol import events as ev
+from ..protocol.blocks import part
+from ..protocol.history import Buckets, Series
+from .errors import RunError
+from .reading import JournalReader
+
+_FIXED = ("step", *ev.STEP_COLUMNS, "mode")
+_FORMULA_STARTS = ("=", "+", "-", "@")
+
+
+class Record:
+    """The steps of a journal that still stand: what a resume made void is left out."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        reader, names = JournalReader(folder), dict.fromkeys(ev.STEP_COLUMNS)
+        # The last step that stands, for each stretch of the journal between two resumes.
+        self._limits: list[float] = [math.inf]
+        self._last = 0
+        self._bucketed = False
+        for event in reader.read():
+            if isinstance(event, ev.Rewound):
+                self._limits = [*(min(limit, event.step) for limit in self._limits), math.inf]
+                self._last = event.step
+            elif isinstance(event, ev.Steps):
+                names |= dict.fromkeys(event.names)
+                self._last = event.last
+            elif isinstance(event, Buckets):
+                self._last, self._bucketed = Series.of(event).last, True
+        self._end, self._written = reader.position, 0
+        self.metrics = tuple(names)[len(ev.STEP_COLUMNS) :]
+
+    def events(self) -> Iterator[ev.Steps | ev.Validated]:
+        limits = iter(self._limits)
+        limit, self._written = next(limits), 0
+        for event in JournalReader(self._folder).read(self._end):
+            if isinstance(event, ev.Rewound):
+                limit = next(limits)
+            elif isinstance(event, ev.Steps) and event.first <= limit:
+                kept = event if event.last <= limit else part(event, 0, int(limit) - event.first + 1)
+                self._written += len(kept.modes)
+                yield kept
+            elif isinstance(event, ev.Validated) and event.step <= limit:
+                yield event
+
+    def rows(self) -> Iterator[tuple[Any, ...]]:
+        """Step, the STEP_COLUMNS, mode, then `metrics`; None for what a step did not report."""
+        for steps in self.events():
+            if isinstance(steps, ev.Steps):
+                count = len(steps.modes)
+                # Every float32 is exactly a double, and a double's repr reads back as itself.
+                columns = dict(zip(steps.names, steps.rows.T.tolist(), strict=True))
+                columns["skipped"] = [int(value != 0) for value in columns.get("skipped", [0] * count)]
+                modes = np.where(np.frombuffer(steps.modes, "u1") == ev.StepMode.GRAPH, "graph", "eager")
+                yield from zip(
+                    range(steps.first, steps.last + 1),
+                    *(columns.get(name, [None] * count) for name in ev.STEP_COLUMNS),
+                    modes.tolist(),
+                    *(columns.get(name, [None] * count) for name in self.metrics),
+                    strict=True,
+                )
+
+    @property
+    def header(self) -> list[str]:
+        names = list(_FIXED)
+        for name in self.metrics:
+            while name in names:
+                name = f"metric_{name}"
+            names.append(name)
+        return names
+
+    @property
+    def gaps(self) -> str:
+        """After an export: what it lacks and why, or nothing."""
+        if self._written >= self._last:
+            return ""
+        kept = "the journal kept only buckets of them (its size limit, journal.max_mb, or a full disk)"
+        why = kept if self._bucketed else "that part of the journal is damaged or was never written"
+        return f"{self._last - self._written:,} of {self._last:,} steps are left out: {why}"
+
+
+def strict(value: Any) -> Any:
+    """JSON has no NaN or infinity: they become the strings "nan", "inf" and "-inf", at any depth."""
+    if isinstance(value, float):
+        return value if math.isfinite(value) else str(value)
+    if isinstance(value, dict):
+        return {key: strict(each) for key, each in value.items()}
+    return [strict(each) for each in value] if isinstance(value, list | tuple) else value
+
+
+def _cell(name: str) -> str:
+    """A name that neither a terminal nor a spreadsheet will act on."""
+    name = "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in name)
+    return f"'{name}" if name.lstrip().startswith(_FORMULA_STARTS) else name
+
+
+def write_csv(record: Record, out: TextIO) -> None:
+    writer = csv.writer(out, lineterminator="\n")
+    writer.writerow(map(_cell, record.header))
+    writer.writerows(record.rows())
+
+
+def write_jsonl(record: Record, out: TextIO) -> None:
+    header = record.header
+    for row in record.rows():
+        out.write(json.dumps(dict(zip(header, map(strict, row), strict=True))) + "\n")
+
+
+def write_tensorboard(record: Record, folder: Path) -> None:
+    try:
+        from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.summary.writer.record_writer import RecordWriter
+    except ImportError:
+        raise RunError("this format needs TensorBoard: pip install 'cgtop[tensorboard]'") from None
+
+    def write(step: int, time: float, values: dict[str, float]) -> None:
+        event = Event(wall_time=time, step=step)
+        for tag, value in values.items():
+            event.summary.value.add(tag=tag, simple_value=value)
+        writer.write(event.SerializeToString())
+
+    folder.mkdir(parents=True, exist_ok=True)
+    # One fixed name: a second export replaces the first, and does not draw every point twice.
+    with open(folder / "events.out.tfevents.0.cgtop", "wb") as file:
+        writer = RecordWriter(file)
+        writer.write(Event(file_version="brain.Event:2").SerializeToString())
+        for each in record.events():
+            if isinstance(each, ev.Validated):
+                write(each.step, each.time, {f"val/{name}": value for name, value in each.metrics.items()})
+            else:
+                for step, row in enumerate(each.rows.tolist(), each.first):
+                    write(step, each.time, dict(zip(each.names, row, strict=True)))

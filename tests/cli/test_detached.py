@@ -1,0 +1,105 @@
+"""Runs in the background, and the commands that manage them."""
+
+import os
+import pty
+import re
+import select
+import signal
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+from run_helpers import entry, finish, invoke, strict_json, wait_for, wait_for_steps
+
+from cgtop.core.runs.reading import read_state
+
+
+def pid_of(name):
+    return read_state(entry(name).folder)[0].started.pid
+
+
+def test_a_detached_run_is_listed_steered_stopped_and_removed(shell):
+    (shell.folder / "random.py").write_text("raise SystemExit('the working folder shadowed the library')")
+    started = shell.run(
+        shell.scripted(), "--detach", "--name", "my run", command=[sys.executable, "-Pm", "cgtop.tui"]
+    )
+    (shell.folder / "random.py").unlink()
+    assert (started.returncode, started.stdout) == (0, "my run\n")
+    viewer, follower = shell.start("attach", "--json"), shell.start("logs", "my", "-f")
+
+    def after(*command):
+        assert invoke("ctl", "my", *command).exit_code == 0
+        (listed,) = strict_json(invoke("ls", "--json").stdout)
+        return listed["name"], listed["status"], listed["mode"]
+
+    wait_for_steps("my run")
+    assert after("eager") == ("my run", "running", "eager")
+    assert after("graph") == ("my run", "running", "graph")
+    assert after("pause") == ("my run", "paused", "graph")
+    assert "checkpoint at step" in invoke("ctl", "my", "checkpoint").stdout
+    assert after("lr", "0.25") == ("my run", "paused", "graph")
+    assert after("resume") == after("eager")[:2] + ("graph",)
+    assert re.search(r"my run +running +[\d,]+ +eager", invoke("ls").stdout)
+    assert "still running" in invoke("rm", "my").stderr
+    assert after("stop")[1] == "stopped"
+
+    summary = strict_json(finish(viewer).stdout)[-1]
+    assert (summary["status"], summary["steps"], summary["lr"]) == ("stopped", entry("my run").step, 0.25)
+    assert finish(follower).stdout == invoke("logs", "my").stdout
+    refused = invoke("ctl", "my", "pause")
+    assert refused.exit_code == 1 and "not running" in refused.stderr
+    shell.assert_no_process_left()
+    assert invoke("rm", "my").exit_code == 0 and "No runs yet" in invoke().stdout
+
+
+def test_a_killed_run_is_failed_even_while_its_worker_lives(shell):
+    shell.run(shell.scripted(act="fork_worker"), "--detach")
+    wait_for(lambda: "worker" in invoke("logs", "a").stdout)
+    viewer = shell.start("attach", "a")
+    viewer.stdout.readline()
+    os.kill(pid_of("a"), signal.SIGKILL)
+    result = finish(viewer)
+    assert result.returncode == 1 and "was killed" in result.stderr
+    assert entry("a").status == "failed"
+    assert shell.run("a.yaml", "--resume", "steps=10", "model.init_args.act=null").returncode == 0
+    assert re.search(r"failed: .* was killed.*finished", invoke("logs", "a").stdout, re.DOTALL)
+
+
+def test_viewers_never_import_torch(shell):
+    shell.run(shell.scripted(steps=10))
+    shell.env.pop("PYTHONPATH")
+    for command in (["attach", "a"], ["export", "a"], ["--help"]):
+        result = shell.run(*command, command=[sys.executable, "-Ximporttime", "-m", "cgtop.tui"])
+        assert result.returncode == 0 and "| click" in result.stderr.replace("  ", "").replace("|c", "| c")
+        assert not re.search(r"\| +torch$", result.stderr, re.MULTILINE)
+
+
+@pytest.mark.parametrize("fate", ["hang up", "freeze"])
+def test_the_run_outlives_its_dashboard(shell, fate):
+    master, terminal = pty.openpty()
+    shell.env["TERM"] = "xterm-256color"
+    streams = dict.fromkeys(("stdin", "stdout", "stderr"), terminal)
+    viewer = shell.start(shell.scripted(), command=[str(Path(sys.executable).parent / "cgtop")], **streams)
+    os.close(terminal)
+    screen = bytearray()
+
+    def shows(text):
+        while select.select([master], [], [], 0)[0]:
+            screen.extend(os.read(master, 1 << 16))
+        return text in screen
+
+    wait_for(lambda: shows(b"GRAPH"))
+    os.write(master, b"m")
+    wait_for(lambda: shows(b"EAGER") and entry("a").mode == "eager")
+    if fate == "freeze":
+        psutil.Process(viewer.pid).suspend()
+    else:
+        os.close(master)
+        viewer.wait(30)
+    step = entry("a").step
+    wait_for(lambda: entry("a").step > step + 100)
+    assert invoke("ctl", "a", "stop").exit_code == 0
+    viewer.kill()
+    viewer.wait()
+    shell.assert_no_process_left()

@@ -1,0 +1,3 @@
+from run_helpers import shell
+
+__all__ = ["shell"]

@@ -1,0 +1,107 @@
+"""`cgtop ctl`: give a run one command, and wait until it has acted."""
+
+import math
+import time
+from contextlib import closing
+from typing import get_args
+
+import click
+
+from ...core.protocol import events as ev
+from ...core.protocol.commands import Action, Command
+from ...core.protocol.state import RunState
+from ...core.runs.errors import RunError
+from ...core.runs.feed import Feed
+from .. import text
+from .attach import open_feed
+from .options import run_argument, ssh_options
+
+_ANSWERS: dict[Action, type | tuple[type, ...]] = {
+    "checkpoint": ev.Checkpointed,
+    "verify": ev.Verified,
+    "profile": ev.Profiled,
+    "recapture": (ev.Captured, ev.ModeChanged),
+}
+_LINK_PATIENCE = 20.0
+_PATIENCE = {"stop": 600.0, "checkpoint": 600.0, "verify": 120.0, "profile": 120.0, "lr": 2.0}
+
+
+@click.command(short_help="Pause, stop, checkpoint or steer a live run.")
+@run_argument
+@click.argument("action", type=click.Choice(get_args(Action)), metavar="ACTION")
+@click.argument("value", type=float, required=False)
+@ssh_options
+def ctl(run: str, action: Action, value: float | None, ssh: str, remote_command: str) -> None:
+    """Give RUN, or HOST:RUN, a command, and return once it has acted.
+
+    \b
+    Actions:
+      eager, graph    switch the mode
+      recapture       reload edited code, and capture again
+      pause, resume
+      checkpoint      save now
+      stop            save, then end the run
+      lr VALUE        scale the schedule so that the learning rate is now VALUE
+      verify          compare replayed steps with eager ones; exit status 1 if they differ
+      profile         time each kernel
+    """
+    if action != "lr" and value is not None:
+        raise click.UsageError(f"`{action}` takes no value.")
+    if action == "lr" and (value is None or not 0 <= value < math.inf):
+        raise click.UsageError("`lr` needs a finite value of 0 or more, as in: cgtop ctl RUN lr 3e-4")
+    with closing(open_feed(run, ssh, remote_command)) as feed:
+        state = _await_link(feed, run)
+        if not feed.send(Command(action, value)):
+            raise RunError(f"cannot reach `{run}`: the connection was lost")
+        _await_effect(feed, state, action)
+
+
+def _await_link(feed: Feed, run: str) -> RunState:
+    state, deadline = RunState(), time.monotonic() + _LINK_PATIENCE
+    while True:
+        link = feed.link
+        for event in feed.poll():
+            state.apply(event)
+        if state.ended:
+            raise RunError(f"`{run}` is not running: it has {state.status.status}")
+        if link.state == "live" and state.started:
+            return state
+        if link.state in ("read-only", "ended") or time.monotonic() > deadline:
+            where = f" on {link.host}" if link.host else ""
+            raise RunError(f"cannot reach `{run}`{where}: {link.detail or 'it does not answer'}")
+        time.sleep(0.02)
+
+
+def _holds(state: RunState, action: Action) -> bool:
+    """For the commands that bring about a state; the others are answered by an event."""
+    paused = state.status.status == "paused"
+    if action in ("eager", "graph"):
+        ran = state.ran_as == action or paused or bool(state.mode.fallback)
+        return state.mode.wanted == action and ran
+    if action == "recapture":
+        return paused or state.mode.wanted == "eager"
+    return paused if action == "pause" else action == "resume" and not paused
+
+
+def _await_effect(feed: Feed, state: RunState, action: Action) -> None:
+    deadline = time.monotonic() + _PATIENCE.get(action, 10.0)
+    while time.monotonic() < deadline:
+        time.sleep(0.02)
+        link = feed.link
+        for event in feed.poll():
+            state.apply(event)
+            answers = isinstance(event, _ANSWERS.get(action, ()))
+            if answers or isinstance(event, ev.Message):
+                if isinstance(event, ev.Verified) and not event.same:
+                    raise RunError(text.describe(event))
+                click.echo(text.describe(event))
+                # A driver that cannot do what was asked says so in a message.
+                if answers or action == "lr" or (action != "stop" and getattr(event, "level", "") != "info"):
+                    return
+        if state.status.status == "failed":
+            raise RunError(f"the run failed: {state.status.cause}")
+        if link.state == "ended" or (action != "stop" and (state.ended or _holds(state, action))):
+            return
+    if action != "lr":
+        doing = f" (it is busy: {text.one_line(state.phases[-1].name)})" if state.phases else ""
+        click.echo(f"sent `{action}`; the run has not acted on it yet{doing}", err=True)

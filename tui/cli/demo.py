@@ -1,0 +1,95 @@
+"""`cgtop demo`: the configs that ship with the package."""
+
+import difflib
+import re
+import shlex
+import shutil
+from importlib.util import find_spec
+from itertools import takewhile
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ...core.runs.errors import BadRequest, RunError
+from .options import overrides_argument, training_options
+from .run import run
+
+
+def _demos() -> dict[str, Path]:
+    spec = find_spec("cgtop.demo_configs")
+    folders = spec.submodule_search_locations or () if spec else ()
+    return {path.stem: path for folder in folders for path in sorted(Path(folder).glob("*.yaml"))}
+
+
+def _complete(ctx: click.Context, param: click.Parameter, incomplete: str) -> list[str]:
+    return [name for name in _demos() if name.startswith(incomplete)]
+
+
+@click.command(short_help="Run a demo, or copy one out to edit.")
+@click.argument("demo_name", default="linear", metavar="[NAME]", shell_complete=_complete)
+@overrides_argument
+@click.option("--list", "listing", is_flag=True, help="List the demos.")
+@click.option(
+    "--copy",
+    type=click.Path(file_okay=False, path_type=Path),
+    is_flag=False,
+    flag_value=".",
+    metavar="[FOLDER]",
+    help="Copy the demo's files there (default: here), and do not run it.",
+)
+@training_options
+@click.pass_context
+def demo(
+    ctx: click.Context,
+    demo_name: str,
+    overrides: tuple[str, ...],
+    listing: bool,
+    copy: Path | None,
+    **options: Any,
+) -> None:
+    """Train the demo called NAME (default: linear), or copy it out to edit.
+
+    \b
+    Examples:
+      cgtop demo
+      cgtop demo gpt steps=2000
+      cgtop demo mlp --copy
+    """
+    demos = _demos()
+    if listing:
+        for name, path in demos.items():
+            click.echo(f"{name:{max(map(len, demos))}}  {_first_sentence(path)}")
+        return
+    if "=" in demo_name:
+        demo_name, overrides = "linear", (demo_name, *overrides)
+    if not (config := demos.get(demo_name.removesuffix(".yaml"))):
+        close = difflib.get_close_matches(demo_name, demos, 1)
+        advice = f"Did you mean `{close[0]}`?" if close else f"The demos are {', '.join(demos)}."
+        raise BadRequest(f"there is no demo `{demo_name}`. {advice}")
+    if copy is None:
+        ctx.invoke(run, config=config, overrides=overrides, **options)
+    else:
+        _copy(config, Path(copy))
+
+
+def _first_sentence(config: Path) -> str:
+    lines = takewhile(lambda line: line.startswith("#"), config.read_text("utf-8").splitlines())
+    return re.split(r"(?<=\.) ", " ".join(line.lstrip("# ") for line in lines))[0]
+
+
+def _copy(config: Path, folder: Path) -> None:
+    named = re.findall(r"([\w-]+\.py):", config.read_text("utf-8"))
+    files = [config, *(path for name in dict.fromkeys(named) if (path := config.parent / name).is_file())]
+    try:
+        for file in files:
+            if (target := folder / file.name).exists() and target.read_bytes() != file.read_bytes():
+                raise BadRequest(f"{target} exists, and differs from the demo's. Nothing was copied.")
+        folder.mkdir(parents=True, exist_ok=True)
+        for file in files:
+            if not (folder / file.name).exists():
+                shutil.copyfile(file, folder / file.name)
+    except OSError as error:
+        raise RunError(f"cannot write {error.filename}: {error.strerror}") from None
+    names = " and ".join(file.name for file in files)
+    click.echo(f"Copied {names}. Train it: cgtop {shlex.quote(str(folder / config.name))}")

@@ -1,0 +1,122 @@
+"""`cgtop CONFIG`, and the detached process behind it."""
+
+import os
+import shlex
+import sys
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from .options import has_terminal, overrides_argument, training_options
+
+if TYPE_CHECKING:
+    from subprocess import Popen
+
+
+@click.command(short_help="Train a config. The word `run` can be left out.")
+@click.argument("config", type=click.Path(path_type=Path, readable=False))
+@overrides_argument
+@training_options
+def run(
+    config: Path,
+    overrides: tuple[str, ...],
+    name: str | None,
+    headless: bool,
+    as_json: bool,
+    detach: bool,
+    resume: bool,
+) -> None:
+    """Train CONFIG, a YAML file. KEY=VALUE overrides a setting by its dotted path.
+
+    The run is a process of its own, and outlives the dashboard and the terminal. With --headless, --json
+    or no terminal it trains in the foreground instead; others can still attach.
+
+    \b
+    Examples:
+      cgtop model.yaml optimizer.init_args.lr=3e-4 precision=bf16
+      cgtop model.yaml --name sweep-1 --detach
+      cgtop model.yaml --headless --resume
+      torchrun --nproc-per-node 2 -m cgtop.tui model.yaml parallel=ddp
+    """
+    from ...core.config.loader import load_config
+    from .launching import PARENT_RUN, claim_run, own_rank, spawn
+    from .process import Supervisor
+
+    rank, supervisor = own_rank(), Supervisor()
+    if detach and rank is not None:
+        raise click.UsageError("--detach does not work under torchrun. Use `devices: N`, or detach torchrun.")
+    foreground = rank is not None or (not detach and (headless or as_json or not has_terminal()))
+    loaded = load_config(config, overrides)
+    if not foreground:
+        claim = claim_run(loaded, overrides, name, resume)
+        process = spawn(claim, loaded, overrides, resume)
+        sys.exit(_announce(process, claim.folder, as_json) if detach else _watch(process, claim.folder))
+
+    supervisor.take_signals()
+    if rank or (rank == 0 and PARENT_RUN in os.environ):
+        from .ranks import serve_as_rank
+
+        serve_as_rank(supervisor, rank, loaded, resume)
+
+    from .hosting import host_run
+    from .report import Report
+
+    claim = claim_run(loaded, overrides, name, resume)
+    sys.exit(host_run(supervisor, claim, loaded, overrides, resume, Report(as_json, past=False)))
+
+
+def _watch(process: "Popen[bytes]", folder: Path) -> int:
+    try:
+        from ...core.runs.local import LocalFeed
+        from .attach import show_dashboard
+
+        return show_dashboard(LocalFeed(folder), folder.name)
+    except KeyboardInterrupt:  # before the dashboard took the keyboard
+        process.terminate()
+        raise
+
+
+def _announce(process: "Popen[bytes]", folder: Path, as_json: bool) -> int:
+    """Returns once the run takes commands, so that a script's next line can give one."""
+    from ...core.runs.folder import SOCKET
+    from ...core.runs.reading import final_state
+    from ...core.runs.sockets import connect
+    from .report import exit_status, failure, json_line
+
+    deadline = time.monotonic() + 20
+    while process.poll() is None and time.monotonic() < deadline:
+        try:
+            connect(folder / SOCKET, 1).close()
+            break
+        except OSError:
+            time.sleep(0.02)
+    if process.poll():
+        state = final_state(folder)
+        click.echo(failure(state), err=True)
+        return exit_status(state.status)
+    fields = {"type": "detached", "name": folder.name, "pid": process.pid, "folder": str(folder)}
+    click.echo(json_line(fields) if as_json else folder.name)
+    if not as_json:
+        click.echo(f"Training in the background. Watch it: cgtop attach {shlex.quote(folder.name)}", err=True)
+    return 0
+
+
+@click.command(hidden=True)
+@click.argument("folder", type=click.Path(path_type=Path))
+@click.argument("lock", type=int)
+@click.argument("config", type=click.Path(path_type=Path, readable=False))
+@overrides_argument
+@click.option("--resume", is_flag=True)
+def host(folder: Path, lock: int, config: Path, overrides: tuple[str, ...], resume: bool) -> None:
+    """Be the run process for FOLDER, whose lock is the inherited file descriptor LOCK."""
+    from ...core.config.loader import load_config
+    from ...core.runs.folder import Claim
+    from .hosting import host_run
+    from .process import Supervisor
+
+    supervisor = Supervisor()
+    supervisor.take_signals()
+    claim = Claim(folder, lock)
+    sys.exit(host_run(supervisor, claim, load_config(config, overrides), overrides, resume, None))
