@@ -1,11 +1,13 @@
 """The dashboard in a real pseudo-terminal."""
 
 import random
+import re
 import signal
 import sys
 from pathlib import Path
 
 import pytest
+from piloting import SNAPSHOTS
 from terminal import Terminal
 
 TESTS = Path(__file__).parents[1]
@@ -16,10 +18,24 @@ script = scripted_run.fallen_back(file=sys.argv[1])
 outcome = run_dashboard(script)
 print("left running", outcome.left_running, "signal", outcome.signal, "torch", "torch" in sys.modules)
 """
+STREAMED = """
+import scripted_run
+from cgtop.tui.dashboard.app import Dashboard
+script = scripted_run.trained()
+events = script.poll()
+script.poll = lambda: [events.pop(0) for _ in events[:2]]
+Dashboard(script, script.clock).take_terminal()
+"""
 
 
 def dashboard(file="model.py", **options):
     return Terminal(sys.executable, "-c", PROGRAM, str(file), cwd=TESTS, **options)
+
+
+def test_partial_repaints_add_up_to_the_whole_screen():
+    whole = (SNAPSHOTS / "wide.txt").read_text(encoding="utf-8")
+    with Terminal(sys.executable, "-c", STREAMED, cwd=TESTS) as terminal:
+        terminal.expect(" *\n".join(map(re.escape, whole.splitlines())))
 
 
 def test_sigterm_restores_the_terminal():

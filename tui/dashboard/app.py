@@ -3,8 +3,10 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import cast
 
 from textual import events
+from textual.timer import Timer
 
 from ...core.protocol.state import RunState
 from ...core.runs.feed import Feed
@@ -13,7 +15,8 @@ from .pages import Frame, Overview
 from .terminal import TerminalApp
 from .view import View
 
-FRAME_SECONDS = 0.25
+_QUICK_FRAME, _FRAME, _SLOW_FRAME = 0.08, 0.25, 1.0  # seconds
+_CPU_SHARE = 0.06  # of a core; a huge terminal or a slow machine gets fewer frames
 
 
 @dataclass(frozen=True)
@@ -31,18 +34,33 @@ class Dashboard(TerminalApp[None]):
         self.view = View(feed.link, clock)
         self._controls = Controls(feed, self.view)
         self._standing: object = None
+        self._timer: Timer | None = None
+        self._cpu_time = time.process_time()
+        self._quick_until = time.monotonic() + 1  # the history is on its way
 
     def get_default_screen(self) -> Overview:
         return Overview(self.view, self._controls)
 
     def on_mount(self) -> None:
-        self.tick()
-        self.set_interval(FRAME_SECONDS, self.tick)
+        self._frame()
 
     async def on_event(self, event: events.Event) -> None:
         await super().on_event(event)
         if isinstance(event, events.Key):
-            self.redraw()
+            self._quick_until = time.monotonic() + 1
+            self._standing = None
+            self._frame()
+
+    def _frame(self) -> None:
+        """Draw, and plan the next frame: soon while a key awaits its answer, later if frames cost much."""
+        self.tick()
+        before, self._cpu_time = self._cpu_time, time.process_time()
+        pause = min(max((self._cpu_time - before) / _CPU_SHARE, _FRAME), _SLOW_FRAME)
+        if self._timer:
+            self._timer.stop()
+        self._timer = self.set_timer(
+            _QUICK_FRAME if time.monotonic() < self._quick_until else pause, self._frame
+        )
 
     def tick(self) -> None:
         view = self.view
@@ -51,13 +69,9 @@ class Dashboard(TerminalApp[None]):
             self.exit()
         # A run that is over has no clocks ticking, and may be left open for days.
         standing = (view.heard, view.link, view.notice) if view.over else None
-        if standing is None or standing != self._standing:
-            self.redraw()
+        if (standing is None or standing != self._standing) and self.screen_stack:
+            cast(Frame, self.screen).canvas.redraw()
         self._standing = standing
-
-    def redraw(self) -> None:
-        if self.screen_stack and isinstance(self.screen, Frame):
-            self.screen.canvas.redraw()
 
 
 def run_dashboard(feed: Feed) -> Outcome:
