@@ -61,7 +61,7 @@ async def test_answers_show_and_then_go():
         script.add(ev.Checkpointed, 41_230, "/runs/step-41230.pt")
         assert "checkpoint at step 41,230: /runs/step-41230.pt" in user.look()
         await user.press("r")
-        script.add(ev.Message, "model.py:3: invalid syntax", "error")
+        script.add(ev.Message, "model.py:3: invalid syntax", "error").add(ev.Captured, 1, 1, 1, 1.0)
         assert "model.py:3: invalid syntax" in user.look()
         script.now += 20
         assert "invalid syntax" not in user.look()

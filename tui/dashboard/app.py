@@ -11,7 +11,8 @@ from textual.timer import Timer
 from ...core.protocol.state import RunState
 from ...core.runs.feed import Feed
 from .controls import Controls
-from .pages import Frame, Overview
+from .frame import Frame
+from .pages import Overview
 from .terminal import TerminalApp
 from .view import View
 

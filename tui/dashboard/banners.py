@@ -65,10 +65,12 @@ def _verdict(view: View) -> Iterator[Banner]:
     verified, graph = view.state.verified, view.state.graph
     if verified is None:
         return
-    if not verified.same and not (graph and graph.time > verified.time):
-        yield Banner(RED, f"Verify failed at step {count(verified.step)}", verified.message)
-    elif verified.same and view.verified_at and view.clock() - view.verified_at < _VERDICT_SECONDS:
+    fresh = view.verified_at is not None and view.clock() - view.verified_at < _VERDICT_SECONDS
+    still_replayed = view.ran == "graph" and graph is not None and graph.time <= verified.time
+    if verified.same and fresh:
         yield Banner(GREEN, f"Verified at step {count(verified.step)}", verified.message)
+    elif not verified.same and (fresh or still_replayed):
+        yield Banner(RED, f"Verify failed at step {count(verified.step)}", verified.message)
 
 
 def _fallback(view: View) -> Iterator[Banner]:

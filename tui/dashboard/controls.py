@@ -1,14 +1,20 @@
 """The conversation with the run: events come in, commands go out, and each gets an answer on screen."""
 
+from rich.style import Style
+
 from ...core.protocol import events as ev
 from ...core.protocol.commands import Action, Command
+from ...core.protocol.state import Reset, Standing
 from ...core.runs.feed import Feed
 from ..text import describe
-from .ink import GREEN, RED, YELLOW
+from .ink import GREEN, PLAIN, RED, YELLOW
 from .view import View
 
 _REPEAT = 0.5  # seconds within which a held key does not queue the same job again
 _PATIENCE = 2.0  # seconds after which the run's word overrules what was asked
+_LISTEN = 30.0  # seconds after a command in which the run's messages count as answers
+_LEVELS = {"info": PLAIN, "warning": YELLOW, "error": RED}
+_GRAVITY = {YELLOW: 1, RED: 2}
 _OPPOSITE = {"eager": "graph", "graph": "eager", "pause": "resume", "resume": "pause"}
 _SENT: dict[Action, str] = {
     "eager": "Switching to eager mode",
@@ -26,14 +32,24 @@ _SENT: dict[Action, str] = {
 class Controls:
     def __init__(self, feed: Feed, view: View) -> None:
         self._feed, self._view = feed, view
+        self._listening_until = 0.0
 
     def receive(self) -> None:
         # The link is read first: a feed says `ended` only once its last events can be polled.
         link = self._feed.link
+        in_history = False
         for event in self._feed.poll():
             self._view.apply(event)
-            self._answer(event)
+            in_history = isinstance(event, Reset) or (in_history and not isinstance(event, Standing))
+            if isinstance(event, Standing):  # what was asked for before a reconnection may never be answered
+                self._settle(event.mode.wanted)
+                self._settle("pause" if event.status.status == "paused" else "resume")
+            elif not in_history:
+                self._answer(event)
         self._view.link = link
+        # A run may refuse a job in words alone; its spinner must not turn for ever.
+        if self._view.clock() > self._listening_until:
+            self._answers("profile")
 
     def toggle_mode(self) -> None:
         self._toggle("eager", self._view.state.mode.wanted == "eager", "graph")
@@ -59,33 +75,38 @@ class Controls:
         else:
             view.awaited.pop(_OPPOSITE.get(action, ""), None)
             view.awaited[action] = view.clock()
+            self._listening_until = view.clock() + _LISTEN
             view.say(f"{_SENT[action]}…")
             return True
         return False
 
     def _answer(self, event: ev.Event) -> None:
         view = self._view
-        if not view.awaited:
-            return
         match event:
             case ev.ModeChanged():
                 self._settle(event.wanted)
                 if event.fallback and self._answers("recapture"):
-                    view.say(f"Still running eagerly: {event.fallback}", YELLOW)
+                    self._report(f"Still running eagerly: {event.fallback}", YELLOW)
             case ev.StatusChanged(status="paused"):
                 self._settle("pause")
             case ev.StatusChanged(status="running"):
                 self._settle("resume")
             case ev.Captured() if self._answers("recapture"):
-                view.say(describe(event) or "", GREEN)
+                self._report(describe(event) or "", GREEN)
             case ev.Checkpointed() if self._answers("checkpoint"):
-                view.say(describe(event) or "", GREEN)
+                self._report(describe(event) or "", GREEN)
             case ev.Profiled():
                 self._answers("profile")
             case ev.Verified() if self._answers("verify"):
                 view.verified_at = view.clock()
-            case ev.Message(level="warning" | "error"):
-                view.say(event.text, RED if event.level == "error" else YELLOW)
+            case ev.Message() if view.clock() < self._listening_until:
+                self._report(event.text, _LEVELS[event.level])
+
+    def _report(self, text: str, style: Style) -> None:
+        """A complaint, such as an edit's syntax error, is not covered by the lesser news that follows it."""
+        notice = self._view.notice
+        if notice is None or _GRAVITY.get(style, 0) >= _GRAVITY.get(notice.style, 0):
+            self._view.say(text, style)
 
     def _answers(self, action: Action) -> bool:
         return self._view.awaited.pop(action, None) is not None

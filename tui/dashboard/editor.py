@@ -1,8 +1,11 @@
-"""The command that opens the user's editor at a finding."""
+"""Opening the user's editor at a finding."""
 
 import os
 import shlex
 import shutil
+import signal
+import subprocess
+from collections.abc import Callable
 from pathlib import Path
 
 from ...core.protocol.findings import Finding
@@ -39,3 +42,21 @@ def editor_command(finding: Finding, host: str) -> list[str]:
         case "pycharm" | "charm" | "idea" | "kate":
             return [*editor, "--line", str(line), str(path)]
     return [*editor, f"+{line}", str(path)]
+
+
+def run_editor(command: list[str], meanwhile: Callable[[], None]) -> str:
+    """What went wrong, if anything. `meanwhile` keeps the run's events from piling up during a long edit."""
+    # Ctrl-C is now the editor's. A handler, unlike SIG_IGN, is not inherited.
+    handler = signal.signal(signal.SIGINT, lambda *_: None)
+    try:
+        editor = subprocess.Popen(command)
+        while True:
+            try:
+                status = editor.wait(0.25)
+                return f"{command[0]} ended with status {status}." if status else ""
+            except subprocess.TimeoutExpired:
+                meanwhile()
+    except OSError as error:
+        return f"{command[0]} did not start: {error.strerror}."
+    finally:
+        signal.signal(signal.SIGINT, handler)

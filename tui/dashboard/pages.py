@@ -1,74 +1,22 @@
 """The screens and their keys. The run can be steered from any page, under the same header."""
 
-import signal
-import subprocess
-from collections.abc import Sequence
 from typing import ClassVar
 
-from textual.app import ComposeResult, SuspendNotSupported
+from textual.app import SuspendNotSupported
 from textual.binding import BindingType
-from textual.screen import Screen
 
 from ...core.protocol import events as ev
 from ...core.protocol.commands import Action
 from ...core.protocol.findings import Finding
-from ..text import plain, tally
+from ..text import tally
 from . import charts, findings, gauges, ink, kernels, log
-from .canvas import Canvas
-from .controls import Controls
-from .editor import CannotEdit, editor_command
-from .header import header
+from .editor import CannotEdit, editor_command, run_editor
+from .frame import Frame, Keys
 from .help import manual
-from .ink import BOLD, DIM, REVERSE, YELLOW, Line, line
+from .ink import BOLD, DIM, YELLOW, Line, line
 from .overview import glance, overview
 from .plot import Window
 from .terminal import key
-from .view import View
-
-Keys = Sequence[tuple[str, str]]
-
-
-class Frame(Screen[None], inherit_bindings=False):
-    """Header, body, notice and keys. As it stands, the body is the overview."""
-
-    def __init__(self, view: View, controls: Controls) -> None:
-        super().__init__()
-        self.view, self.controls = view, controls
-        self.canvas = Canvas(self.draw)
-
-    def compose(self) -> ComposeResult:
-        yield self.canvas
-
-    def on_screen_resume(self) -> None:
-        self.canvas.redraw()
-
-    def body(self, width: int, height: int, tiny: bool) -> list[Line]:
-        return (glance if tiny else overview)(self.view, width, height)
-
-    def keys(self) -> tuple[Keys, Keys]:
-        """The hints to show if there is room, and those to show in any case."""
-        raise NotImplementedError
-
-    def draw(self, width: int, height: int) -> list[Line]:
-        tiny = ink.is_tiny(width, height)
-        top = [] if tiny else header(self.view, width)
-        room = max(height - len(top) - 1, 1)
-        rows = ink.block([*top, *self.body(width, room, tiny)], width, len(top) + room)
-        if notice := self.view.notice:
-            text = ink.wrap(log.shorten_paths(plain(notice.text[:1000])), width - 6, notice.style + REVERSE)[
-                :3
-            ]
-            pad, wide = notice.style + REVERSE, max(map(ink.length, text))
-            toast = [line((" ", pad), row, (" " * (wide - ink.length(row) + 1), pad)) for row in text]
-            rows = ink.overlay(rows, toast, 0 if tiny else 2, len(rows) - len(toast))
-        optional, always = self.keys()
-        last = ink.hints(always)
-        first = ink.hints(optional, width - ink.length(last) - 4) if not tiny else []
-        return [*rows, line(" ", ink.joined([first, last], gap="  "))]
-
-    def close(self) -> None:
-        if self is self.app.screen and not isinstance(self, Overview):
-            self.app.pop_screen()
 
 
 class Page(Frame):
@@ -134,7 +82,7 @@ class Page(Frame):
         try:
             command = editor_command(finding, view.link.host)
             with self.app.suspend():
-                problem = self._run_editor(command)
+                problem = run_editor(command, meanwhile=self.controls.receive)
         except CannotEdit as advice:
             problem = str(advice)
         except SuspendNotSupported:
@@ -143,22 +91,6 @@ class Page(Frame):
             view.say(problem, YELLOW)
         elif not view.over:
             view.say("Press r to load the edit and recapture.")
-
-    def _run_editor(self, command: list[str]) -> str:
-        # Ctrl-C is now the editor's. A handler, unlike SIG_IGN, is not inherited.
-        handler = signal.signal(signal.SIGINT, lambda *_: None)
-        try:
-            editor = subprocess.Popen(command)
-            while True:
-                try:
-                    status = editor.wait(0.1)
-                    return f"{command[0]} ended with status {status}." if status else ""
-                except subprocess.TimeoutExpired:
-                    self.controls.receive()  # or events would pile up for as long as the edit takes
-        except OSError as error:
-            return f"{command[0]} did not start: {error.strerror}."
-        finally:
-            signal.signal(signal.SIGINT, handler)
 
 
 class Overview(Page):
@@ -170,6 +102,9 @@ class Overview(Page):
         key("minus,underscore", "zoom_out"),
         key("0", "whole_run"),
     ]
+
+    def body(self, width: int, height: int, tiny: bool) -> list[Line]:
+        return (glance if tiny else overview)(self.view, width, height)
 
     def keys(self) -> tuple[Keys, Keys]:
         view = self.view
