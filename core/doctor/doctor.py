@@ -1,0 +1,113 @@
+"""The doctor: why a step will not capture, or would replay wrongly."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from ..protocol.findings import Finding
+from .codes import CODES
+from .explain import explain, site_of_error, summary
+from .exploring import Exploration
+from .guard import Guard
+from .inventory import Reads
+from .placement import Placement, Tracking
+from .places import Site, author_of_file, fenced
+from .probe import Outcome, Prober
+from .subject import Subject
+
+T = TypeVar("T")
+
+_REGISTERED = (
+    "This line draws from a generator of its own, which a CUDA graph refuses unless it is registered. "
+    "A cgtop run registers it."
+)
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """Errors come first. `generators` are the user's own on the device: register them with the graph."""
+
+    findings: tuple[Finding, ...]
+    generators: tuple[torch.Generator, ...] = ()
+
+
+class Doctor:
+    def __init__(self, subject: Subject) -> None:
+        self._subject = subject
+        self._placement: Placement | None = None
+        self._compiled = False
+        self.forget()
+
+    def forget(self) -> None:
+        """The code was edited. Where the tensors live is still true."""
+        self._reads = Reads()
+        self._sites: list[Site] = []
+
+    def watch(self, call: Callable[[], T]) -> T:
+        """Run one real step. Without a GPU, learn which of the tensors that it keeps would be on the host."""
+        placement = self._placed()
+        if not placement.simulated or self._compiled:  # torch.compile would trace the mode, and guard on it
+            return call()
+        try:
+            with Tracking(placement):
+                return fenced(call)
+        finally:
+            placement.tidy()
+
+    def examine(self, call: Callable[[], object], inputs: Sequence[Tensor]) -> Diagnosis:
+        """Probe `call`, which runs one whole step on `inputs`. Nothing is left changed."""
+        placement = self._placed()
+        prober = Prober(self._subject, placement, call, inputs, self._reads)
+        promotions = placement.promotions
+        base = prober.run({})
+        if placement.promotions != promotions:  # it began with a wrong idea of where a tensor lives
+            base = prober.run({})
+        findings = [found for _, found in base.findings.values()]
+        if base.error is None:
+            prober.limit_by(base)
+            exploration = Exploration(prober, base)
+            blocked = {found.place for found in findings if found.severity == "error"}
+            findings += [found for found in exploration.run() if found.place not in blocked]
+            self._reads.changed.update(exploration.suspects)
+        elif not any(found.severity == "error" for found in findings):
+            findings.append(self._unexamined(base.error))
+        self._reads.host_tensors |= base.host_read
+        self._sites += (site for site in prober.atlas.sites.values() if author_of_file(site.file) == "user")
+        findings += _registered(base)
+        return Diagnosis(_in_order(findings), tuple(generator for generator, _ in base.generators))
+
+    def explain(self, error: BaseException) -> Finding:
+        """For a capture that failed all the same."""
+        return explain(error, self._subject.paths(self._subject.inventory()))
+
+    def guard(self) -> Guard:
+        """Take it just after a capture."""
+        return Guard(self._subject, self._reads, self._sites)
+
+    def _placed(self) -> Placement:
+        if self._placement is None:
+            self._placement = Placement(self._subject)
+            self._compiled = self._subject.inventory().compiled
+        return self._placement
+
+    def _unexamined(self, error: BaseException) -> Finding:
+        if (found := self.explain(error)).code != "capture-failed":
+            return found
+        site = site_of_error(error, self._subject.paths(self._subject.inventory()))
+        return site.finding("unexamined", f"The step raised while the doctor probed it ({summary(error)}).")
+
+
+def _registered(outcome: Outcome) -> list[Finding]:
+    fix = CODES["unregistered-generator"].fix
+    return [site.finding("cured", _REGISTERED, fix=fix) for _, site in outcome.generators]
+
+
+def _in_order(findings: list[Finding]) -> tuple[Finding, ...]:
+    """A note on a line that has an error says nothing new."""
+    errors = [found for found in findings if found.severity == "error"]
+    places = {found.place for found in errors}
+    notes = [found for found in findings if found.severity == "note"]
+    return (*errors, *(note for note in notes if note.code != "side-effect" or note.place not in places))

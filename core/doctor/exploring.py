@@ -1,0 +1,314 @@
+"""Finds the host values that a replay would freeze, by probing the step with their later values.
+
+A value is a fault only if some probe shows that it changes the device's work.
+"""
+
+import heapq
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..graphs.undo import storage_id, tensors_in
+from ..protocol.findings import Finding
+from . import dice
+from .futures import Questions, Trend, first_change, plain, track, trend
+from .probe import Outcome, Prober, State
+from .reading import only_reports
+from .trace import Difference
+from .variables import Contents, HostValues, RandomState, Variable
+from .wording import Suspect, When, Wording
+
+MOST_PROBES = 200
+_NEXT_STEPS = 3  # always run one after the other
+_UNSTEADY_STEPS = 12  # for state that follows no trend
+_MOST_CANDIDATES = 24  # steps that one search probes because an answer changes there
+_FOLLOW_UPS = 3  # of those, for one place in the code
+# Arithmetic that a tracked number cannot follow is caught by looking at distant steps, and around a count
+# that most periods divide.
+_DISTANT = (20, 300, 5_000)
+_ROUND_COUNT = 2**7 * 3**2 * 5**4 * 7
+
+
+class Exploration:
+    def __init__(self, prober: Prober, base: Outcome) -> None:
+        self.suspects: dict[Variable, Suspect] = {}
+        self._prober, self._base = prober, base
+        self._wording = Wording(prober, base)
+        self._guilty: set[Variable] = set()
+        self._findings: dict[tuple[str, int, str], Finding] = {}
+        self._probes = 0
+        self._failures = 0
+
+    def run(self) -> list[Finding]:
+        self._meet(self._base, {}, steady=True)
+        again = self._prober.run({}, self.suspects)
+        self._locate(again)
+        if (difference := self._differs(again)) is not None:
+            # Kernels that vary from run to run reach the host through a read, which has its own finding.
+            if not any(found.severity == "error" for _, found in self._base.findings.values()):
+                self._report([], again, difference, When(1))
+        else:
+            self._rebound()
+            if any(map(self._matters, self.suspects)):
+                self._next_steps()
+                self._rare_draws()
+                self._later_steps()
+        for variable, suspect in self.suspects.items():
+            if variable not in self._guilty:
+                self._add(self._wording.harmless(self._located(suspect)))
+        return list(self._findings.values())
+
+    def _add(self, findings: Iterable[Finding]) -> None:
+        for found in findings:
+            self._findings.setdefault((found.file, found.line, found.code), found)
+
+    def _meet(self, outcome: Outcome, state: State, steady: bool) -> list[Variable]:
+        new = [variable for variable in outcome.state if variable not in self.suspects]
+        for variable in new:
+            values = [self._prober.start[variable], outcome.state[variable]]
+            self.suspects[variable] = Suspect(variable, values, state, steady, outcome.writes.get(variable))
+        return new
+
+    def _locate(self, outcome: Outcome) -> None:
+        for variable, site in outcome.writes.items():
+            if variable in self.suspects:
+                self.suspects[variable].site = self.suspects[variable].site or site
+
+    def _located(self, suspect: Suspect) -> Suspect:
+        if suspect.site is None and suspect.origin:
+            alike = [one for one in self.suspects.values() if one.origin is suspect.origin]
+            self._locate(self._prober.run(suspect.origin, [one.variable for one in alike]))
+            for one in alike:
+                one.origin = {}
+        return suspect
+
+    def _matters(self, variable: Variable) -> bool:
+        """A tensor that the step stashes and never reads, as weight norm does, needs no more probes."""
+        value = self._prober.start[variable]
+        on_device = isinstance(value, Tensor) and not self._prober.placement.is_host(value)
+        return variable not in self._guilty and (isinstance(variable, HostValues) or not on_device)
+
+    def _rebound(self) -> None:
+        for variable, suspect in self.suspects.items():
+            if not isinstance(variable, (Contents, HostValues, RandomState)):
+                old, new = ({storage_id(t) for t in tensors_in(value)} for value in suspect.values[:2])
+                if (old - new) & self._base.trace.read:
+                    self._guilty.add(variable)
+                    self._add(self._wording.rebound(suspect))
+
+    def _differs(self, outcome: Outcome) -> Difference | None:
+        return None if outcome.error is not None else self._base.trace.difference(outcome.trace)
+
+    def _innocent(self, state: State) -> dict[Variable, Any]:
+        return {variable: value for variable, value in state.items() if variable not in self._guilty}
+
+    def _try(self, state: State, when: When, length: Any = None) -> Outcome:
+        """Probe one state, and report whatever it shows."""
+        self._probes += 1
+        outcome = self._prober.run(state, length=length)
+        self._judge(state, outcome, when, length)
+        return outcome
+
+    def _judge(self, state: State, outcome: Outcome, when: When, length: Any = None) -> None:
+        self._failures += outcome.error is not None
+        for key, (site, found) in outcome.findings.items():
+            if key not in self._base.findings:
+                reports = only_reports(site, set(outcome.lines.log))
+                self._add(
+                    [self._wording.gated(found, when, harmless=reports and not when.within(_NEXT_STEPS))]
+                )
+        if (difference := self._differs(outcome)) is not None:
+            self._blame(state, outcome, difference, when, length)
+
+    def _blame(self, state: State, outcome: Outcome, difference: Difference, when: When, length: Any) -> None:
+        groups = self._groups(state)
+        found = False
+        for group in groups[:16] if len(groups) > 1 else ():
+            own = length if any(isinstance(variable, Contents) for variable in group) else None
+            alone = self._prober.run({variable: state[variable] for variable in group}, length=own)
+            if (shown := self._differs(alone)) is not None:
+                self._report(group, alone, shown, when, state)
+                found = True
+        if not found:
+            self._report(list(state), outcome, difference, when, state)
+
+    def _groups(self, variables: Iterable[Variable]) -> list[list[Variable]]:
+        """A counter in each of 48 layers is one suspect: the same line writes them all."""
+        groups = defaultdict(list)
+        for variable in variables:
+            site = self.suspects[variable].site
+            groups[(site.place, variable.key) if site else variable].append(variable)
+        return list(groups.values())
+
+    def _report(
+        self,
+        group: list[Variable],
+        outcome: Outcome,
+        difference: Difference,
+        when: When,
+        state: State | None = None,
+    ) -> None:
+        self._guilty.update(group)
+        decision = self._base.lines.decision(
+            outcome.lines, difference.moment, lambda site: not only_reports(site)
+        )
+        suspect = self._located(self.suspects[group[0]]) if group else None
+        value = plain(state[group[0]]) if state and group else None
+        self._add(self._wording.frozen(suspect, value, difference, decision, when))
+
+    def _next_steps(self) -> None:
+        """The first few steps all run before any is judged, so that a finding can list the values."""
+        outcome, ahead = self._base, []
+        while len(ahead) < _NEXT_STEPS and outcome.error is None:
+            state, outcome = outcome.state, self._prober.run(outcome.state)
+            ahead.append((state, outcome))
+            for variable, suspect in self.suspects.items():
+                if suspect.steady and outcome.error is None:
+                    suspect.values.append(outcome.state.get(variable, self._prober.start[variable]))
+            self._meet(outcome, state, steady=False)
+        for steps, (state, outcome) in enumerate(ahead, 1):
+            if self._guilty.isdisjoint(state):
+                self._judge(state, outcome, When(steps))
+            elif state := self._innocent(state):
+                self._try(state, When(steps))
+        for steps in range(_NEXT_STEPS + 1, _UNSTEADY_STEPS + 1):
+            unsteady = (one for one in self.suspects if self._matters(one) and not self._is_steady(one))
+            if outcome.error is not None or not any(unsteady):
+                return
+            state = self._innocent(outcome.state)
+            self._meet(outcome := self._try(state, When(steps)), state, steady=False)
+
+    def _is_steady(self, variable: Variable) -> bool:
+        values = self.suspects[variable].values
+        future = self._trend(variable)
+        if future is None or variable is self._prober.luck_variable:
+            return False
+        last = future(len(values) - 1)
+        if isinstance(last, list):
+            return len(last) == len(values[-1])
+        return variable.same(last, values[-1]) or (
+            isinstance(last, float) and last == _near(values[-1], last)
+        )
+
+    def _trend(self, variable: Variable) -> Trend | None:
+        if variable is self._prober.luck_variable or isinstance(variable, RandomState):
+            return None
+        return trend(self.suspects[variable].values) if self._matters(variable) else None
+
+    def _rare_draws(self) -> None:
+        for variable in list(self.suspects):
+            extremes: list[Any] = []
+            if variable is self._prober.luck_variable:
+                extremes = ["low", "high"]
+            elif isinstance(variable, RandomState) and not isinstance(variable.holder, torch.Generator):
+                extremes = dice.extreme_states(self._prober.start[variable])
+            for extreme in extremes:
+                if variable not in self._guilty:
+                    self._try_and_follow({variable: extreme}, When(None, rare=True))
+
+    def _try_and_follow(self, state: State, when: When, length: Any = None) -> None:
+        """If the step changes something new in this state, run the step after it too."""
+        outcome = self._try(state, when, length)
+        plain_state = {variable: plain(value) for variable, value in state.items()}
+        if outcome.error is None and self._meet(outcome, plain_state, steady=False):
+            self._try(self._innocent(outcome.state), When(None))
+
+    def _later_steps(self) -> None:
+        searched: set[frozenset[Variable]] = set()
+        while self._probes < MOST_PROBES:
+            moving = [one for one in self.suspects if self._trend(one) is not None or self._growth(one)]
+            # The clock keeps no pace with the counters. One value out of its range would hide the others.
+            alone = [
+                group
+                for group in self._groups(moving)
+                if self._failures or self._prober.clock.variable in group
+            ]
+            group = next((one for one in (moving, *alone) if one and frozenset(one) not in searched), None)
+            if group is None:
+                return
+            searched.add(frozenset(group))
+            self._search(group)
+
+    def _growth(self, variable: Variable) -> int:
+        values = self.suspects[variable].values
+        grows = isinstance(variable, Contents) and variable not in self._guilty
+        return max(len(values[1]) - len(values[0]), 0) if grows else 0
+
+    def _search(self, group: list[Variable]) -> None:
+        """Ends at the first fault: the caller searches again without the guilty."""
+        trends = {variable: future for variable in group if (future := self._trend(variable)) is not None}
+        timed = all(self.suspects[variable].steady for variable in group)
+        for steps, questions in self._candidates(group):
+            try:
+                state = {one: _tracked(future, steps, questions) for one, future in trends.items()}
+            except OverflowError:
+                continue
+            for value in state.values():
+                if isinstance(value, Tensor):
+                    self._prober.placement.put_on_host(value)
+            state |= {one: self._prober.start[one] for one in group if one not in state}
+            length = self._length(group, state, steps, questions)
+            self._try_and_follow(state, When(steps if timed else None), length)
+            if self._guilty.intersection(group) or self._probes >= MOST_PROBES:
+                return
+
+    def _candidates(self, group: list[Variable]) -> Iterator[tuple[int, Questions]]:
+        """Steps to probe, nearest first. Each probe's questions add more."""
+        keys = self._keys()
+        queue, tried, uses = [0], set(), Counter[object]()
+        while queue and len(tried) < _MOST_CANDIDATES:
+            steps = heapq.heappop(queue)
+            if steps in tried:
+                continue
+            tried.add(steps)
+            yield steps, (questions := Questions(keys))
+            for place, answer in questions:
+                change = first_change(answer) if uses[place] < _FOLLOW_UPS + len(keys) else None
+                if change is not None and steps + change not in queue:
+                    uses[place] += 1
+                    heapq.heappush(queue, steps + change)
+        for steps in sorted({*_DISTANT, *self._round_steps(group)} - tried):
+            yield steps, Questions()
+
+    def _round_steps(self, group: list[Variable]) -> list[int]:
+        for variable in group:
+            values = self.suspects[variable].values
+            if all(getattr(one, "ndim", 0) == 0 and hasattr(one, "__float__") for one in values[:2]):
+                first, step = float(values[0]), float(values[1]) - float(values[0])
+                if step >= 1 and step.is_integer() and first < _ROUND_COUNT:
+                    return [int(_ROUND_COUNT - first / step) + offset for offset in (-1, 0)]
+        return [_ROUND_COUNT]
+
+    def _keys(self) -> list[int]:
+        """Whole numbers in small dicts and sets, such as a schedule's milestones."""
+        tables = (table.container for table in self._prober.snapshot.inventory.tables if not table.library)
+        small = (one for one in tables if type(one) in (dict, set) and len(one) <= 32)
+        return sorted({key for one in small for key in one if type(key) is int})[:32]
+
+    def _length(self, group: list[Variable], state: State, steps: int, questions: Questions) -> Any:
+        """A `len` that knows how the group's containers grow."""
+        growing = {
+            id(one.holder): (len(self._prober.start[one]) - len(state[one]), growth)
+            for one in group
+            if (growth := self._growth(one)) and getattr(one.holder, "maxlen", None) is None
+        }
+
+        def length(thing: Any) -> int:
+            if id(thing) not in growing:
+                return len(thing)
+            offset, growth = growing[id(thing)]
+            now = len(thing) + offset + growth * steps
+            return track(now, lambda later: now + growth * later, questions)
+
+        return length if growing else None
+
+
+def _near(value: Any, other: float) -> float:
+    return other if isinstance(value, float) and abs(value - other) <= 1e-6 * abs(other) else value
+
+
+def _tracked(future: Trend, steps: int, questions: Questions) -> Any:
+    return track(future(steps), lambda later: future(steps + later), questions)

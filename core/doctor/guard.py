@@ -1,0 +1,137 @@
+"""Notices when code outside the step changes something that a captured graph has frozen."""
+
+from collections.abc import Callable, Iterable, Sequence
+from operator import attrgetter, is_
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..graphs._torch import version
+from ..graphs.undo import storage_id
+from ..protocol.findings import Finding
+from ._torch import MODULE_HOOKS, MODULE_TABLES
+from .inventory import Inventory, Reads, Table
+from .places import Site
+from .reading import first_mention
+from .subject import Subject
+from .variables import MISSING, ArrayValues, Attribute, Contents, Entry, Memory, Variable, same_value, show
+
+MOST_ITEMS = 256  # of one container; a longer one is guarded by its length
+_MOST_ARRAY_BYTES = 4096
+_PLAIN = (bool, int, float, str)
+
+
+class _Column:
+    """Values of one kind. Reading and comparing them all runs no Python code for each."""
+
+    def __init__(self, read: Callable[..., Any], rows: Iterable[Sequence[Any]], shown: bool = True) -> None:
+        """Each row is a label, then the arguments of `read`."""
+        self.labels, *self.arguments = list(zip(*rows, strict=True)) or [(), ()]
+        self.read, self.shown = read, shown
+        self.values = list(map(read, *self.arguments))
+
+    def change(self) -> tuple[str, str] | None:
+        try:
+            now = list(map(self.read, *self.arguments))
+        except (ValueError, AttributeError):
+            return "a variable of the step", "was deleted"
+        if all(map(is_, now, self.values)) or (not self.shown and now == self.values):
+            return None
+        for label, old, new in zip(self.labels, self.values, now, strict=True):
+            if not same_value(old, new):
+                if not self.shown:
+                    return label, "changed"
+                if show(old) == show(new):
+                    return label, "was replaced"
+                return label, f"changed from {show(old)} to {show(new)}"
+        self.values = now  # equal numbers in new objects
+        return None
+
+
+class Guard:
+    """What the step itself changes is left out: the examination has judged that."""
+
+    def __init__(self, subject: Subject, reads: Reads, sites: Sequence[Site]) -> None:
+        self._sites = sites
+        groups = [group for optimizer in subject.optimizers for group in optimizer.param_groups]
+        inventory = Inventory(subject.roots, reads, skipped=(*subject.optimizers, *groups))
+        tables = [one for one in inventory.tables if Contents(one.container, None, "") not in reads.changed]
+        entries = [one for table in tables for one in _entries(table, reads) if one not in reads.changed]
+        variables = [one for one in inventory.variables if one not in reads.changed]
+        attributes = [one for one in variables if isinstance(one, Attribute) and one.get() is not MISSING]
+        cells = [one for one in attributes if not isinstance(one.holder, (Tensor, type))]
+        cells += [one for one in attributes if isinstance(one.holder, type) and _is_data(one.get())]
+        cells += [one for one in reads.properties if isinstance(one.get(), _PLAIN)]
+        tensors = [(one.label, one.holder) for one in variables if isinstance(one, Memory)]
+        self._columns = [
+            column
+            for column in (
+                _Column(
+                    dict.get, ((e.label, e.holder, e.key) for e in entries if isinstance(e.holder, dict))
+                ),
+                _Column(len, _sized(tables, inventory.modules), shown=False),
+                _Column(
+                    list.__getitem__,
+                    ((e.label, e.holder, e.key) for e in entries if isinstance(e.holder, list)),
+                ),
+                _Column(getattr, ((one.label, one.holder, one.key) for one in cells)),
+                _Column(
+                    attrgetter("requires_grad"),
+                    ((a.label, a.holder) for a in attributes if a.key == "requires_grad"),
+                ),
+                _Column(
+                    Tensor.data_ptr,
+                    (row for row in tensors if row[1].untyped_storage().nbytes()),
+                    shown=False,
+                ),
+                _Column(
+                    version, (row for row in tensors if storage_id(row[1]) in reads.host_tensors), shown=False
+                ),
+                _Column(bytes, _arrays(variables), shown=False),
+            )
+            if column.labels
+        ]
+
+    def changed(self) -> Finding | None:
+        for column in self._columns:
+            if (change := column.change()) is not None:
+                label, how = change
+                message = f"`{label}` {how} outside the step. A graph keeps what it was at the capture."
+                return first_mention(self._sites, label).finding("changed-outside", message)
+        return None
+
+
+def _is_data(value: Any) -> bool:
+    return not hasattr(type(value), "__get__")
+
+
+def _entries(table: Table, reads: Reads) -> Iterable[Variable]:
+    container = table.container
+    if table.named:
+        keys = [key for key in table.keys_read(reads) if key not in MODULE_TABLES and key not in MODULE_HOOKS]
+    elif table.library or len(container) > MOST_ITEMS or not isinstance(container, (dict, list)):
+        keys = []
+    elif isinstance(container, dict):
+        # A dict whose keys the code spells out may hold other things too, such as the loop's statistics.
+        keys = [key for key in container if key in reads.user_names] or list(container)
+    else:
+        keys = list(range(len(container)))
+    return (Entry(container, key, table.label_of(key)) for key in keys)
+
+
+def _sized(tables: list[Table], modules: list[nn.Module]) -> Iterable[tuple[str, Any]]:
+    hooks = {id(vars(module).get(name)) for module in modules for name in MODULE_HOOKS}
+    for table in tables:
+        container = table.container
+        if (table.label.endswith(MODULE_HOOKS) and id(container) in hooks) or (not table.named and not table.library and not isinstance(container, dict)):
+            yield table.label, container
+
+
+def _arrays(variables: list[Variable]) -> Iterable[tuple[str, Any]]:
+    for one in variables:
+        if (
+            isinstance(one, ArrayValues)
+            and one.holder.nbytes <= _MOST_ARRAY_BYTES
+            and one.holder.dtype.kind in "biuf"
+        ):
+            yield one.label, memoryview(one.holder)

@@ -1,0 +1,70 @@
+"""A plain training step for the doctor to examine, and the cases to build it from."""
+
+import importlib.util
+import random
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from cgtop.core.doctor.doctor import Doctor
+from cgtop.core.doctor.subject import Subject
+
+CASES = Path(__file__).parent / "doctor" / "cases"
+
+
+def load(path):
+    """A fresh module each time, since cases keep state in their globals."""
+    spec = importlib.util.spec_from_file_location(f"case_{path.stem}", path)
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    exec(compile(path.read_text(), str(path), "exec"), vars(module))
+    return module
+
+
+def seed(value=0):
+    torch.manual_seed(value)
+    random.seed(value)
+    np.random.seed(value)
+
+
+class Patient:
+    def __init__(self, model, batches, device, optimizer=None):
+        self.model = model.to(device)
+        self.batches = [[tensor.to(device) for tensor in batch] for batch in batches]
+        self.optimizer = (optimizer or (lambda ps: torch.optim.SGD(ps, lr=0.05)))(self.model.parameters())
+        self.subject = Subject(torch.device(device), (self.model,), (self.optimizer,))
+        self.doctor = Doctor(self.subject)
+        self.losses = []
+
+    @classmethod
+    def of(cls, path, device):
+        seed()
+        case = load(path)
+        return cls(case.Model(), case.batches(), device)
+
+    @property
+    def batch(self):
+        return self.batches[len(self.losses) % len(self.batches)]
+
+    def step(self):
+        self.optimizer.zero_grad()
+        loss = self.model(*self.batch)
+        loss.backward()
+        self.optimizer.step()
+        return loss.detach()
+
+    def train(self, steps, watched=False):
+        for _ in range(steps):
+            self.losses.append(self.doctor.watch(self.step) if watched else self.step())
+        return self
+
+    def examine(self):
+        return self.doctor.examine(self.step, self.batch)
+
+    def diagnose(self):
+        return self.train(3, watched=True).examine().findings
+
+
+def errors(findings):
+    return [found for found in findings if found.severity == "error"]
