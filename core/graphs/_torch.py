@@ -34,9 +34,18 @@ def without_dispatch_modes() -> AbstractContextManager[object]:
     return private("torch.utils._python_dispatch", "_disable_current_modes")()
 
 
+def in_dispatch_mode() -> bool:
+    return private("torch._C", "_len_torch_dispatch_stack")() > 0
+
+
 def identity(handle: torch.UntypedStorage | torch.Generator) -> int:
     """The C++ object's address: Python wrappers of one storage or generator come and go."""
     return handle._cdata  # type: ignore[union-attr]
+
+
+def local_part(tensor: Tensor) -> Tensor:
+    """This rank's shard of a DTensor, or a plain tensor itself."""
+    return getattr(tensor, "_local_tensor", tensor)
 
 
 def version(tensor: Tensor) -> int:
@@ -91,8 +100,12 @@ TAKES_FOUND_INF = "_step_supports_amp_scaling"
 
 
 def mark_stepped(optimizer: torch.optim.Optimizer) -> None:
-    """Schedulers warn if they step before they have seen `optimizer.step` run."""
-    optimizer._opt_called = True  # type: ignore[attr-defined]
+    """Silence two warnings: a scheduler stepping first, and `capturable` outside a capture."""
+    vars(optimizer).update(_opt_called=True, _warned_capturable_if_run_uncaptured=True)
+
+
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
 
 
 def stop_ddp_timing(module: torch.nn.parallel.DistributedDataParallel) -> None:

@@ -54,6 +54,12 @@ def cond(pred: Tensor | bool, true_fn: Branch, false_fn: Branch | None = None) -
     return _call(taken)
 
 
+def when(pred: Tensor, fn: Branch) -> None:
+    """A one-armed `cond` for code with Python state, which must not be rehearsed."""
+    with _for(None) if getattr(_thread, "purpose", None) == "warmup" else nullcontext():
+        cond(pred, fn)
+
+
 def rehearsing() -> AbstractContextManager[None]:
     """Inside, `cond` also warms up the branch that it does not take, and undoes its effects on tensors."""
     return _for("warmup")
@@ -65,7 +71,7 @@ def all_branches() -> AbstractContextManager[None]:
 
 
 @contextmanager
-def _for(purpose: Literal["warmup", "probe"]) -> Iterator[None]:
+def _for(purpose: Literal["warmup", "probe"] | None) -> Iterator[None]:
     outer, _thread.purpose = getattr(_thread, "purpose", None), purpose
     try:
         yield

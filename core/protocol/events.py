@@ -143,6 +143,7 @@ class Verified(Event, frozen=True):
     step: int
     same: bool
     message: str
+    compared: bool = True  # False: it could not be run, and `message` says why
 
 
 class Kernel(Struct, frozen=True):

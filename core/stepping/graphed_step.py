@@ -1,0 +1,315 @@
+"""The graphed step: warmup, diagnosis, a graph for each signature, and eager fallback."""
+
+import time
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from ..config.schema import Graph
+from ..doctor.doctor import Doctor
+from ..doctor.snapshot import Snapshot
+from ..doctor.subject import Subject
+from ..doctor.verify import verify
+from ..graphs._torch import abandon_ddp_step, compilations, stop_ddp_timing
+from ..graphs.backend import backend_for
+from ..graphs.conditional import rehearsing
+from ..protocol.events import Captured, Message, Phase, StepMode, Verified
+from ..protocol.findings import Finding
+from .casebook import Casebook, Publish
+from .edits import Edits
+from .nesting import flatten, unflatten
+from .optimizers import GraphedOptimizer
+from .peers import Peers
+from .replay import Call, Replay
+from .signatures import Known, Signatures, refusal
+from .staleness import Staleness
+
+DDP_WARMUP = 11  # DDP rebuilds its buckets and times itself over its first ten steps
+
+
+class GraphedStep:
+    """Calls `fn`, eagerly or by replay, with the same effect on tensors either way.
+
+    What a replay returns is valid until the next call. Use it from one thread.
+    """
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        subject: Subject,
+        settings: Graph,
+        publish: Publish,
+        position: Callable[[], int],
+        *,
+        wants_graph: bool = True,
+        optimizers: Sequence[GraphedOptimizer] | None = None,
+        keeps_grads: bool = True,
+        peers: Peers | None = None,
+    ) -> None:
+        """`position` gives the steps done, for events. `keeps_grads=False` promises that `fn` starts and
+        ends with no gradients. With `peers`, every rank must make the same calls, with the same `variant`."""
+        self._fn, self._subject, self._settings = fn, subject, settings
+        self._publish, self._position, self._keeps_grads = publish, position, keeps_grads
+        self._peers = peers or Peers()
+        self._optimizers = optimizers or [
+            GraphedOptimizer(each, subject.device) for each in subject.optimizers
+        ]
+        self._backend = backend_for(subject.device)
+        self._doctor = Doctor(subject)
+        self._edits = Edits(subject, publish)
+        self._staleness = Staleness(self._doctor, self._optimizers)
+        self._signatures = Signatures(settings.max_graphs)
+        self._standing: list[Finding] = []
+        self._ddps = [
+            m for top in subject.modules() for m in top.modules() if isinstance(m, DistributedDataParallel)
+        ]
+        for ddp in self._ddps:
+            stop_ddp_timing(ddp)
+        self._warmup = self._warmup_left = max(settings.warmup, DDP_WARMUP if self._ddps else 1)
+        self._phase = ""
+        self.casebook = Casebook(publish, position, wants_graph, settings.force)
+        self.casebook.announce()
+        self.variant: Hashable = None  # whatever else, beside the arguments, chooses the graph
+        self.mode = StepMode.WARMUP  # how the last call ran
+        self.interrupted = False  # the last call also diagnosed, captured or compiled: do not time it
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        self.interrupted = False
+        call = Call.of(args, kwargs, self.variant)
+        if self._may_replay() and (replay := self._signatures.replay_for(call) or self._graph(call)):
+            return self._replay(replay, call)
+        return self._eager(partial(self._run, *args, **kwargs), call)
+
+    def many(self, block: Tensor, *constants: Hashable) -> Any:
+        """`self(row, *constants)` for each row, in one launch, with the results stacked.
+
+        None if that is not possible now: go one row at a time.
+        """
+        self.interrupted = False
+        one = Call.of((block[0], *constants), {}, self.variant)
+        known = self._signatures.get(one)
+        if known is None or not known.replays or not self._may_replay() or not known.replays:
+            return None
+        call = Call.of((block, *constants), {})
+        if len(block) not in known.unrolled:
+            known.unrolled[len(block)], errors = self._capture(self._run_rows, call, known, len(block))
+            for error in errors[:1]:
+                self._publish(Message(f"Going on with one step a launch: {error.message}", "warning"))
+        unrolled = known.unrolled[len(block)]
+        return None if unrolled is None else self._replay(unrolled, call)
+
+    def set_mode(self, wants_graph: bool) -> None:
+        if not wants_graph:
+            self.release()
+        self.casebook.wants_graph = wants_graph
+        self.casebook.announce()
+
+    def recapture(self) -> None:
+        """Load any edits to the user's code, and capture again, in graph mode."""
+        self.release()
+        edited = any(self._peers.gather(self._edits.load()))
+        if edited or self.casebook.blocker is not None:
+            self._start_over(self._warmup if edited else 0)
+            self._staleness.pardon()
+            self.casebook.clear()
+            self.casebook.add(self._standing, hard=True)
+        self.set_mode(True)
+
+    def report(self, *findings: Finding) -> None:
+        """Add the driver's own findings. They outlast recaptures, and `graph.force` does not lift them."""
+        self._standing += [each for each in findings if each not in self._standing]
+        self.casebook.add(findings, hard=True)
+
+    def verify(
+        self, calls: Sequence[tuple[tuple[Any, ...], dict[str, Any]]], extra: Mapping[str, Tensor]
+    ) -> Verified:
+        """Run `calls` eagerly and by replay, from one snapshot, and compare. Nothing is left changed."""
+        taken = [Call.of(args, kwargs, self.variant) for args, kwargs in calls]
+        taken = [call for call in taken if call.signature == taken[0].signature]
+        known = self._signatures.get(taken[0])
+        if self._warmup_left or known is None or not known.warm:
+            return Verified(
+                self._position(), False, "Not verified: this batch shape has not been warmed up.", False
+            )
+        self._enter("verifying")
+        if self._signatures.graphs:
+            self._may_replay()  # drops stale graphs
+        replay, temporary = self._signatures.replay_for(taken[0]), False
+        if replay is None:
+            snapshot, temporary = Snapshot(self._subject), True
+            replay, _ = self._capture(self._run, taken[0], known, 0)
+            snapshot.restore()
+            if replay is None:
+                return Verified(self._position(), False, "Not verified: the step cannot be captured.", False)
+
+        def losses(run: Callable[[Call], Any]) -> list[Tensor]:
+            firsts = (flatten(run(call.copied()))[0][:1] for call in taken)
+            return [tensor.detach().flatten()[:1].clone() for first in firsts for tensor in first]
+
+        mode = self.mode
+        eager = partial(losses, lambda call: call.apply(self._run))
+        same, message = verify(self._subject, eager, partial(losses, partial(self._replay, replay)), extra)
+        self.mode = mode
+        if temporary:
+            self.release()
+        return Verified(self._position(), same, message)
+
+    def release(self) -> None:
+        """Free the graphs. They are captured again when needed."""
+        self._backend.release()
+        self._signatures.drop_graphs()
+
+    def _may_replay(self) -> bool:
+        if self._warmup_left or not self.casebook.wants_graph or self.casebook.blocker is not None:
+            if self._signatures.graphs:
+                self.release()
+            return False
+        if self._signatures.graphs and self._signatures.any_closed():
+            self.release()
+        if self._signatures.graphs and (change := self._staleness.change()):
+            self.release()
+            self._start_over(0)
+            if self._staleness.hopeless:
+                self.casebook.add([change], hard=True)
+                return False
+            self._publish(Message(f"Capturing again: {change.message}"))
+        return True
+
+    def _start_over(self, warmup: int) -> None:
+        self._doctor.forget()
+        self._signatures.clear()
+        self._warmup_left = warmup
+
+    def _replay(self, replay: Replay, call: Call) -> Any:
+        for optimizer in self._optimizers:
+            optimizer.push_lrs()
+        self.mode = StepMode.GRAPH
+        self._enter("training")
+        with self._range("replay"):
+            return replay(call)
+
+    def _eager(self, run: Callable[[], Any], call: Call) -> Any:
+        self._edits.try_out(lambda: call.copied().apply(self._run))
+        known = (
+            self._signatures.add(call) if self.casebook.blocker is None or self._warmup_left else Known(True)
+        )
+        warming, compiled = self._warmup_left > 0, compilations()
+        self.mode = StepMode.WARMUP if warming else StepMode.EAGER
+        self._enter("warmup" if warming else "training")
+        with self._range("eager step"), nullcontext() if known.warm else rehearsing():
+            result = self._doctor.watch(run) if warming else run()
+        self._warmup_left -= warming
+        self.interrupted |= compilations() != compiled
+        known.warm |= compilations() == compiled and all(each.ready for each in self._optimizers)
+        if self._signatures.graphs:
+            self._staleness.accept()
+            if compilations() != compiled:
+                self._publish(
+                    Message("torch.compile compiled the model again, for a batch with no graph yet.")
+                )
+        if self.casebook.wants_graph and (note := self._signatures.too_many()):
+            self.casebook.add([note])
+        return result
+
+    def _graph(self, call: Call) -> Replay | None:
+        """Diagnose and capture, if this signature is due a graph."""
+        if problem := refusal(call.node, call.leaves, self._subject.device):
+            self.casebook.add([problem], hard=True)
+            return None
+        known = self._signatures.get(call)
+        if known is None or not known.warm or not self._signatures.has_room(known):
+            return None
+        self.casebook.add((each for optimizer in self._optimizers for each in optimizer.findings), hard=True)
+        if not known.examined:
+            self._enter("diagnosing")
+            self.interrupted, probe = True, call.copied()
+            diagnosis = self._doctor.examine(partial(probe.apply, self._run), probe.leaves)
+            known.examined, known.generators = True, diagnosis.generators
+            self.casebook.add(self._peers.pooled(diagnosis.findings))
+            self._edits.keep()
+        if self.casebook.blocker is None:
+            replay, errors = self._capture(self._run, call, known, 1)
+            self.casebook.add(errors, hard=True)
+            if replay is not None:
+                known.replays.append(replay)
+                self._signatures.recount()
+                return replay
+        self.release()
+        return None
+
+    def _capture(
+        self, fn: Callable[..., Any], call: Call, known: Known, steps: int
+    ) -> tuple[Replay | None, list[Finding]]:
+        """`steps` is 0 for a graph that will not train."""
+        self._enter("capturing")
+        self.interrupted, start = True, time.perf_counter()
+        for optimizer in self._optimizers:
+            optimizer.push_lrs()
+        snapshot, errors = Snapshot(self._subject), []
+        try:
+            with self._range("capture"):
+                replay = Replay(self._backend, fn, call, known.generators, self._parameters(), self._stepped)
+        except Exception as error:
+            errors = [self._doctor.explain(error)]
+            for ddp in self._ddps:
+                abandon_ddp_step(ddp)
+        if errors := self._peers.pooled(errors):
+            snapshot.restore()
+            return None, errors
+        # An eager step may rebind a cached tensor that this graph still reads.
+        replay.keep_alive = Snapshot(self._subject)
+        self._staleness.accept()
+        if steps:
+            nodes, graphs = round(replay.graph.nodes / steps), self._signatures.graphs + (steps == 1)
+            seconds = time.perf_counter() - start
+            self._publish(Captured(self._position(), nodes, self._backend.memory, seconds, graphs, steps))
+            if self._settings.nsight and self._subject.device.type == "cuda":
+                torch.cuda.profiler.start()
+        return replay, []
+
+    def _run(self, *args: Any, **kwargs: Any) -> Any:
+        with self._backend.on_own_stream(), ExitStack() as stack:
+            for optimizer in self._optimizers:
+                stack.enter_context(optimizer.attached())
+            return self._fn(*args, **kwargs)
+
+    def _run_rows(self, block: Tensor, *constants: Hashable) -> Any:
+        results = [flatten(self._run(row, *constants)) for row in block.unbind()]
+        columns = zip(*(leaves for leaves, _ in results), strict=True)
+        return unflatten(results[0][1], map(torch.stack, columns))
+
+    def _parameters(self) -> list[Tensor]:
+        if not self._keeps_grads:
+            return []
+        owned = [p for module in self._subject.modules() for p in module.parameters()]
+        updated = [
+            p for each in self._subject.optimizers for group in each.param_groups for p in group["params"]
+        ]
+        return list(dict.fromkeys(owned + updated))
+
+    def _stepped(self) -> set[int]:
+        return set().union(*(optimizer.stepped() for optimizer in self._optimizers))
+
+    def _enter(self, phase: str) -> None:
+        if phase != self._phase:
+            self._phase = phase
+            self._publish(Phase(phase))
+
+    @contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        """Show a phase of the driver's own between two steps."""
+        outer = self._phase
+        self._enter(name)
+        try:
+            yield
+        finally:
+            self._enter(outer or "warmup")
+
+    def _range(self, name: str) -> AbstractContextManager[object]:
+        on = self._settings.nsight and self._subject.device.type == "cuda"
+        return torch.cuda.nvtx.range(f"cgtop {name}") if on else nullcontext()

@@ -1,0 +1,242 @@
+"""Make an optimizer's update capturable, and skippable on the device, without leaving a trace in it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, optim
+
+from ..doctor.codes import finding
+from ..graphs._torch import TAKES_FOUND_INF, has_step_hooks, mark_stepped
+from ..graphs.backend import capturing
+from ..graphs.conditional import when
+from ..graphs.opaque import opaque
+from ..protocol.findings import Finding
+
+_FUSED = (optim.SGD, optim.Adam, optim.AdamW)
+_CAPTURABLE = (
+    *(optim.Adam, optim.AdamW, optim.Adadelta, optim.Adamax, optim.ASGD),
+    *(optim.NAdam, optim.RAdam, optim.RMSprop, optim.Rprop),
+)
+_UNCAPTURABLE = {
+    optim.Adafactor: "reads its step size on the host",
+    optim.Adagrad: "counts its steps on the host",
+    optim.LBFGS: "decides on the host how often to run the model",
+    optim.SparseAdam: "works on sparse gradients, whose size depends on the data",
+}
+_ABSENT = object()
+
+
+@contextmanager
+def _overriding(mapping: dict[str, Any], **values: object) -> Iterator[None]:
+    saved = {key: mapping.get(key, _ABSENT) for key in values}
+    mapping.update(values)
+    try:
+        yield
+    finally:
+        for key, value in saved.items():
+            if value is _ABSENT:
+                mapping.pop(key, None)
+            else:
+                mapping[key] = value
+
+
+def _flags(optimizer: optim.Optimizer) -> dict[str, object] | None:
+    """What makes a stock optimizer capturable with a tensor lr; None for any other."""
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    if type(optimizer) in _FUSED and all(parameter.is_floating_point() for parameter in parameters):
+        return {"fused": True, "foreach": None, "capturable": True}
+    if type(optimizer) in _CAPTURABLE:
+        return {"foreach": True, "capturable": True}
+    return None
+
+
+def takes_device_lr(optimizer: optim.Optimizer) -> bool:
+    return _flags(optimizer) is not None
+
+
+class GraphedOptimizer:
+    """Stands in for `optimizer.step` while a graphed function runs, in both modes.
+
+    Outside the update, the groups keep their own flags and float lrs. Inside it a stock optimizer reads
+    its lrs from the device: from `lrs`, if someone else keeps those current, or else copied from the groups.
+    """
+
+    def __init__(self, optimizer: optim.Optimizer, device: torch.device, lrs: Tensor | None = None) -> None:
+        self.optimizer = optimizer
+        self._device = device
+        self._flags = _flags(optimizer)
+        self._follows_groups = lrs is None
+        self._lrs = [] if lrs is None else list(lrs.unbind())
+        self._pushed: list[float] = []
+        self._state: object = None
+        self._primed: set[int] = set()  # parameters that have had an update, and so have their state
+        self._stepped: set[int] = set()
+        self.ready = True  # False after a call whose skip left some state unmade
+        self.findings = self._first_findings()
+        mark_stepped(optimizer)
+
+    @contextmanager
+    def attached(self) -> Iterator[None]:
+        optimizer, before = self.optimizer, self._float_lrs()
+        self.ready, self._pushed = True, []
+        if type(optimizer) is optim.LBFGS:
+            yield
+            return
+        with _overriding(
+            vars(optimizer), step=partial(self._step, optimizer.step), **{TAKES_FOUND_INF: True}
+        ):
+            yield
+        if self._follows_groups and (after := self._float_lrs()) != before:
+            self._report(
+                "frozen-hyperparameter",
+                f"the step itself changes the learning rate on the host (from {before} to {after}), "
+                "and replay does not run that code.",
+                "Call scheduler.step(), or assign group['lr'], outside the graphed function.",
+            )
+
+    def push_lrs(self) -> None:
+        """Copy the groups' lrs to the device, if they changed."""
+        if not self._follows_groups or self._flags is None:
+            return
+        lrs = self._float_lrs()
+        if lrs != self._pushed:
+            self._lrs += [torch.zeros((), device=self._device) for _ in lrs[len(self._lrs) :]]
+            for tensor, lr in zip(self._lrs, lrs, strict=False):
+                tensor.fill_(lr)
+            self._pushed = lrs
+
+    def frozen(self) -> dict[str, object]:
+        """All that a graph freezes. Tensors and `state` count by identity: `load_state_dict` replaces them."""
+        values: dict[str, object] = {"state": id(self.optimizer.state)}
+        for index, group in enumerate(self.optimizer.param_groups):
+            for key, value in group.items():
+                if isinstance(value, Tensor) and value.device == self._device:
+                    value = id(value)
+                elif key == "lr" and self._flags is not None:
+                    continue
+                elif key == "params":
+                    value = len(value)
+                elif isinstance(value, Tensor):
+                    value = value.tolist()
+                elif isinstance(value, list | tuple):
+                    value = [id(each) if isinstance(each, Tensor) else each for each in value]
+                values[f"param_groups[{index}][{key!r}]"] = value
+        return values
+
+    def stepped(self) -> set[int]:
+        """The ids of the gradients that updates have read since the last time this was asked."""
+        seen, self._stepped = self._stepped, set()
+        return seen
+
+    def _float_lrs(self) -> list[float]:
+        lrs = [group.get("lr") for group in self.optimizer.param_groups]
+        return [0.0 if lr is None or self._on_device(lr) else float(lr) for lr in lrs]
+
+    def _on_device(self, lr: object) -> bool:
+        return isinstance(lr, Tensor) and lr.device == self._device
+
+    def _step(
+        self, step: Callable[..., object], closure: Callable[[], Any] | None = None, **kwargs: Any
+    ) -> Any:
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        groups, attributes = self.optimizer.param_groups, vars(self.optimizer)
+        grads = [(p, p.grad) for group in groups for p in group["params"] if p.grad is not None]
+        self._stepped = {id(grad) for _, grad in grads} | (
+            self._stepped if capturing(self._device) else set()
+        )
+        self._notice_new_state()
+        self._notice_sparse(grads)
+        if not capturing(self._device):
+            opaque(self.push_lrs)
+        update = partial(self._update, partial(step, **kwargs), grads)
+        if self._flags is not None and not (self._device.type == "cuda" and has_step_hooks(self.optimizer)):
+            update = partial(opaque, update)
+
+        found_inf, scale = attributes.get("found_inf"), attributes.get("grad_scale")
+        primed = all(id(parameter) in self._primed for parameter, _ in grads)
+        # A skipped first update leaves fused SGD's momentum as garbage, so until then skip on the host.
+        if not isinstance(found_inf, Tensor) or (primed and self._fused()):
+            update()
+            return loss
+        if scale is not None:
+            inverse = scale.double().reciprocal().float()
+            for _, grad in grads:
+                grad.mul_(inverse)
+        when(found_inf == 0, partial(self._unguarded, update))
+        self.ready &= capturing(self._device) or all(id(parameter) in self._primed for parameter, _ in grads)
+        return loss
+
+    def _unguarded(self, update: Callable[[], None]) -> None:
+        with _overriding(vars(self.optimizer), found_inf=None, grad_scale=None):
+            update()
+
+    def _fused(self) -> bool:
+        return self._device.type == "cuda" and self._flags is not None and "fused" in self._flags
+
+    def _update(self, step: Callable[[], object], grads: list[tuple[Tensor, Tensor]]) -> None:
+        # The tape calls this again long after the step's Python has dropped or rebound the gradients.
+        bound = [(p, p.grad) for group in self.optimizer.param_groups for p in group["params"]]
+        rebind = self._device.type == "cpu"
+        saved = [dict(group) for group in self.optimizer.param_groups] if self._flags is not None else []
+        try:
+            if rebind:
+                for parameter, grad in [*((p, None) for p, _ in bound), *grads]:
+                    parameter.grad = grad
+            if self._flags is not None:
+                self._configure(self._flags)
+            step()
+        finally:
+            for group, original in zip(self.optimizer.param_groups, saved, strict=False):
+                group.clear()
+                group.update(original)
+            if rebind:
+                for parameter, grad in bound:
+                    parameter.grad = grad
+        self._primed.update(id(parameter) for parameter, _ in grads)
+
+    def _configure(self, flags: dict[str, object]) -> None:
+        for index, group in enumerate(self.optimizer.param_groups):
+            if self._device.type == "cpu":  # the tape runs the optimizer's own Python, which needs no flags
+                group["lr"] = group["lr"] if self._follows_groups else self._lrs[index].item()
+            else:
+                own = self._follows_groups and self._on_device(group["lr"])
+                group.update(flags, lr=group["lr"].float() if own else self._lrs[index])
+
+    def _notice_new_state(self) -> None:
+        """State from before, or from a checkpoint, keeps its step counts on the host."""
+        if self._state is self.optimizer.state:
+            return
+        self._state, self._primed = self.optimizer.state, set()
+        if self._flags and self._device.type == "cuda":
+            for state in self.optimizer.state.values():
+                for key, value in state.items():
+                    if isinstance(value, Tensor) and value.device.type == "cpu":
+                        state[key] = value.to(self._device, torch.float32)
+
+    def _notice_sparse(self, grads: list[tuple[Tensor, Tensor]]) -> None:
+        if any(grad.layout != torch.strided for _, grad in grads):
+            if self._flags:
+                self._flags = {}  # the fused kernels refuse it
+            self._report(
+                "uncapturable-optimizer",
+                "a gradient is sparse, and its size depends on the data.",
+                "Build the embedding with sparse=False.",
+            )
+
+    def _first_findings(self) -> list[Finding]:
+        name = type(self.optimizer).__name__
+        if why := _UNCAPTURABLE.get(type(self.optimizer)):
+            fix = "Use SGD, Adam, AdamW, or another optimizer that has a `capturable` option."
+            return [finding("uncapturable-optimizer", f"{name} {why}, so it cannot be captured.", fix=fix)]
+        if not self._flags:
+            return []
+        how = "fused" if "fused" in self._flags else "capturable"
+        return [finding("cured", f"On a GPU, cgtop runs {name} {how}, with its learning rate in a tensor.")]
+
+    def _report(self, code: str, message: str, fix: str) -> None:
+        if all(known.code != code for known in self.findings):
+            self.findings.append(finding(code, message, fix=fix))

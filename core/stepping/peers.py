@@ -1,0 +1,53 @@
+"""Agreement among ranks, on the host: it never waits for a GPU."""
+
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+from msgspec.structs import replace
+
+from ..protocol.findings import Finding
+from .failure import TrainingError
+
+T = TypeVar("T")
+
+
+class PeerLost(TrainingError):
+    pass
+
+
+class Peers:
+    """A single process, or the ranks of a gloo group."""
+
+    def __init__(self, group: "dist.ProcessGroup | None" = None) -> None:
+        self.group = group
+        self.rank = 0 if group is None else dist.get_rank(group)
+        self.size = 1 if group is None else dist.get_world_size(group)
+
+    @classmethod
+    def of_world(cls, patience: float = 1800) -> "Peers":
+        """Every rank must call this together. `patience` is how many seconds to wait for a rank."""
+        many = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+        return cls(dist.new_group(backend="gloo", timeout=timedelta(seconds=patience)) if many else None)
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, by rank."""
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        try:
+            dist.all_gather_object(values, value, self.group)
+        except RuntimeError as error:
+            raise PeerLost("Another rank has died or cannot be reached.") from error
+        return values
+
+    def pooled(self, findings: Sequence[Finding]) -> list[Finding]:
+        """All ranks' findings. One that not every rank has names its rank."""
+        everyone = self.gather(list(findings))
+        keys = [{(each.code, each.place) for each in theirs} for theirs in everyone]
+        return [
+            each if all((each.code, each.place) in theirs for theirs in keys) else replace(each, rank=rank)
+            for rank, theirs in enumerate(everyone)
+            for each in theirs
+        ]

@@ -1,0 +1,87 @@
+"""The kernel profile of a few live steps."""
+
+import time
+import warnings
+from collections import defaultdict
+from pathlib import Path
+from typing import Literal
+
+import torch
+from torch.autograd import DeviceType
+from torch.profiler import ProfilerActivity
+
+from ..protocol.events import Kernel, Profiled, StepMode
+
+STEPS = 8  # at least; a launch is never split
+TOP = 20
+
+
+def _busy(spans: list[tuple[float, float]]) -> float:
+    total, reached = 0.0, 0.0
+    for start, end in sorted(spans):
+        total += max(0.0, end - max(start, reached))
+        reached = max(reached, end)
+    return total
+
+
+class KernelProfile:
+    """Profiles from its making until `finish`, on the thread that trains. On the CPU, ops count as kernels."""
+
+    def __init__(self, device: torch.device, step: int) -> None:
+        self._device, self._first, self._replayed = device, step, False
+        # Tracing host ops as well would slow an eager step, and overstate how long the GPU idles.
+        activity = ProfilerActivity.CUDA if device.type == "cuda" else ProfilerActivity.CPU
+        self._profiler = torch.profiler.profile(activities=[activity], acc_events=True)
+        self._wait()
+        self._profiler.start()
+        self._start = time.perf_counter()
+
+    def due(self, step: int, mode: StepMode) -> bool:
+        """Call after each launch, with how it ran."""
+        self._replayed = mode == StepMode.GRAPH
+        return step - self._first >= STEPS
+
+    def abandon(self) -> None:
+        self._profiler.stop()
+
+    def finish(self, step: int, folder: Path | None) -> Profiled:
+        self._wait()
+        seconds = time.perf_counter() - self._start
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            self._profiler.stop()
+        cuda, steps = self._device.type == "cuda", step - self._first
+        events = [
+            event
+            for event in self._profiler.events()
+            if (event.device_type == DeviceType.CUDA if cuda else event.name.startswith("aten::"))
+            and not event.is_user_annotation
+        ]
+        by_name = defaultdict(list)
+        for event in events:
+            by_name[event.name].append(event.time_range.elapsed_us() if cuda else event.self_cpu_time_total)
+        kernels = [
+            Kernel(name, sum(times) / 1e6 / steps, len(times) / steps) for name, times in by_name.items()
+        ]
+        idle = None
+        if cuda and events:
+            spans = [(event.time_range.start, event.time_range.end) for event in events]
+            whole = max(end for _, end in spans) - min(start for start, _ in spans)
+            seconds, idle = whole / 1e6, 1 - _busy(spans) / whole
+        top = tuple(sorted(kernels, key=lambda kernel: -kernel.seconds)[:TOP])
+        label: Literal["graph", "eager"] = "graph" if self._replayed else "eager"
+        trace = self._save(folder, f"trace-{label}-{step}.json")
+        return Profiled(step, label, steps, seconds / steps, len(events) / steps, idle, top, trace)
+
+    def _save(self, folder: Path | None, name: str) -> str:
+        if folder is None:
+            return ""
+        try:
+            self._profiler.export_chrome_trace(str(folder / name))
+        except (OSError, RuntimeError):
+            return ""
+        return str(folder / name)
+
+    def _wait(self) -> None:
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)

@@ -1,0 +1,184 @@
+"""Learning rates in a device table, indexed by applied updates, so that a skip needs no word from the host."""
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from ..graphs._torch import mark_stepped
+
+TABLE_ROWS = 16384  # more than the reporter lets the host run ahead, plus a launch and a chunk
+_CHUNK = 256
+
+
+def _plain(value: object) -> bool:
+    """Whether a `weights_only` load can read it back."""
+    if type(value) in (dict, Counter):
+        return all(_plain(key) and _plain(each) for key, each in value.items())  # type: ignore[attr-defined]
+    if type(value) in (list, tuple):
+        return all(map(_plain, value))  # type: ignore[call-overload]
+    return type(value) in (type(None), bool, int, float, str, torch.Tensor)
+
+
+class Schedule:
+    """The scheduler steps on shadow groups: ahead of training if `per_step`, else when told to `advance`."""
+
+    def __init__(self, optimizer: Optimizer, scheduler: Any, per_step: bool, device: torch.device) -> None:
+        self._optimizer, self._scheduler, self._device = optimizer, scheduler, device
+        self.on_plateau = isinstance(scheduler, ReduceLROnPlateau)
+        self.per_step = per_step and scheduler is not None and not self.on_plateau
+        self.per_epoch = scheduler is not None and not self.per_step and not self.on_plateau
+        self._shadow = [group | {"lr": float(group.get("lr") or 0)} for group in optimizer.param_groups]
+        self._baseline = [dict(group) for group in self._shadow]
+        self._rows: dict[int, list[float]] = {}  # lrs by applied updates, from the oldest still needed
+        self._others: dict[int, list[dict[str, Any]]] = {}  # the rest, where the scheduler has changed it
+        self._advances = 0
+        self._failure: Exception | None = None
+        self._factor = 1.0
+        self.moved = ""  # says which other hyperparameter the scheduler changes, once that is known
+        groups = len(self._shadow)
+        self.table = torch.zeros(
+            TABLE_ROWS if self.per_step else 1, groups, dtype=torch.float32, device=device
+        )
+        self.lrs = torch.zeros(groups, dtype=torch.float32, device=device)
+        self.multiplier = torch.ones((), dtype=torch.float32, device=device)
+        self.applied = torch.zeros((), dtype=torch.int64, device=device)
+        mark_stepped(optimizer)
+        self._note_row()
+        self._upload(0, 1)
+        self.look_up()
+
+    def look_up(self) -> None:
+        row = self.table.index_select(0, (self.applied % len(self.table)).view(1))[0]
+        torch.mul(row, self.multiplier, out=self.lrs)
+
+    def cover(self, least: int, most: int, steps: int) -> int:
+        """Between `least` and `most` updates are applied: fill the table for `steps` more.
+
+        Gives how many of them have an lr, which is fewer once the scheduler has run out.
+        """
+        if not self.per_step:
+            return steps
+        if self._advances < most + steps and self._failure is None:
+            for old in range(next(iter(self._rows)), least):
+                del self._rows[old]
+                self._others.pop(old, None)
+            first = self._advances + 1
+            try:
+                while self._advances < most + steps + _CHUNK:
+                    self._step_scheduler()
+            except Exception as error:  # it is a fault only if training gets that far
+                self._failure = error
+            self._upload(first, self._advances + 1)
+        if self._failure is not None and least > self._advances:
+            raise self._failure
+        return max(0, min(steps, self._advances + 1 - most))
+
+    def advance(self, *metric: float) -> None:
+        """Step a per-epoch or plateau scheduler."""
+        self._rows, self._others = {}, {}
+        self._step_scheduler(*metric)
+        self._upload(self._advances, self._advances + 1)
+        self.look_up()
+        self.show(0)
+
+    def show(self, applied: int) -> None:
+        """Put the values for the next update into the optimizer's own groups."""
+        index = self._index(applied)
+        others = self._others.get(index, self._baseline)
+        for group, lr, rest in zip(self._optimizer.param_groups, self._rows[index], others, strict=True):
+            group.update({key: value for key, value in rest.items() if key not in ("lr", "params")})
+            if group.get("lr") is not None:
+                group["lr"] = lr * self._factor
+
+    def set_lr(self, lr: float, applied: int) -> bool:
+        """Scale the whole schedule so that the first group's next lr is `lr`. False if that lr is now 0."""
+        scheduled = self._rows[self._index(applied)][0]
+        if scheduled:
+            self._set_factor(lr / scheduled)
+            self.show(applied)
+        return bool(scheduled)
+
+    def state_dict(self, applied: int) -> dict[str, Any]:
+        state = self._scheduler.state_dict() if hasattr(self._scheduler, "state_dict") else None
+        first = self._index(applied)
+
+        def bare(groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
+            return [{k: v for k, v in group.items() if k != "params" and _plain(v)} for group in groups]
+
+        return {
+            "applied": applied,
+            "factor": self._factor,
+            "advances": self._advances,
+            "scheduler": state if _plain(state) else None,
+            "shadow": bare(self._shadow),
+            "rows": {index: row for index, row in self._rows.items() if index >= first},
+            "others": {index: bare(groups) for index, groups in self._others.items() if index >= first},
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if state["scheduler"] is not None and self._scheduler is not None:
+            self._scheduler.load_state_dict(state["scheduler"])
+        elif self._scheduler is not None and not self.on_plateau:
+            while self._advances < state["advances"]:  # its state could not be stored, so live it again
+                self._rows = {}
+                self._step_scheduler()
+        for group, saved in zip(self._shadow, state["shadow"], strict=True):
+            group.update(saved)
+        self._advances, self._rows, self._others = (
+            state["advances"],
+            dict(state["rows"]),
+            dict(state["others"]),
+        )
+        self.applied.fill_(state["applied"])
+        self._upload(self._index(state["applied"]), self._advances + 1)
+        self._set_factor(state["factor"])
+        self._notice_moved()
+        self.show(state["applied"])
+
+    def _index(self, applied: int) -> int:
+        return min(applied, self._advances) if self.per_step else self._advances
+
+    def _set_factor(self, factor: float) -> None:
+        self._factor = factor
+        self.multiplier.fill_(factor)
+        self.look_up()
+
+    def _step_scheduler(self, *metric: float) -> None:
+        own, self._optimizer.param_groups = self._optimizer.param_groups, self._shadow
+        try:
+            self._scheduler.step(*metric)
+        finally:
+            self._optimizer.param_groups = own
+        self._advances += 1
+        self._note_row()
+
+    def _note_row(self) -> None:
+        self._rows[self._advances] = [float(group["lr"]) for group in self._shadow]
+        for group, baseline in zip(self._shadow, self._baseline, strict=True):
+            baseline["lr"] = group["lr"]
+        if self._shadow != self._baseline:
+            self._others[self._advances] = [dict(group) for group in self._shadow]
+            self._notice_moved()
+
+    def _notice_moved(self) -> None:
+        if self.moved or not self._others:
+            return
+        for group, baseline in zip(next(iter(self._others.values())), self._baseline, strict=True):
+            for key, value in group.items():
+                if key not in ("lr", "params") and key in baseline and value != baseline[key]:
+                    self.moved = f"`{key}` (from {baseline[key]} to {value})"
+
+    def _upload(self, first: int, end: int) -> None:
+        while first < end:
+            at = first % len(self.table)
+            count = min(end - first, len(self.table) - at)
+            rows = torch.tensor(
+                [self._rows[index] for index in range(first, first + count)], dtype=torch.float32
+            )
+            staged = rows.pin_memory() if self._device.type == "cuda" else rows
+            self.table[at : at + count].copy_(staged, non_blocking=True)
+            first += count

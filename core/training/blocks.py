@@ -1,0 +1,105 @@
+"""Steps packed into blocks of bytes, one row a step, so that many reach the device in one copy."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..stepping.nesting import Constant, Node, first_foreign, unflatten
+
+# Kernels are chosen by alignment. Every tensor gets the same in every row, so results match bit for bit.
+ALIGNMENT = 256
+
+
+class _Field(NamedTuple):
+    start: int
+    end: int
+    dtype: torch.dtype
+    shape: tuple[int, ...]  # as stored
+    channels_last: bool
+
+
+class Layout(Constant):
+    """Where each tensor of a step's micro-batches lies in a row."""
+
+    def __init__(self, node: Node, leaves: Sequence[Tensor], channels_last: bool) -> None:
+        self.node, self.foreign = node, first_foreign(node) is not None
+        self.on_device = any(leaf.is_cuda for leaf in leaves)
+        self._fields, start = [], 0
+        for leaf in leaves:
+            permuted = channels_last and leaf.dim() == 4
+            shape = tuple(leaf.permute(0, 2, 3, 1).shape if permuted else leaf.shape)
+            self._fields.append(_Field(start, start + leaf.nbytes, leaf.dtype, shape, permuted))
+            start += -(-leaf.nbytes // ALIGNMENT) * ALIGNMENT
+        self.row_bytes = max(start, ALIGNMENT)
+
+    def views(self, rows: Tensor) -> list[Tensor]:
+        """The tensors inside one row, or inside [steps, row_bytes] with steps as their first dimension."""
+        views = []
+        for field in self._fields:
+            view = rows[..., field.start : field.end].view(field.dtype).view((*rows.shape[:-1], *field.shape))
+            views.append(view.movedim(-1, -3) if field.channels_last else view)
+        return views
+
+    def batches(self, row: Tensor) -> Any:
+        # `.data` gives each its own version counter: changing one in place must not invalidate the others.
+        leaves = [view.data for view in self.views(row)]
+        return unflatten(self.node, leaves, lambda thing: moved(thing, row.device))
+
+
+def moved(thing: Any, device: torch.device) -> Any:
+    return thing.to(device) if hasattr(thing, "to") else thing
+
+
+@dataclass
+class Block:
+    layout: Layout
+    buffer: Tensor  # uint8 [capacity, row_bytes]
+    views: list[Tensor]
+    count: int = 0
+
+    @classmethod
+    def empty(cls, layout: Layout, capacity: int, device: torch.device) -> "Block":
+        # Torch reuses a pinned allocation only once the copies out of it have finished.
+        pinned = device.type == "cuda" and not layout.on_device
+        where = "cpu" if pinned else device
+        buffer = torch.empty(capacity, layout.row_bytes, dtype=torch.uint8, device=where, pin_memory=pinned)
+        return cls(layout, buffer, layout.views(buffer))
+
+
+class Stage:
+    """Two device buffers that take turns, filled on a second stream while the block before still trains."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        if device.type == "cuda":
+            # Another priority means another pool of streams, so this is never the one being captured.
+            self._stream = torch.cuda.Stream(device, priority=-1)
+            self._buffers = [torch.empty(0, dtype=torch.uint8, device=device) for _ in range(2)]
+            self._consumed = [torch.cuda.Event() for _ in range(2)]
+            self._arrived = torch.cuda.Event()
+            self._turn = 0
+
+    def reuses(self, block: Block) -> bool:
+        """Whether the uploaded rows will be overwritten two uploads later."""
+        return block.buffer.device != self._device
+
+    def upload(self, block: Block) -> Tensor:
+        rows = block.buffer[: block.count]
+        if not self.reuses(block):
+            return rows
+        main = torch.cuda.current_stream(self._device)
+        self._consumed[self._turn].record(main)
+        turn = self._turn = 1 - self._turn
+        if len(self._buffers[turn]) < rows.numel():
+            self._buffers[turn] = torch.empty(rows.numel(), dtype=torch.uint8, device=self._device)
+            self._consumed[turn].record(main)  # queued kernels may still use the memory it was given
+        staged = self._buffers[turn][: rows.numel()].view(rows.shape)
+        self._stream.wait_event(self._consumed[turn])
+        with torch.cuda.stream(self._stream):
+            staged.copy_(rows, non_blocking=True)
+        self._arrived.record(self._stream)
+        main.wait_event(self._arrived)
+        return staged

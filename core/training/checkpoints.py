@@ -1,0 +1,188 @@
+"""Save all that a run needs to go on bit for bit, and load it again."""
+
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..graphs._torch import local_part
+from ..protocol.driver import Sink
+from ..protocol.events import Checkpointed, Message, Rewound
+from ..protocol.state import Totals
+from ..stepping.peers import Peers
+from ..stepping.scaler import Scaler
+from ..stepping.schedule import Schedule
+from . import checkpoint_files as files
+from . import randomness
+from .checkpoint_files import CheckpointError
+from .feeder import Feeder
+from .parts import Parts
+from .weights import mismatch
+
+
+def export_weights(run_folder: Path, output: Path) -> int:
+    """Write the latest checkpoint's state dict, which loads into the plain model. Gives its step."""
+    if not (saved := files.listed_checkpoints(run_folder)):
+        raise FileNotFoundError(f"{run_folder.name} has no checkpoint yet.")
+    step, path = saved[-1]
+    try:
+        weights = files.read_weights(path)
+    except CheckpointError as error:
+        raise FileNotFoundError(str(error)) from error
+    files.write_durably(weights, output)
+    return step
+
+
+class Checkpoints:
+    """With several ranks, all call together, and the run folder must be on a disk that all can reach."""
+
+    def __init__(
+        self,
+        parts: Parts,
+        scaler: Scaler,
+        schedule: Schedule,
+        feeder: Feeder,
+        keep: int,
+        sink: Sink,
+        peers: Peers,
+    ) -> None:
+        self._parts, self._scaler, self._schedule, self._feeder = parts, scaler, schedule, feeder
+        self._keep, self._sink, self._peers = keep, sink, peers
+        self.folder = peers.gather(sink.folder)[0]
+
+    def save(self, totals: Totals, validated: int) -> None:
+        """A checkpoint that cannot be written is a warning: training goes on."""
+        assert self.folder is not None
+        parts, applied = self._parts, totals.step - totals.skipped
+        finite = all(bool(local_part(each).isfinite().all()) for each in parts.objective.model.parameters())
+        if not all(self._peers.gather(finite)):
+            self._warn(totals.step, "the weights are not finite, and it would replace a sound one")
+            return
+        self._schedule.show(applied)
+        own = {"data": self._feeder.state_dict(), "rng": randomness.get_states(parts.device)}
+        content = {
+            "cgtop_format": files.FORMAT,
+            "step": totals.step,
+            "skipped": totals.skipped,
+            "graph_steps": totals.graph_steps,
+            "validated": validated,
+            "scaler": {"scale": self._scaler.scale.item(), "streak": self._scaler.streak.item()},
+            "schedule": self._schedule.state_dict(applied),
+            "ranks": self._peers.gather(own),
+        }
+        self._sink.flush()  # a resumed run reports only later steps, so the journal must hold these
+        path = self.folder / files.FOLDER / f"step-{totals.step}{'' if parts.sharded else '.pt'}"
+        partial = path.with_name(files.PARTIAL)
+        try:
+            self._write(content, partial, path)
+        except (OSError, RuntimeError) as error:
+            files.remove(partial)
+            self._warn(totals.step, str(error.__context__ or error).splitlines()[0])
+        else:
+            self._sink.publish(Checkpointed(totals.step, str(path)))
+
+    def resume(self) -> tuple[Totals, int]:
+        """Load the latest checkpoint, if there is one. Gives its totals, and the step last validated."""
+        saved = self._peers.gather(files.listed_checkpoints(self.folder) if self.folder else [])[0]
+        if not saved:
+            self._sink.publish(Rewound(0))
+            return Totals(), 0
+        path = saved[-1][1]
+        content = files.read(path)
+        if (ranks := len(content["ranks"])) != self._peers.size or path.is_dir() != self._parts.sharded:
+            raise CheckpointError(
+                f"{path} was written by {ranks} {'sharded ' * path.is_dir()}rank{'s' * (ranks > 1)}. "
+                "Resume it the same way, or start a new run with `init_from`."
+            )
+        if self._parts.sharded:
+            self._load_shards(path)
+        else:
+            self._load_whole(path, content)
+        if self._scaler.enabled:
+            self._scaler.scale.fill_(content["scaler"]["scale"])
+            self._scaler.streak.fill_(content["scaler"]["streak"])
+        self._schedule.load_state_dict(content["schedule"])
+        own = content["ranks"][self._peers.rank]
+        self._feeder.load_state_dict(own["data"])
+        randomness.set_states(own["rng"], self._parts.device)
+        counts = content["step"], content["skipped"], content["graph_steps"]
+        self._sink.publish(Rewound(*counts))
+        return Totals(*counts), content["validated"]
+
+    def _write(self, content: dict[str, Any], partial: Path, path: Path) -> None:
+        first = self._peers.rank == 0
+        if first:
+            partial.parent.mkdir(exist_ok=True)
+            files.remove(partial)
+        if self._parts.sharded:
+            self._save_shards(partial)
+        else:
+            objective = self._parts.objective
+            content |= {
+                "model": objective.model.state_dict(),
+                "optimizer": self._parts.optimizer.state_dict(),
+            }
+            content["loss"] = (
+                objective.loss.state_dict() if isinstance(objective.loss, torch.nn.Module) else {}
+            )
+        if first:
+            files.write_durably(content, partial / files.RUN_FILE if self._parts.sharded else partial)
+            files.commit(partial, path, self._keep)
+
+    def _load_whole(self, path: Path, content: dict[str, Any]) -> None:
+        objective = self._parts.objective
+        if problem := mismatch(objective.model.state_dict(), content["model"]):
+            raise CheckpointError(f"{path} does not fit the model: {problem}.")
+        objective.model.load_state_dict(content["model"])
+        if isinstance(objective.loss, torch.nn.Module):
+            objective.loss.load_state_dict(content["loss"])
+        try:
+            self._parts.optimizer.load_state_dict(content["optimizer"])
+        except ValueError as error:
+            raise CheckpointError(f"{path} does not fit the optimizer: {error}.") from error
+
+    def _save_shards(self, folder: Path) -> None:
+        import torch.distributed.checkpoint as dcp
+
+        self._peers.gather(None)  # the first rank has cleared the folder
+        state = {"model": self._parts.objective.model.state_dict(), "optimizer": self._optimizer_state()}
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                dcp.save(state, checkpoint_id=folder, process_group=self._peers.group)
+        except dcp.CheckpointException as error:
+            raise RuntimeError(next(iter(error.failures.values()))[0]) from None
+
+    def _load_shards(self, path: Path) -> None:
+        import torch.distributed.checkpoint as dcp
+
+        model, optimizer = self._parts.objective.model, self._parts.optimizer
+        parameters = dict(model.named_parameters())
+        # Shards load into tensors that exist, and the optimizer has made none yet.
+        metadata: Any = dcp.FileSystemReader(path).read_metadata()
+        for key, place in metadata.planner_data.items():
+            if place[0] == "optimizer":
+                parameter, saved = parameters[place[1]], metadata.state_dict_metadata[key]
+                value = None
+                if hasattr(saved, "size"):
+                    dtype, alike = saved.properties.dtype, saved.size == parameter.shape
+                    value = (
+                        torch.zeros_like(parameter, dtype=dtype)
+                        if alike
+                        else torch.zeros(saved.size, dtype=dtype)
+                    )
+                optimizer.state[parameter][place[2]] = value
+        state = {"model": model.state_dict(), "optimizer": self._optimizer_state()}
+        with warnings.catch_warnings(action="ignore"):
+            dcp.load(state, checkpoint_id=path, process_group=self._peers.group)
+        model.load_state_dict(state["model"])
+        for name, values in state["optimizer"].items():
+            optimizer.state[parameters[name]].update(values)
+
+    def _optimizer_state(self) -> dict[str, dict[str, Tensor]]:
+        state, model = self._parts.optimizer.state, self._parts.objective.model
+        return {name: dict(state[each]) for name, each in model.named_parameters() if state.get(each)}
+
+    def _warn(self, step: int, why: str) -> None:
+        self._sink.publish(Message(f"No checkpoint at step {step:,}: {why}.", "warning"))

@@ -1,0 +1,277 @@
+"""The engine's loop: commands, a fetch, its launches, and whatever falls due between two steps."""
+
+import time
+from typing import NamedTuple
+
+from ..doctor.codes import finding
+from ..doctor.subject import Subject
+from ..protocol import events as ev
+from ..protocol.commands import Command
+from ..protocol.driver import Sink
+from ..protocol.state import Totals
+from ..stepping.failure import TrainingError
+from ..stepping.graphed_step import GraphedStep
+from ..stepping.optimizers import GraphedOptimizer
+from ..stepping.peers import Peers
+from ..stepping.profile import KernelProfile
+from ..stepping.reporter import Reporter
+from ..stepping.scaler import Scaler
+from ..stepping.schedule import Schedule
+from ..stepping.setup import setup_event
+from .background import Inbox
+from .checkpoints import Checkpoints
+from .feeder import Feeder
+from .health import Health
+from .launcher import VERIFIED_STEPS, Launcher
+from .options import Options
+from .pace import Pace
+from .parts import Parts
+from .update import Update
+from .validation import validate
+
+CHECKPOINT_SECONDS = 600
+
+
+class _Vote(NamedTuple):
+    """What a rank brings to the meeting before each fetch. All commands count; the first rank sets the pace."""
+
+    commands: list[Command]
+    failure: str
+    unroll: int | None
+    steps: int
+
+
+class Loop:
+    def __init__(
+        self, parts: Parts, options: Options, sink: Sink, inbox: Inbox, peers: Peers, *, resume: bool = False
+    ) -> None:
+        self._parts, self._options, self._sink, self._inbox, self._peers = parts, options, sink, inbox, peers
+        device, objective, validation = parts.device, parts.objective, parts.validation
+        self._scaler = Scaler(options.loss_scale, device)
+        self._schedule = schedule = Schedule(parts.optimizer, parts.scheduler, parts.per_step, device)
+        self._validates_epochs = validation is not None and validation.every is None
+        stop_at_epochs = schedule.per_epoch or self._validates_epochs
+        self._feeder = Feeder(parts.source, options, device, stop_at_epochs)
+        self._checkpoints = Checkpoints(
+            parts, self._scaler, schedule, self._feeder, options.checkpoint.keep, sink, peers
+        )
+        sink.publish(
+            setup_event(device, options.precision, [objective.model], self._total_steps(), peers.size)
+        )
+        totals, self._validated = self._checkpoints.resume() if resume else (Totals(), 0)
+        self._health = Health(self._scaler.lowest)
+        self._reporter = Reporter(device, self._publish_metrics, totals, peers.rank)
+
+        users = (objective.model, objective.loss, objective.step)
+        roots = (
+            *(each for each in users if each is not None),
+            *([parts.trained] if parts.distributed else []),
+        )
+        self.step = GraphedStep(
+            Update(parts, options, self._scaler, schedule),
+            Subject(device, roots, (parts.optimizer,)),
+            options.graph,
+            sink.publish,
+            lambda: self._reporter.submitted,
+            wants_graph=options.mode == "graph",
+            optimizers=[GraphedOptimizer(parts.optimizer, device, schedule.lrs)],
+            keeps_grads=False,
+            peers=peers,
+        )
+        self._launcher = Launcher(parts, self.step, self._scaler, schedule, self._reporter, peers)
+        self._periods = [each for each in (validation and validation.every, options.checkpoint.every) if each]
+        in_epoch = (parts.source.full_batches or 0) // options.accumulate if stop_at_epochs else 0
+        longest_run = min(filter(None, [*self._periods, in_epoch]), default=None)
+        self._pace = Pace(options.graph.unroll, device.type == "cuda", peers.size, longest_run)
+        self._first = totals
+        self._checkpoint_due = time.monotonic() + CHECKPOINT_SECONDS
+        self._paused = self._stopping = self._verifying = False
+        self._profile: KernelProfile | None = None
+        self._wants_profile = False
+        self._report_limits()
+
+    def run(self) -> ev.Status:
+        self._sink.publish(ev.StatusChanged("running"))
+        try:
+            while self.round():
+                pass
+            self._reporter.finish()
+            if not self._stopping:
+                self._validate()
+            self._checkpoint()
+        except Exception:
+            self._salvage()
+            raise
+        self.close()
+        return "stopped" if self._stopping else "finished"
+
+    def round(self) -> bool:
+        """Train one fetch. False at the end."""
+        steps = self._meet()
+        if self._stopping or self._feeder.exhausted or not steps:
+            return False
+        if self._paused:
+            self._inbox.wait(0.05)
+            return True
+        epoch, start = self._feeder.epoch, time.perf_counter()
+        blocks = self._feeder.fetch(steps)
+        seconds, count = time.perf_counter() - start, sum(block.count for block in blocks)
+        if blocks:
+            self._pace.fetched(count, seconds, blocks[0].layout.row_bytes)
+            if self._verifying:
+                self._verifying = False
+                self._reporter.finish()
+                self._sink.publish(self._launcher.verify(blocks))
+        self._launcher.train(blocks, self._pace.unroll, seconds / max(count, 1))
+        self._after(bool(blocks), self._feeder.epoch > epoch)
+        return True
+
+    def close(self) -> None:
+        if self._profile is not None:
+            self._profile.abandon()
+        self._schedule.show(self._applied())
+        self.step.release()
+        self._feeder.close()
+
+    def _meet(self) -> int:
+        """Apply every rank's commands at the same step. Gives the number of steps to fetch."""
+        reporter, pace, commands = self._reporter, self._pace, self._inbox.take()
+        if self._options.checkpoint.every is None and time.monotonic() > self._checkpoint_due:
+            commands.append(Command("checkpoint"))
+        replayed = reporter.totals.graph_steps - self._first.graph_steps
+        unroll = (
+            pace.proposal(replayed, reporter.step_seconds)
+            if reporter.totals.mode == ev.StepMode.GRAPH
+            else None
+        )
+        votes = self._peers.gather(
+            _Vote(commands, self._health.failure, unroll, pace.round_steps(reporter.step_seconds))
+        )
+        if failure := next((vote.failure for vote in votes if vote.failure), ""):
+            raise TrainingError(failure)
+        if votes[0].unroll is not None:
+            pace.settle(votes[0].unroll)
+        for vote in votes:
+            for command in vote.commands:
+                self._apply(command)
+        casebook = self.step.casebook
+        # An eager step may draw from a generator that the data draws from too, so it gets one batch at a time.
+        steps = votes[0].steps if self.step.mode == ev.StepMode.GRAPH and casebook.wants_graph else 1
+        if self._verifying and (casebook.blocker is None or not self._parts.source.runs_user_code):
+            steps = max(steps, VERIFIED_STEPS)
+        self._start_profile()
+        done, total = reporter.submitted, self._options.steps
+        ends = [period - done % period for period in self._periods] + (
+            [] if total is None else [total - done]
+        )
+        return max(0, min([steps, *ends]))
+
+    def _apply(self, command: Command) -> None:
+        match command.action:
+            case "eager" | "graph":
+                self.step.set_mode(command.action == "graph")
+            case "recapture":
+                self._reporter.finish()
+                self.step.recapture()
+            case "pause" | "resume" if self._paused != (command.action == "pause"):
+                self._paused = not self._paused
+                self._reporter.finish()
+                self._sink.publish(ev.StatusChanged("paused" if self._paused else "running"))
+            case "stop":
+                self._stopping = True
+            case "checkpoint":
+                self._checkpoint()
+            case "lr":
+                self._set_lr(command.value)
+            case "verify":
+                self._verifying = True
+            case "profile":
+                self._wants_profile = True
+
+    def _after(self, trained: bool, epoch_ended: bool) -> None:
+        done, validation, every = (
+            self._reporter.submitted,
+            self._parts.validation,
+            self._options.checkpoint.every,
+        )
+        if self._profile is not None and self._profile.due(done, self.step.mode):
+            profile, self._profile = self._profile, None
+            with self.step.phase("profiling"):
+                self._sink.publish(profile.finish(done, self._sink.folder))
+            self._reporter.interrupt()
+        if validation and (epoch_ended if validation.every is None else done % validation.every == 0):
+            self._validate()
+        if epoch_ended and self._schedule.per_epoch:
+            self._schedule.advance()
+        if trained and every and done % every == 0:
+            self._checkpoint()
+
+    def _start_profile(self) -> None:
+        if self._wants_profile and self._profile is None and not self._paused:
+            self._wants_profile = False
+            with self.step.phase("profiling"):
+                self._profile = KernelProfile(self._parts.device, self._reporter.submitted)
+            self._reporter.interrupt()
+
+    def _validate(self) -> None:
+        done = self._reporter.submitted
+        if self._parts.validation is None or done == self._validated:
+            return
+        self._reporter.finish()
+        with self.step.phase("validating"):
+            metrics = self._peers.gather(validate(self._parts, self._parts.validation, self._options))[0]
+        self._validated = done
+        self._sink.publish(ev.Validated(done, metrics))
+        if self._schedule.on_plateau:
+            self._schedule.advance(metrics["loss"])
+
+    def _checkpoint(self) -> None:
+        self._checkpoint_due = time.monotonic() + CHECKPOINT_SECONDS
+        if self._checkpoints.folder is not None and self._reporter.submitted:
+            self._reporter.finish()
+            with self.step.phase("checkpointing"):
+                self._checkpoints.save(self._reporter.totals, self._validated)
+
+    def _set_lr(self, lr: float | None) -> None:
+        self._reporter.drain()
+        if lr is None or not 0 <= lr < float("inf"):
+            self._sink.publish(ev.Message(f"A learning rate is a number from 0 up, not {lr}.", "warning"))
+        elif self._schedule.set_lr(lr, self._applied()):
+            self._sink.publish(
+                ev.Message(f"The learning rate is now {lr:g}, and the schedule goes on from there.")
+            )
+        else:
+            self._sink.publish(ev.Message("The schedule is at 0, which no factor can change.", "warning"))
+
+    def _applied(self) -> int:
+        return self._reporter.totals.step - self._reporter.totals.skipped
+
+    def _publish_metrics(self, event: ev.Event) -> None:
+        self._sink.publish(event)
+        if isinstance(event, ev.Steps) and (warning := self._health.watch(event)):
+            self._sink.publish(warning)
+
+    def _salvage(self) -> None:
+        """Report the steps that did finish. The state may be half updated, so it is not saved."""
+        try:
+            if self._peers.size == 1:  # a dead rank's collectives never finish
+                self._reporter.drain()
+                self.close()
+        except RuntimeError:
+            self._feeder.close()  # the device is lost
+
+    def _total_steps(self) -> int | None:
+        options, batches = self._options, self._parts.source.batches
+        by_epochs = options.epochs * -(-batches // options.accumulate) if options.epochs and batches else None
+        return min(filter(None, [options.steps, by_epochs]), default=None)
+
+    def _report_limits(self) -> None:
+        if self._scaler.no_kernels:
+            self._sink.publish(
+                ev.Message(f"Loss scaling takes more kernels: {self._scaler.no_kernels}", "warning")
+            )
+        if self._parts.sharded and self._parts.device.type == "cpu":
+            message = (
+                "FSDP frees and regrows its memory where the CPU tape cannot see it, so it runs eagerly."
+            )
+            self.step.report(finding("unsupported", message, fix="Use a GPU, or `parallel: ddp`."))

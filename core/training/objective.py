@@ -1,0 +1,66 @@
+"""A batch to its loss and metrics, by the config's conventions."""
+
+from collections.abc import Callable, Mapping
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..protocol.events import STEP_COLUMNS
+from ..stepping.failure import TrainingError
+
+
+class Objective(nn.Module):
+    """DDP, FSDP and torch.compile wrap this, so the model keeps its own attributes and state dict keys."""
+
+    def __init__(
+        self, model: nn.Module, loss: Callable[..., Any] | None = None, step: Callable[..., Any] | None = None
+    ) -> None:
+        super().__init__()
+        self.model, self.loss, self.step = model, loss, step
+
+    def forward(self, batch: Any) -> dict[str, Tensor]:
+        """Float32 scalars, `loss` first."""
+        result = self._call(batch)
+        loss = result.get("loss") if isinstance(result, Mapping) else getattr(result, "loss", result)
+        if not isinstance(loss, Tensor) or loss.numel() != 1:
+            raise TrainingError(self._not_a_loss(result if loss is None else loss))
+        scalars = {"loss": (loss.reshape(()) if loss.dim() else loss).float()}
+        for key, value in result.items() if isinstance(result, Mapping) else ():
+            name = f"step_{key}" if key in (*STEP_COLUMNS, "step", "mode") else str(key)
+            if key != "loss" and isinstance(value, Tensor) and value.shape in ((), (1,)):
+                scalars[name] = value.detach().reshape(()).to(loss.device, torch.float32)
+            elif isinstance(value, Real):
+                scalars[name] = torch.full((), float(value), dtype=torch.float32, device=loss.device)
+        return scalars
+
+    def _call(self, batch: Any) -> Any:
+        if self.step is not None:
+            return self.step(self.model, batch)
+        if self.loss is None:
+            return self._model_on(batch)
+        if not isinstance(batch, tuple | list) or len(batch) < 2:
+            raise TrainingError(
+                f"With `loss`, a batch must be (inputs..., target), but this one is a {type(batch).__name__}. "
+                "Leave `loss` out and return it from the model, or write a `step` function."
+            )
+        *inputs, target = batch
+        return self.loss(self.model(*inputs), target)
+
+    def _model_on(self, batch: Any) -> Any:
+        if isinstance(batch, Mapping):
+            return self.model(**batch)
+        return self.model(*batch) if isinstance(batch, tuple | list) else self.model(batch)
+
+    def _not_a_loss(self, value: object) -> str:
+        source = "`step`" if self.step is not None else "`loss`" if self.loss is not None else "The model"
+        got = (
+            f"a tensor of shape {list(value.shape)}"
+            if isinstance(value, Tensor)
+            else f"a {type(value).__name__}"
+        )
+        fix = " Add `loss:` to the config, or reduce it with .mean()." if source == "The model" else ""
+        return (
+            f"{source} must give the loss, as a one-element tensor or under the key `loss`, not {got}.{fix}"
+        )

@@ -1,0 +1,101 @@
+"""The whole step, as the engine runs or captures it."""
+
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from ..graphs._torch import local_part
+from ..protocol.events import STEP_COLUMNS
+from ..stepping.failure import TrainingError
+from ..stepping.scaler import Scaler
+from ..stepping.schedule import Schedule
+from .blocks import Layout
+from .options import Options
+from .parts import Parts
+
+
+class Update:
+    """Forward, backward, unscale, overflow check, clipping, update, and the next scale and lr."""
+
+    def __init__(self, parts: Parts, options: Options, scaler: Scaler, schedule: Schedule) -> None:
+        self._parts, self._options, self._scaler, self._schedule = parts, options, scaler, schedule
+        self._updated = [parameter for group in parts.optimizer.param_groups for parameter in group["params"]]
+        self._all = list(dict.fromkeys([*parts.objective.parameters(), *self._updated]))
+        self._needs_closure = isinstance(parts.optimizer, torch.optim.LBFGS)
+        if self._needs_closure and (scaler.enabled or options.clip_grad_norm or parts.distributed):
+            raise TrainingError("LBFGS works with neither loss scaling, nor clipping, nor several ranks.")
+        self._drop_gradients()
+
+    def __call__(self, row: Tensor, layout: Layout) -> tuple[Tensor, tuple[str, ...]]:
+        """The step's metrics, on the device, and their names."""
+        batches = layout.batches(row)
+        scalars = self._search(batches) if self._needs_closure else self._descend(batches)
+        self._drop_gradients()  # so none outlives a graph, and graphs can share their memory
+
+        loss = scalars.pop("loss")
+        out = torch.empty(len(STEP_COLUMNS) + len(scalars), dtype=torch.float32, device=row.device)
+        self._scaler.finish(loss, self._schedule, out)
+        if scalars:
+            torch.stack(list(scalars.values()), out=out[len(STEP_COLUMNS) :])
+        return out, (*STEP_COLUMNS, *scalars)
+
+    def _descend(self, batches: tuple[Any, ...]) -> dict[str, Tensor]:
+        scaler, optimizer = self._scaler, self._parts.optimizer
+        scalars = self._backward(batches)
+        if scaler.enabled:
+            scaler.unscale([local_part(p.grad) for p in self._updated if p.grad is not None])
+        if self._parts.distributed:
+            scalars = self._agreed(scalars)
+        if self._options.clip_grad_norm is not None:
+            norm = nn.utils.clip_grad_norm_(self._updated, self._options.clip_grad_norm)
+            scalars["grad_norm"] = getattr(norm, "full_tensor", norm.float)().float()
+        if scaler.enabled:
+            vars(optimizer)["found_inf"] = scaler.found_inf
+        try:
+            optimizer.step()
+        finally:
+            vars(optimizer).pop("found_inf", None)
+        return scalars
+
+    def _search(self, batches: tuple[Any, ...]) -> dict[str, Tensor]:
+        results = []
+
+        def closure() -> Any:
+            self._drop_gradients()
+            results.append(self._backward(batches))
+            return results[-1]["loss"]
+
+        self._parts.optimizer.step(closure)
+        return results[0]
+
+    def _backward(self, batches: tuple[Any, ...]) -> dict[str, Tensor]:
+        """The means over the micro-batches."""
+        trained, device, results = self._parts.trained, self._parts.device, []
+        # As backward's first gradient, the scale costs no kernel.
+        weight = self._scaler.scale if len(batches) == 1 else self._scaler.scale / len(batches)
+        for number, batch in enumerate(batches, 1):
+            holds_back = number < len(batches) and isinstance(trained, DistributedDataParallel)
+            with trained.no_sync() if holds_back else nullcontext():  # type: ignore[operator]
+                with self._options.autocast(device):
+                    scalars = trained(batch)
+                scalars["loss"].backward(weight)
+            results.append(scalars | {"loss": scalars["loss"].detach()})
+        if len(results) == 1:
+            return results[0]
+        names = dict.fromkeys(name for each in results for name in each)
+        return {name: torch.stack([each[name] for each in results if name in each]).mean() for name in names}
+
+    def _agreed(self, scalars: dict[str, Tensor]) -> dict[str, Tensor]:
+        """One collective gives the mean metrics, and makes any rank's overflow everyone's."""
+        packed = torch.stack([*scalars.values(), self._scaler.found_inf])
+        dist.all_reduce(packed)
+        self._scaler.found_inf.copy_(packed[-1] > 0)
+        return dict(zip(scalars, packed[:-1] / dist.get_world_size(), strict=True))
+
+    def _drop_gradients(self) -> None:
+        for parameter in self._all:
+            parameter.grad = None
