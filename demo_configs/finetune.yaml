@@ -10,7 +10,6 @@ data: &data
   batch_size: 8
   shuffle: true
   drop_last: true
-  collate_fn: finetune.py:collate
   pad: {multiple: 32}
 validate:
   data:

@@ -1,0 +1,73 @@
+"""The main program of a worker's process: it answers the schedule's requests, on the main thread."""
+
+import os
+import signal
+import sys
+from contextlib import suppress
+from dataclasses import replace
+from multiprocessing.connection import Connection
+
+import torch
+
+from ..config.errors import ConfigError
+from ..config.schema import Config
+from ..stepping.failure import describe_failure
+from ..stepping.setup import setup_event
+from ..training.devices import choose_device
+from .endless import without_end
+from .engine_row import EngineRow
+from .plain_rows import PlainRows
+from .results import CannotRun, Card, Prepared, Totals
+from .rows import ROWS
+
+
+class Worker:
+    def open(self, name: str, config: Config) -> Card:
+        try:
+            self._device = device = choose_device(config.device)
+        except ValueError as error:
+            raise ConfigError(config.place("device"), str(error)) from None
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+            torch.cuda.synchronize(device)  # makes the context
+        elif ROWS[name].needs_cuda:
+            raise CannotRun("needs a CUDA device")
+        self._rows = (EngineRow if ROWS[name].engine else PlainRows)(name, without_end(config), device)
+        card = setup_event(device, config.precision, [], None).device_name
+        return Card(str(device), card, str(torch.__version__))
+
+    def prepare(self) -> Prepared:
+        return self._rows.prepare()
+
+    def time(self, row: str, settle: float, seconds: float) -> float:
+        return self._rows.time(row, settle, seconds)
+
+    def finish(self) -> Totals:
+        peak = torch.cuda.max_memory_allocated(self._device) if self._device.type == "cuda" else None
+        return replace(self._rows.finish(), peak_memory=peak)
+
+
+def _first_cause(error: BaseException) -> BaseException:
+    """Ending a failed capture raises an error of its own, which only says that there was an earlier one."""
+    while "previous error during capture" in str(error) and error.__context__ is not None:
+        error = error.__context__
+    return error
+
+
+def serve(connection: Connection) -> None:
+    worker = Worker()
+    with suppress(EOFError, OSError):
+        while True:
+            method, args = connection.recv()
+            try:
+                result = getattr(worker, method)(*args)
+            except (CannotRun, ConfigError) as error:
+                result = error
+            except Exception as error:
+                result = CannotRun(describe_failure(_first_cause(error)))
+            connection.send(result)
+
+
+if __name__ == "__main__":
+    serve(Connection(int(sys.argv[1])))
+    os.killpg(os.getpid(), signal.SIGKILL)  # the schedule is gone; take the loader's processes along
