@@ -4,7 +4,6 @@ import codecs
 import ctypes
 import faulthandler
 import fcntl
-import io
 import os
 import select
 import subprocess
@@ -103,9 +102,11 @@ def _flush_python() -> None:
 def _buffer_by_line() -> None:
     """On a pipe, Python and C would both hold lines back until a buffer fills."""
     os.environ["PYTHONUNBUFFERED"] = "1"
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(line_buffering=True, encoding="utf-8", errors="backslashreplace")
+    # New objects: the old ones remember whether their file could seek, and a pipe cannot.
+    sys.stdout, sys.stderr = (
+        open(fd, "w", 1, "utf-8", "backslashreplace", closefd=False)  # noqa: SIM115
+        for fd in (1, 2)
+    )
     with suppress(OSError, ValueError):
         libc = ctypes.CDLL(None)
         libc.setvbuf(ctypes.c_void_p.in_dll(libc, "stdout"), None, _LINE_BUFFERED, ctypes.c_size_t(0))

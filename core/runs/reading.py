@@ -98,7 +98,7 @@ def missing_end(folder: Path, state: RunState, summary: Summary) -> ev.StatusCha
     if fatal := re.search(r"^Fatal Python error: (.+)", words, re.MULTILINE):
         place = re.search(r'^Current thread.*\n\s+File "(.+)", line (\d+)', words, re.MULTILINE)
         cause = f"{process} crashed: {fatal[1]}" + (f" at {place[1]}:{place[2]}" if place else "")
-    elif "Traceback (most recent call last)" in words:
+    elif "Traceback (most recent call last)" in words or (words and not state.started):
         cause = f"{process} crashed: {words.splitlines()[-1]}"
     else:
         cause = f"{process} was killed or exited abruptly: kill -9, the out-of-memory killer, or a reboot"

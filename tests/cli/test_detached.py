@@ -39,7 +39,8 @@ def test_a_detached_run_is_listed_steered_stopped_and_removed(shell):
     assert after("pause") == ("my run", "paused", "graph")
     assert "checkpoint at step" in invoke("ctl", "my", "checkpoint").stdout
     assert after("lr", "0.25") == ("my run", "paused", "graph")
-    assert after("resume") == after("eager")[:2] + ("graph",)
+    assert after("resume") == ("my run", "running", "graph")
+    assert after("eager") == ("my run", "running", "eager")
     assert re.search(r"my run +running +[\d,]+ +eager", invoke("ls").stdout)
     assert "still running" in invoke("rm", "my").stderr
     assert after("stop")[1] == "stopped"
@@ -71,7 +72,7 @@ def test_viewers_never_import_torch(shell):
     shell.env.pop("PYTHONPATH")
     for command in (["attach", "a"], ["export", "a"], ["--help"]):
         result = shell.run(*command, command=[sys.executable, "-Ximporttime", "-m", "cgtop.tui"])
-        assert result.returncode == 0 and "| click" in result.stderr.replace("  ", "").replace("|c", "| c")
+        assert result.returncode == 0 and re.search(r"\| +click$", result.stderr, re.MULTILINE)
         assert not re.search(r"\| +torch$", result.stderr, re.MULTILINE)
 
 

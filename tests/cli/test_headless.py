@@ -56,7 +56,7 @@ def test_a_failure_gives_its_cause_and_exit_status(shell, act, status, said):
 
 
 def test_a_bad_config_makes_no_run(shell):
-    result = invoke(shell.folder / shell.scripted(), "--detach", "stepz=3")
+    result = invoke(shell.folder / shell.scripted(), "--detach", "stpes=3")
     assert (result.exit_code, "`steps`" in result.stderr, list_runs()) == (2, True, [])
 
 

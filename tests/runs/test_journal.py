@@ -71,7 +71,14 @@ def test_every_float32_round_trips():
     lines = strict_json(invoke("export", "a", "--format", "jsonl").stdout)
     for rows in (exported(), lines):
         assert np.array([float(row["loss"]) for row in rows], "f4").tobytes() == values.tobytes()
-    assert lines[-1] == dict(step=len(values), loss="-inf", loss_scale=None, lr=None, skipped=0, mode="eager")
+    assert lines[-1] == {
+        "step": len(values),
+        "loss": "-inf",
+        "loss_scale": None,
+        "lr": None,
+        "skipped": 0,
+        "mode": "eager",
+    }
 
 
 def test_metric_names_stay_text_and_may_come_late():

@@ -104,7 +104,7 @@ def closing_line(state: RunState) -> str:
 def failure(state: RunState) -> str:
     """The cause, and where to read more."""
     status = state.status
-    more = f"\nDetails: cgtop logs {shlex.quote(_name(state))}" if status.traceback else ""
+    more = f"\nDetails: cgtop logs {shlex.quote(_name(state))}" if status.traceback and state.started else ""
     return text.plain(status.cause or "the run failed") + ("" if status.bad_config else more)
 
 
