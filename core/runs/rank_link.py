@@ -125,8 +125,9 @@ class RankHub:
         if not data:
             self._selector.unregister(rank.sock)
             rank.sock.close()
-            if not rank.ended and self._deadline == float("inf"):
-                self.lost, self._deadline = rank.number, time.monotonic() + _GRACE
+            if not rank.ended and self.lost is None:
+                self.lost = rank.number
+                self._start_countdown()
         for event in rank.decoder.events(data):
             self._take(rank, event)
 
@@ -145,6 +146,9 @@ class RankHub:
                 rank.ended = True
                 self.endings.append((rank.number or 0, event))
                 if event.status == "failed":
-                    self._deadline = min(self._deadline, time.monotonic() + _GRACE)
+                    self._start_countdown()
             case _ if rank is self._leader:
                 self._host.publish(event)
+
+    def _start_countdown(self) -> None:
+        self._deadline = min(self._deadline, time.monotonic() + _GRACE)

@@ -103,7 +103,7 @@ def missing_end(folder: Path, state: RunState, summary: Summary) -> ev.StatusCha
     else:
         cause = f"{process} was killed or exited abruptly: kill -9, the out-of-memory killer, or a reboot"
         machine = state.machines.get(0)
-        if machine and machine.rss and machine.memory_total:
+        if machine and machine.rss and machine.memory_total and machine.rss > 1e9:
             cause += (
                 f". It last held {machine.rss / 1e9:.1f} of the host's {machine.memory_total / 1e9:.1f} GB"
             )

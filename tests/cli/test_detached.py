@@ -1,14 +1,10 @@
 """Runs in the background, and the commands that manage them."""
 
 import os
-import pty
 import re
-import select
 import signal
 import sys
-from pathlib import Path
 
-import psutil
 import pytest
 from run_helpers import entry, finish, invoke, strict_json, wait_for, wait_for_steps
 
@@ -63,7 +59,7 @@ def test_a_killed_run_is_failed_even_while_its_worker_lives(shell):
     result = finish(viewer)
     assert result.returncode == 1 and "was killed" in result.stderr
     assert entry("a").status == "failed"
-    assert shell.run("a.yaml", "--resume", "steps=10", "model.init_args.act=null").returncode == 0
+    assert shell.run("a.yaml", "--resume", "--name=a", "steps=10", "model.init_args.act=null").returncode == 0
     assert re.search(r"failed: .* was killed.*finished", invoke("logs", "a").stdout, re.DOTALL)
 
 
@@ -78,29 +74,19 @@ def test_viewers_never_import_torch(shell):
 
 @pytest.mark.parametrize("fate", ["hang up", "freeze"])
 def test_the_run_outlives_its_dashboard(shell, fate):
-    master, terminal = pty.openpty()
-    shell.env["TERM"] = "xterm-256color"
-    streams = dict.fromkeys(("stdin", "stdout", "stderr"), terminal)
-    viewer = shell.start(shell.scripted(), command=[str(Path(sys.executable).parent / "cgtop")], **streams)
-    os.close(terminal)
-    screen = bytearray()
-
-    def shows(text):
-        while select.select([master], [], [], 0)[0]:
-            screen.extend(os.read(master, 1 << 16))
-        return text in screen
-
-    wait_for(lambda: shows(b"GRAPH"))
-    os.write(master, b"m")
-    wait_for(lambda: shows(b"EAGER") and entry("a").mode == "eager")
-    if fate == "freeze":
-        psutil.Process(viewer.pid).suspend()
-    else:
-        os.close(master)
-        viewer.wait(30)
-    step = entry("a").step
-    wait_for(lambda: entry("a").step > step + 100)
-    assert invoke("ctl", "a", "stop").exit_code == 0
-    viewer.kill()
-    viewer.wait()
+    terminals = pytest.importorskip("terminal")
+    config = shell.scripted()
+    marks = {name: shell.env[name] for name in ("PYTHONPATH", "CGTOP_TEST")}
+    with terminals.Terminal(terminals.CGTOP, config, cwd=shell.folder, **marks) as terminal:
+        terminal.expect("GRAPH")
+        terminal.type("m")
+        terminal.expect("EAGER")
+        if fate == "freeze":
+            terminal.process.send_signal(signal.SIGSTOP)
+        else:
+            terminal.hang_up()
+            terminal.wait()
+        step = entry("a").step
+        wait_for(lambda: entry("a").step > step + 100)
+        assert invoke("ctl", "a", "stop").exit_code == 0
     shell.assert_no_process_left()

@@ -23,7 +23,8 @@ _ANSWERS: dict[Action, type | tuple[type, ...]] = {
     "recapture": (ev.Captured, ev.ModeChanged),
 }
 _LINK_PATIENCE = 20.0
-_PATIENCE = {"stop": 600.0, "checkpoint": 600.0, "verify": 120.0, "profile": 120.0, "lr": 2.0}
+_PATIENCE = {"stop": 120.0, "verify": 60.0, "profile": 60.0}  # seconds; 10 for the others
+_WORTH_WAITING = ("checkpointing", "verifying", "profiling")  # phases
 
 
 @click.command(short_help="Pause, stop, checkpoint or steer a live run.")
@@ -83,9 +84,13 @@ def _holds(state: RunState, action: Action) -> bool:
     return paused if action == "pause" else action == "resume" and not paused
 
 
+def _is_working_on_it(feed: Feed, state: RunState) -> bool:
+    return feed.link.state == "live" and bool(state.phases) and state.phases[-1].name in _WORTH_WAITING
+
+
 def _await_effect(feed: Feed, state: RunState, action: Action) -> None:
     deadline = time.monotonic() + _PATIENCE.get(action, 10.0)
-    while time.monotonic() < deadline:
+    while time.monotonic() < deadline or _is_working_on_it(feed, state):
         time.sleep(0.02)
         link = feed.link
         for event in feed.poll():
@@ -102,6 +107,5 @@ def _await_effect(feed: Feed, state: RunState, action: Action) -> None:
             raise RunError(f"the run failed: {state.status.cause}")
         if link.state == "ended" or (action != "stop" and (state.ended or _holds(state, action))):
             return
-    if action != "lr":
-        doing = f" (it is busy: {text.one_line(state.phases[-1].name)})" if state.phases else ""
-        click.echo(f"sent `{action}`; the run has not acted on it yet{doing}", err=True)
+    doing = f" (it is {text.one_line(state.phases[-1].name)})" if state.phases else ""
+    click.echo(f"sent `{action}`; the run has not acted on it yet{doing}", err=True)

@@ -76,23 +76,21 @@ class RankGroup:
     def _verdict(self, exit_codes: dict[int, int]) -> ev.StatusChanged:
         """One rank's end makes the others fail too: the first is the cause."""
         endings, lost = self._hub.endings, self._hub.lost
-        failed = sorted(
-            (pair for pair in endings if pair[1].status == "failed"), key=lambda pair: pair[1].time
-        )
-        # A peer can see a connection break before the hub does.
-        silent = [rank for rank in exit_codes if rank not in dict(endings)]
-        killed = [rank for rank in silent if exit_codes[rank] < 0 and exit_codes[rank] != -signal.SIGTERM]
-        culprit = next(iter([lost] if lost is not None else killed or (() if failed else silent)), None)
-        if culprit is not None:
-            return ev.StatusChanged("failed", f"rank {culprit} {_how_it_ended(exit_codes.get(culprit, 0))}")
+        failed = [(rank, status) for rank, status in endings if status.status == "failed"]
+        if lost is None and not failed:  # a rank can die before it has joined
+            lost = next((rank for rank in exit_codes if rank not in dict(endings)), None)
+        if lost is not None:
+            return ev.StatusChanged("failed", f"Rank {lost} {_how_it_ended(exit_codes.get(lost))}")
         if failed:
-            rank, status = failed[0]
-            named = status.bad_config or status.cause.startswith("rank ")
-            return status if named else msgspec.structs.replace(status, cause=f"rank {rank}: {status.cause}")
-        return dict(endings).get(0) or ev.StatusChanged("failed", "rank 0 ended without a status")
+            rank, status = min(failed, key=lambda pair: pair[1].time)
+            named = status.bad_config or status.cause.startswith("Rank ")
+            return status if named else msgspec.structs.replace(status, cause=f"Rank {rank}: {status.cause}")
+        return dict(endings).get(0) or ev.StatusChanged("failed", "Rank 0 ended without a status")
 
 
-def _how_it_ended(exit_code: int) -> str:
+def _how_it_ended(exit_code: int | None) -> str:
+    if exit_code is None:
+        return "exited abruptly"
     if exit_code >= 0:
         return f"exited abruptly with status {exit_code}"
     names = {each.value: each.name for each in signal.Signals}
@@ -135,8 +133,9 @@ def serve_as_rank(supervisor: Supervisor, rank: int, config: Config, resume: boo
             break
     sink.flush()
     status = exit_status(sink.status)
-    if status == 1 and not link:  # rank 0 may know only that a peer went away
-        print(plain(f"rank {rank}: {sink.status.cause}"), file=sys.stderr)
+    # Rank 0 may know only that a peer went away.
+    if status == 1 and not link and not sink.status.cause.startswith("Rank "):
+        print(plain(f"Rank {rank}: {sink.status.cause}"), file=sys.stderr)
     if status or not done:
         exit_now(status)
     sys.exit(0)
