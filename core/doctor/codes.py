@@ -17,6 +17,8 @@ _COUNT_ON_DEVICE = (
     "then `self.step += 1`."
 )
 
+OUTSIDE_THE_STEP = "Call scheduler.step(), or assign group['lr'], outside the graphed function."
+
 CODES = {
     # Will not capture.
     "host-read": Code(
@@ -84,6 +86,7 @@ CODES = {
         "error", "Keep it constant, or make it a device tensor that is filled in place."
     ),
     "changed-outside": Code("error", "Keep the value in a device tensor, and change it with `fill_`."),
+    "replay-differs": Code("error", "Look for a Python value that changes and reaches that tensor."),
     "unexamined": Code("error", "Set `graph.force: true` to capture all the same, then verify the replay."),
     # Notes.
     "side-effect": Code("note", "Do it outside the step, or return the value as a metric."),
@@ -99,7 +102,7 @@ def finding(code: str, message: str, *, fix: str = "", **details: Any) -> Findin
 
 
 def as_written(found: Finding) -> Finding:
-    """A run registers the user's generators. The code as it is written does not capture, and `check` says so."""
+    """A run registers the user's generators. As it is written, the code does not capture."""
     if found.code != "cured" or found.fix != CODES["unregistered-generator"].fix:
         return found
     return replace(found, severity="error", code="unregistered-generator")

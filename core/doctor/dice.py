@@ -58,7 +58,7 @@ def rig(name: str, args: tuple[Any, ...], result: Any, high: bool) -> None:
     name = name.removesuffix("_").removesuffix("_like")
     numbers = [one for one in args if isinstance(one, (int, float))]
     if name in ("rand", "uniform"):
-        low, top = (*numbers, *(0.0, 1.0)[len(numbers) :])
+        low, top = [*numbers, *[0.0, 1.0][len(numbers) :]]
         result.fill_(top - (top - low) * 2**-20 if high else low)
     elif name in ("randint", "random") and numbers:
         result.fill_(numbers[-1] - 1 if high else (0, *numbers)[-2])

@@ -6,13 +6,14 @@ from collections.abc import Mapping
 
 import torch
 
+from ..graphs.conditional import CondError
 from ..protocol.findings import Finding
 from .places import Site, site_of
 
 # What CUDA says about every call after the one that broke the capture.
 _AFTERMATH = re.compile("previous error during capture|CaptureInvalidated")
 _CAUSES = (
-    ("out of memory", "out-of-memory", "The capture ran out of memory: a graph keeps all that one step needs"),
+    ("out of memory", "out-of-memory", "The capture ran out of memory: a graph keeps all that a step needs"),
     ("unjoined|legacy stream|non-default stream|capturing blocking stream|uncaptured work|same stream",
      "wrong-stream", "The step works on a stream that is not part of the capture"),
     ("capturable", "uncapturable-optimizer", "The optimizer cannot be captured"),
@@ -49,6 +50,9 @@ def site_of_error(error: BaseException, paths: Mapping[int, str]) -> Site:
 def explain(error: BaseException, paths: Mapping[int, str]) -> Finding:
     cause = first_cause(error)
     site = site_of_error(cause, paths)
+    if isinstance(cause, CondError):
+        fix = "Give both branches of `cond` results of one shape and dtype that need no gradient."
+        return site.finding("unsupported", f"This `cond` cannot be captured: {cause}", fix=fix)
     text = "out of memory" if isinstance(cause, torch.OutOfMemoryError | MemoryError) else str(cause)
     code, words = next(
         ((code, words) for pattern, code, words in _CAUSES if re.search(pattern, text)),

@@ -57,7 +57,9 @@ class Exploration:
                 self._rare_draws()
                 self._later_steps()
         for variable, suspect in self.suspects.items():
-            if variable not in self._guilty:
+            if self._is_hyperparameter(variable):
+                self._add(self._wording.hyperparameter(self._located(suspect)))
+            elif variable not in self._guilty:
                 self._add(self._wording.harmless(self._located(suspect)))
         return list(self._findings.values())
 
@@ -70,7 +72,12 @@ class Exploration:
         for variable in new:
             values = [self._prober.start[variable], outcome.state[variable]]
             self.suspects[variable] = Suspect(variable, values, state, steady, outcome.writes.get(variable))
+        self._guilty.update(filter(self._is_hyperparameter, new))
         return new
+
+    def _is_hyperparameter(self, variable: Variable) -> bool:
+        in_group = any(variable.holder is group for group in self._prober.groups)
+        return in_group and isinstance(self._prober.start[variable], (float, tuple))
 
     def _locate(self, outcome: Outcome) -> None:
         for variable, site in outcome.writes.items():
@@ -161,7 +168,8 @@ class Exploration:
 
     def _next_steps(self) -> None:
         """The first few steps all run before any is judged, so that a finding can list the values."""
-        outcome, ahead = self._base, []
+        outcome = self._base
+        ahead: list[tuple[State, Outcome]] = []
         while len(ahead) < _NEXT_STEPS and outcome.error is None:
             state, outcome = outcome.state, self._prober.run(outcome.state)
             ahead.append((state, outcome))
@@ -258,7 +266,7 @@ class Exploration:
     def _candidates(self, group: list[Variable]) -> Iterator[tuple[int, Questions]]:
         """Steps to probe, nearest first. Each probe's questions add more."""
         keys = self._keys()
-        queue, tried, uses = [0], set(), Counter[object]()
+        queue, tried, uses = [0], set[int](), Counter[object]()
         while queue and len(tried) < _MOST_CANDIDATES:
             steps = heapq.heappop(queue)
             if steps in tried:

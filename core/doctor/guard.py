@@ -107,6 +107,7 @@ def _is_data(value: Any) -> bool:
 
 def _entries(table: Table, reads: Reads) -> Iterable[Variable]:
     container = table.container
+    keys: list[Any]
     if table.named:
         keys = [key for key in table.keys_read(reads) if key not in MODULE_TABLES and key not in MODULE_HOOKS]
     elif table.library or len(container) > MOST_ITEMS or not isinstance(container, (dict, list)):
@@ -123,15 +124,14 @@ def _sized(tables: list[Table], modules: list[nn.Module]) -> Iterable[tuple[str,
     hooks = {id(vars(module).get(name)) for module in modules for name in MODULE_HOOKS}
     for table in tables:
         container = table.container
-        if (table.label.endswith(MODULE_HOOKS) and id(container) in hooks) or (not table.named and not table.library and not isinstance(container, dict)):
+        if (table.label.endswith(MODULE_HOOKS) and id(container) in hooks) or (
+            not table.named and not table.library and not isinstance(container, dict)
+        ):
             yield table.label, container
 
 
 def _arrays(variables: list[Variable]) -> Iterable[tuple[str, Any]]:
     for one in variables:
-        if (
-            isinstance(one, ArrayValues)
-            and one.holder.nbytes <= _MOST_ARRAY_BYTES
-            and one.holder.dtype.kind in "biuf"
-        ):
-            yield one.label, memoryview(one.holder)
+        array = one.holder
+        if isinstance(one, ArrayValues) and array.nbytes <= _MOST_ARRAY_BYTES and array.dtype.kind in "biuf":
+            yield one.label, memoryview(array)

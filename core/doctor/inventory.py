@@ -35,9 +35,11 @@ LIBRARY_DEPTH = 4  # enough for FSDP's record of which parameters it has gathere
 
 _ATOMS = frozenset((type(None), bool, int, float, complex, str, bytes, range, torch.dtype, torch.device))
 # Objects of these packages belong to other threads, or lead to the whole process.
-_CLOSED = frozenset(
-    ["_thread", "asyncio", "concurrent", "lightning", "lightning_fabric", "logging", "multiprocessing", "pathlib", "pytorch_lightning", "queue", "rich", "socket", "subprocess", "tensorboard", "threading", "tqdm", "typing", "unittest", "wandb", "weakref", "_pytest"]
-)
+_CLOSED = frozenset((
+    "_thread", "asyncio", "concurrent", "lightning", "lightning_fabric", "logging", "multiprocessing",
+    "pathlib", "pytorch_lightning", "queue", "rich", "socket", "subprocess", "tensorboard", "threading",
+    "tqdm", "typing", "unittest", "wandb", "weakref",
+))  # fmt: skip
 _CLOSED_IN_TORCH = ("torch._", "torch.fx", "torch.utils.data", "torch.utils.tensorboard", "torch.profiler")
 
 # Who decides where a tensor lives: nobody moves a `plain` attribute, and a `script` places its own variables.
@@ -136,7 +138,7 @@ class Inventory:
             self._queue.append((thing, path))
 
     def _visit(self, thing: Any, path: Path) -> None:
-        kind = type(thing)  # isinstance would run a lazy proxy's `__class__`
+        kind: Any = type(thing)  # isinstance would run a lazy proxy's `__class__`
         if issubclass(kind, (dict, list, deque, set)):
             self._table(Table(thing, path.label, library=path.depth > 0), path)
             if author_of_class(kind) == "user":
@@ -188,7 +190,7 @@ class Inventory:
                 self._follow(hooks, path._replace(label=f"the hooks of {path.label}"))
 
     def _object(self, thing: Any, path: Path) -> None:
-        kind = type(thing)
+        kind: Any = type(thing)
         author = author_of_class(kind)
         if issubclass(kind, nn.Module):
             self.modules.append(thing)

@@ -9,6 +9,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 from torch import Tensor, nn
+from torch.optim.lr_scheduler import LRScheduler
 
 from ._torch import without_function_modes
 from .inventory import Reads, names_in
@@ -58,7 +59,11 @@ class Lines:
         self._turns: dict[Place, list[tuple[int, int]]] = defaultdict(list)
 
     @contextmanager
-    def following(self) -> Iterator[None]:
+    def following(
+        self, begun: Callable[[], object], scheduled: Callable[[FrameType], None]
+    ) -> Iterator[None]:
+        """`begun` is called at the first of the user's lines, `scheduled` with the caller of a scheduler."""
+        self._begun, self._scheduled = begun, scheduled
         outer = sys.gettrace()
         sys.settrace(self._on_call)
         try:
@@ -80,7 +85,11 @@ class Lines:
         known = self._atlas.codes.get(id(frame.f_code))
         if known is None:
             known = self._meet(frame)
+        if known[0].co_name == "step" and isinstance(frame.f_locals.get("self"), LRScheduler):
+            self._scheduled(frame.f_back or frame)
         if known[1]:
+            if not self.log:
+                self._begun()
             self._poll()
             return self._on_line
         if known[0].co_argcount == 1 and frame.f_back is not None and id(frame.f_back) in self._current:

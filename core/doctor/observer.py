@@ -1,4 +1,4 @@
-"""The modes under which a probe runs: they apply the rules to each call and op, and trace the device's work."""
+"""The modes of a probe: they apply the rules to each call and op, and trace the device's work."""
 
 import sys
 from collections.abc import Callable
@@ -73,7 +73,7 @@ class Calls(Tracking):
         try:
             result = func(*args, **kwargs)
             # On the CPU the copy is the same tensor, which cannot be in two places.
-            return result.clone() if crosses and result is source else result
+            return Tensor.clone(result) if crosses and result is source else result
         finally:
             scene.call = outer
 

@@ -69,6 +69,7 @@ class Prober:
         self.snapshot = Snapshot(subject)
         self.placement = placement
         self.atlas = Atlas(subject.paths(self.snapshot.inventory), reads)
+        self.groups = [group for optimizer in subject.optimizers for group in optimizer.param_groups]
         self.clock = Clock()
         self.luck: Luck = 0
         self.luck_variable = Attribute(self, "luck", "torch's generator on the host")
@@ -163,7 +164,8 @@ class Prober:
                 if self.snapshot.inventory.compiled or "torch._dynamo" in sys.modules:
                     stack.enter_context(torch.compiler.set_stance("force_eager"))
                 stack.enter_context(torch.autograd.set_multithreading_enabled(False))
-                for context in (all_branches(), ops, Calls(scene), outcome.lines.following()):
+                following = outcome.lines.following(scene.streams.begin, scene.report.scheduled)
+                for context in (all_branches(), ops, Calls(scene), following):
                     stack.enter_context(context)
                 return fenced(self._call)
         except (Exception, Abandoned, SystemExit) as error:

@@ -2,10 +2,12 @@
 
 import sys
 from dataclasses import replace
+from types import FrameType
 
 from ..graphs.opaque import in_opaque
 from ..protocol.findings import Finding
 from ._torch import running_node
+from .codes import OUTSIDE_THE_STEP
 from .lines import Atlas, Lines
 from .places import Site, blamed, frames_inside, is_plumbing, is_user
 from .rules import Verdict
@@ -89,6 +91,12 @@ class Report:
                     inner.f_code.co_filename, inner.f_code.co_qualname, subject, verdict
                 )
         self.add(site, verdict.code, f"{subject} {verdict.cause}.", verdict.fix, op or call)
+
+    def scheduled(self, caller: FrameType) -> None:
+        frame = blamed(frames_inside(caller))
+        if frame is not None and is_user(frame):
+            message = "The scheduler steps on the host, which replay does not run."
+            self.add(self._atlas.site_at(frame), "frozen-hyperparameter", message, OUTSIDE_THE_STEP)
 
     def effect(self, what: str) -> None:
         frame = blamed(frames_inside(sys._getframe(1)))

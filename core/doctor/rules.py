@@ -41,7 +41,7 @@ _HOST_VALUE = Verdict(
 _TEST = Verdict(
     "host-read",
     "makes Python branch on a device tensor, so it cannot be captured",
-    "Choose with torch.where, or with `cond` from cgtop.core. Loss scaling already skips steps that overflow.",
+    "Choose with torch.where, or with `cond` from cgtop.core. To skip steps that overflow, set `loss_scale`.",
 )
 _PRINT = Verdict(
     "host-read",
@@ -64,10 +64,11 @@ _SHAPE_FIXES = {
     "bincount": _UNIQUE,
 }
 _UNCHECKED = "Use the `_ex` form, such as torch.linalg.cholesky_ex, inv_ex or solve_ex, which checks nothing."
-_WAITING = dict.fromkeys(
-    ["_linalg_svd", "_linalg_eigh", "linalg_eig", "_linalg_eigvals", "linalg_eigvals", "linalg_pinv", "linalg_lstsq", "linalg_matrix_exp", "_ctc_loss", "_cudnn_ctc_loss", "_use_cudnn_ctc_loss", "_coalesce", "_to_sparse", "_to_sparse_csr", "_nested_tensor_from_mask_left_aligned"],
-    WAIT,
-)
+_WAITING = dict.fromkeys((
+    "_linalg_svd", "_linalg_eigh", "linalg_eig", "_linalg_eigvals", "linalg_eigvals", "linalg_pinv",
+    "linalg_lstsq", "linalg_matrix_exp", "_ctc_loss", "_cudnn_ctc_loss", "_use_cudnn_ctc_loss", "_coalesce",
+    "_to_sparse", "_to_sparse_csr",
+), WAIT)  # fmt: skip
 _WAITING["_linalg_check_errors"] = Verdict(
     "hidden-sync", "checks its result on the host, so it cannot be captured", _UNCHECKED
 )

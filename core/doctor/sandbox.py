@@ -108,7 +108,7 @@ def mute(patches: Patches, effect: Callable[[str], None]) -> None:
 
 @contextmanager
 def silenced() -> Iterator[None]:
-    """For steps that run in earnest but do not count. Files are left alone: torch.compile may need its cache."""
+    """For steps that run in earnest but do not count. Files are left alone: torch.compile writes some."""
     with Patches() as patches:
         for name in ("stdout", "stderr"):
             patches.put(sys, name, _Stream(getattr(sys, name), patches, lambda what: None))

@@ -134,7 +134,7 @@ def _copy_iterator(thing: Any) -> Any:
 
 
 def iterator_in(value: Any) -> Any:
-    """The iterator that this is, or whose `__next__` this is. The user's own classes can be saved as they are."""
+    """The iterator that this is, or whose `__next__` this is. A snapshot covers the user's own classes."""
     if type(value) is MethodWrapperType and value.__name__ == "__next__":
         value = value.__self__
     kind = type(value)

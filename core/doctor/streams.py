@@ -25,9 +25,9 @@ class Streams:
 
     def __init__(self, device: torch.device, patches: Patches) -> None:
         self._module: Any = torch.get_device_module(device)
-        self._main = self._current()
-        self._default = _key(torch.cuda.default_stream()) if device.type == "cuda" else self._main
-        self._known: dict[int, dict[int, int]] = defaultdict(dict, {self._main: {self._main: 1}})
+        self._main: int | None = None
+        self._default = _key(torch.cuda.default_stream()) if device.type == "cuda" else None
+        self._known: dict[int, dict[int, int]] = defaultdict(dict)
         self._events: dict[int, tuple[Any, dict[int, int]]] = {}
         self._last: dict[int, Site] = {}
         patches.wrap(self._module.Event, "record", self._record)
@@ -36,10 +36,17 @@ class Streams:
         patches.wrap(self._module.Stream, "wait_event", self._wait_event)
         patches.wrap(self._module.Stream, "record_event", self._record_event)
 
+    def begin(self) -> int:
+        """The step's own stream is the one that is current at its first line or op."""
+        if self._main is None:
+            self._main = self._current()
+            self._known[self._main][self._main] = 1
+        return self._main
+
     def work(self, site: Site, by_user: Callable[[], bool]) -> Verdict | None:
         """An op was launched on the current stream."""
         stream = self._current()
-        if stream == self._main or not by_user():
+        if stream == self.begin() or not by_user():
             return None
         known = self._known[stream]
         if stream == self._default or self._main not in known:
@@ -49,7 +56,7 @@ class Streams:
         return None
 
     def unjoined(self) -> list[tuple[Site, Verdict]]:
-        joined = self._known[self._main]
+        joined = self._known[self.begin()]
         return [(site, _UNJOINED) for s, site in self._last.items() if joined.get(s, 0) < self._known[s][s]]
 
     def _current(self) -> int:

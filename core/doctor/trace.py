@@ -91,7 +91,8 @@ class Trace:
         kept = [self._describe(part) for tensor in results for part in plain_parts(tensor)]
         ending = tuple(one for one in kept if isinstance(one, Operand) and one.memory in self.fresh)
         last = self.ops[-1].site if self.ops else Site()
-        ops, self.ops, live = [*self.ops, Op("the result", ending, (), last, moment, True)], [], set()
+        ops, self.ops = [*self.ops, Op("the result", ending, (), last, moment, True)], []
+        live: set[int] = set()
         for op in reversed(ops):
             if op.needed or any(memory in live or memory not in self.fresh for memory in op.writes):
                 live.update(one.memory for one in op.arguments if type(one) is Operand)

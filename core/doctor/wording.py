@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..graphs.undo import storage_id, tensors_in
 from ..protocol.findings import Finding
-from .codes import CODES
+from .codes import CODES, OUTSIDE_THE_STEP
 from .places import Site, author_of_file
 from .probe import Outcome, Prober, State
 from .standins import Rehearsal
@@ -101,9 +101,13 @@ class Wording:
         fix = "Write into the tensor instead: `with torch.no_grad(): p.copy_(new)`, or `clamp_`, `mul_`."
         yield site.finding(
             "rebound-tensor",
-            f"`{name}` is bound to a new tensor, and the step reads it. A graph would read the old one for ever.",
+            f"The step reads `{name}` and binds it to a new tensor. A graph would read the old one for ever.",
             fix=fix if isinstance(suspect.variable, Memory) else "",
         )
+
+    def hyperparameter(self, suspect: Suspect) -> Iterator[Finding]:
+        message = f"{self._history(suspect)} Replay does not run this line."
+        yield (suspect.site or Site()).finding("frozen-hyperparameter", message, fix=OUTSIDE_THE_STEP)
 
     def gated(self, found: Finding, when: When, harmless: bool) -> Finding:
         """For a finding in a branch that the coming step does not take."""

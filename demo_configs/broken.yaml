@@ -1,0 +1,10 @@
+# Two blockers and one silent fault, to fix live: `d` lists them, `e` edits, `r` reloads and captures.
+model: {class_path: broken.py:Model}
+data:
+  class_path: cgtop.core.workloads.RandomRegression
+  init_args: {in_features: 16, out_features: 4}
+  batch_size: 32
+optimizer:
+  class_path: torch.optim.SGD
+  init_args: {lr: 0.01}
+steps: 3_000_000
