@@ -74,13 +74,13 @@ def tally(findings: tuple[Finding, ...]) -> str:
     return ", ".join(counted(kinds.count(kind), kind) for kind in ("error", "note") if kind in kinds)
 
 
-def describe(event: ev.Event) -> str | None:
+def describe(event: ev.Event, on_tape: bool = False) -> str | None:
     """What a log says of an event, or None if it is not worth a line. A cause or findings take several."""
-    text = _describe(event)
+    text = _describe(event, on_tape)
     return None if text is None else plain(text)
 
 
-def _describe(event: ev.Event) -> str | None:
+def _describe(event: ev.Event, on_tape: bool) -> str | None:
     match event:
         case ev.Started():
             source = f" from {event.source}" if event.source else ""
@@ -92,15 +92,17 @@ def _describe(event: ev.Event) -> str | None:
         case ev.ModeChanged():
             if event.fallback:
                 return f"running eagerly after step {count(event.step)}: {event.fallback}"
-            return f"{event.wanted} mode from step {count(event.step + 1)}"
+            tape = " (cpu tape)" if on_tape and event.wanted == "graph" else ""
+            return f"{event.wanted} mode{tape} from step {count(event.step + 1)}"
         case ev.Rewound():
             return (
                 f"resumed after step {count(event.step)}" if event.step else "no checkpoint: starting afresh"
             )
         case ev.Captured():
-            what = f"{event.unroll} steps a launch" if event.unroll > 1 else "a graph"
+            graph, node = ("a cpu tape", "op") if on_tape else ("a graph", "node")
+            what = f"{event.unroll} steps a launch" if event.unroll > 1 else graph
             return (
-                f"captured {what} after step {count(event.step)}: {counted(event.nodes, 'node')} a step, "
+                f"captured {what} after step {count(event.step)}: {counted(event.nodes, node)} a step, "
                 f"{size(event.memory)}, in {seconds(event.seconds)}"
             )
         case ev.Findings():
@@ -110,10 +112,11 @@ def _describe(event: ev.Event) -> str | None:
             return f"{verdict} at step {count(event.step)}: {event.message}"
         case ev.Profiled():
             idle = "" if event.idle is None else f", GPU idle {event.idle:.0%}"
+            mode = "cpu tape" if on_tape and event.mode == "graph" else event.mode
             trace = f"; trace in {event.trace}" if event.trace else ""
             return (
-                f"profiled {counted(event.steps, f'{event.mode} step')}: {seconds(event.seconds)} and "
-                f"{count(event.kernels_per_step)} kernels a step{idle}{trace}"
+                f"profiled {counted(event.steps, f'{mode} step')}: {seconds(event.seconds)} and "
+                f"{count(event.kernels_per_step)} {'ops' if on_tape else 'kernels'} a step{idle}{trace}"
             )
         case ev.Validated():
             metrics = ", ".join(f"{name} {number(value)}" for name, value in event.metrics.items())

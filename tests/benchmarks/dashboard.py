@@ -78,7 +78,7 @@ def in_use(seconds):
         viewer.cpu_percent()
         idle(terminal, seconds)
         cpu = viewer.cpu_percent()
-        keys = [("m", b"Switching to"), ("?", b"Marks"), ("o", b"follow"), ("q", b"zoom"), ("+", b"last 3,")]
+        keys = [("m", b"Switching"), ("?", b"Marks"), ("o", b"follow"), ("q", b"zoom"), ("+", b"last 3,")]
         latencies = []
         for key, sign in [*keys, ("0", b"log")] * 3:
             idle(terminal, 0.3)

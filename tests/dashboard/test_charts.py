@@ -59,7 +59,8 @@ def test_one_eager_step_and_one_skip_in_a_million_show():
     (timeline,) = [row[1:-2].lstrip() for row in rows if "━ graph ━" in row]
     assert timeline.count("╍") == 1 and abs(timeline.index("╍") - len(timeline) / 4) <= 1
     skips = next(y for y, row in enumerate(rows) if "skipped 1 " in row)
-    assert len(inked(rows[skips + 1][8:-2])) == 1
+    (x,) = inked(rows[skips + 1][8:-2])
+    assert abs(x - len(rows[skips + 1][8:-2]) / 4) <= 1
 
 
 def test_a_stretch_of_nan_is_a_gap_and_a_sparse_metric_is_joined():

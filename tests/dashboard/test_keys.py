@@ -27,7 +27,7 @@ async def test_the_mode_shown_is_the_mode_that_ran():
     async with watching(script) as user:
         assert "GRAPH   → eager" in top(await user.press("m"))
         script.add(ev.ModeChanged, script.step, "eager")
-        assert "GRAPH" in top(user.look())
+        assert "GRAPH" in top(user.look()) and "Switching" not in user.text
         script.train(1, EAGER)
         assert "EAGER   training" in top(user.look())
         await user.press("m")
@@ -61,7 +61,9 @@ async def test_answers_show_and_then_go():
         script.add(ev.Checkpointed, 41_230, "/runs/step-41230.pt")
         assert "checkpoint at step 41,230: /runs/step-41230.pt" in user.look()
         await user.press("r")
-        script.add(ev.Message, "model.py:3: invalid syntax", "error").add(ev.Captured, 1, 1, 1, 1.0)
+        script.add(ev.Message, "model.py:3: invalid syntax", "warning").add(
+            ev.ModeChanged, 1, "graph", "as before"
+        )
         assert "model.py:3: invalid syntax" in user.look()
         script.now += 20
         assert "invalid syntax" not in user.look()

@@ -135,17 +135,16 @@ def _chart(view: View, window: Window, name: str, width: int, height: int) -> tu
 
 
 def _skip_chart(window: Window, width: int, height: int) -> tuple[list[Line], int, Axis]:
-    """The share of steps skipped. A column with none is empty, so a single skip shows."""
+    """The share of steps skipped."""
     gutter = 6
     cells = max(width - gutter, 1)
     share = Trace.of(window, "skipped", cells * 2).mean
-    share[~(share > 0)] = np.nan
     top = float(np.nan_to_num(share).max())
     axis = Axis(0, top or 1)
     plot = Plot(axis, cells, height)
-    plot.curve(np.zeros(cells * 2), DIM)
-    plot.band(share * 0, share, RED + DIM, join=False)
-    plot.band(share, share, RED + BOLD, join=False)
+    # However many skips there are elsewhere, one lifts the line off the floor.
+    lifted = np.where(share > 0, np.maximum(share, axis.high / (height * 4 - 1)), share)
+    plot.curve(lifted, RED + BOLD if top else DIM)
     labels = {height - 1: "0"} | ({0: _percent(top, 2)} if top else {})
     return _with_labels(plot, labels, gutter), gutter, axis
 

@@ -8,17 +8,16 @@ from ...core.protocol.state import Reset, Standing
 from ...core.runs.feed import Feed
 from ..text import describe
 from .ink import GREEN, PLAIN, RED, YELLOW
-from .view import View
+from .view import Notice, View
 
 _REPEAT = 0.5  # seconds within which a held key does not queue the same job again
 _PATIENCE = 2.0  # seconds after which the run's word overrules what was asked
 _LISTEN = 30.0  # seconds after a command in which the run's messages count as answers
 _LEVELS = {"info": PLAIN, "warning": YELLOW, "error": RED}
-_GRAVITY = {YELLOW: 1, RED: 2}
 _OPPOSITE = {"eager": "graph", "graph": "eager", "pause": "resume", "resume": "pause"}
 _SENT: dict[Action, str] = {
     "eager": "Switching to eager mode",
-    "graph": "Switching to graph mode",
+    "graph": "Switching to {graph} mode",
     "pause": "Pausing",
     "resume": "Resuming",
     "recapture": "Reloading edits and recapturing",
@@ -33,6 +32,7 @@ class Controls:
     def __init__(self, feed: Feed, view: View) -> None:
         self._feed, self._view = feed, view
         self._listening_until = 0.0
+        self._complaint: Notice | None = None
 
     def receive(self) -> None:
         # The link is read first: a feed says `ended` only once its last events can be polled.
@@ -76,7 +76,7 @@ class Controls:
             view.awaited.pop(_OPPOSITE.get(action, ""), None)
             view.awaited[action] = view.clock()
             self._listening_until = view.clock() + _LISTEN
-            view.say(f"{_SENT[action]}…")
+            view.say(self._under_way(action))
             return True
         return False
 
@@ -92,24 +92,31 @@ class Controls:
             case ev.StatusChanged(status="running"):
                 self._settle("resume")
             case ev.Captured() if self._answers("recapture"):
-                self._report(describe(event) or "", GREEN)
+                self._report(describe(event, view.on_tape) or "", GREEN)
             case ev.Checkpointed() if self._answers("checkpoint"):
-                self._report(describe(event) or "", GREEN)
+                self._report(describe(event, view.on_tape) or "", GREEN)
             case ev.Profiled():
                 self._answers("profile")
             case ev.Verified() if self._answers("verify"):
                 view.verified_at = view.clock()
             case ev.Message() if view.clock() < self._listening_until:
                 self._report(event.text, _LEVELS[event.level])
+                if event.level != "info":
+                    self._complaint = view.notice
 
     def _report(self, text: str, style: Style) -> None:
-        """A complaint, such as an edit's syntax error, is not covered by the lesser news that follows it."""
-        notice = self._view.notice
-        if notice is None or _GRAVITY.get(style, 0) >= _GRAVITY.get(notice.style, 0):
+        """A complaint, such as an edit's syntax error, is not covered by the news that follows it."""
+        if self._complaint is None or self._view.notice is not self._complaint:
             self._view.say(text, style)
 
     def _answers(self, action: Action) -> bool:
-        return self._view.awaited.pop(action, None) is not None
+        view = self._view
+        if view.notice and view.notice.text == self._under_way(action):
+            view.hush()
+        return view.awaited.pop(action, None) is not None
+
+    def _under_way(self, action: Action) -> str:
+        return _SENT[action].format(graph=self._view.mode_label("graph")) + "…"
 
     def _settle(self, action: Action) -> None:
         view, opposite = self._view, _OPPOSITE[action]

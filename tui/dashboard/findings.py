@@ -51,13 +51,15 @@ def title(finding: Finding) -> Line:
 
 
 @lru_cache(16)
-def detail(finding: Finding, width: int) -> list[Line]:
+def detail(finding: Finding, width: int, context: int) -> list[Line]:
+    """`context` is the most lines of source to show on each side of the finding's."""
+
     def field(label: str, text: str, style: ink.Style = ink.PLAIN) -> list[Line]:
         return ink.hanging((label.ljust(_LABEL), DIM), plain(text), width, style) if text else []
 
     rows = [*field("cause", finding.message, BOLD), *field("fix", finding.fix, GREEN)]
     if finding.source:
-        rows += [[], *_source(finding)]
+        rows += [[], *_source(finding, context)]
     names = max((len(name) for name, _ in finding.tensors), default=0)
     facts = [
         *field("op", finding.op),
@@ -72,7 +74,7 @@ def detail(finding: Finding, width: int) -> list[Line]:
     return [*rows, [], *facts] if facts else rows
 
 
-def _source(finding: Finding) -> list[Line]:
+def _source(finding: Finding, context: int) -> list[Line]:
     from rich.syntax import Syntax  # the lexer is slow to load, and most runs have no findings
 
     source = textwrap.dedent(plain(finding.source)).rstrip("\n")
@@ -80,6 +82,8 @@ def _source(finding: Finding) -> list[Line]:
     highlighted = Syntax(source, "python", theme="ansi_light").highlight(source)
     console, rows = Console(), []
     for number, text in enumerate(highlighted.split("\n"), finding.source_start or 1):
+        if finding.line and abs(number - finding.line) > context:
+            continue
         code = ink.line(*((each.text, each.style or ink.PLAIN) for each in text.render(console)))
         if number == finding.line:
             code = ink.line(*((each.text, BOLD + each.style) for each in code))

@@ -3,10 +3,13 @@
 import math
 from itertools import product
 
+import numpy as np
+
 from ...core.protocol import events as ev
 from ..text import count, counted, number, one_line, seconds, size, tally
 from . import ink
 from .ink import BLUE, BOLD, CYAN, DIM, GREEN, KEY, RED, YELLOW, Line, labelled, line
+from .plot import Axis, Plot
 from .view import MODE_STYLES, View
 
 _RANK_WIDTH = 36
@@ -30,12 +33,26 @@ def column(view: View, width: int, height: int | None = None) -> list[Line]:
     height = height or sum(heights)
     for least, index in product((4, 3), reversed(range(len(heights)))):
         heights[index] -= max(min(sum(heights) - height, heights[index] - least), 0)
-    extra = ink.shares(max(height - sum(heights), 0), len(heights))
+    if (spare := height - sum(heights)) > 0:
+        panels[0][1].extend(_recent_times(view, inner, spare))
+        heights[0] += spare
     boxes = [
-        ink.box(rows, width, tall + more, title=title)
-        for (title, rows), tall, more in zip(panels, heights, extra, strict=True)
+        ink.box(rows, width, tall, title=title) for (title, rows), tall in zip(panels, heights, strict=True)
     ]
     return ink.block([row for rows in boxes for row in rows], width, height)
+
+
+def _recent_times(view: View, width: int, height: int) -> list[Line]:
+    """The latest step times, newest on the right, each in its mode's colour."""
+    timings = list(view.timings)[-2 * width :]
+    if not timings:
+        return []
+    plot = Plot(Axis(0, max(timing.wall for timing in timings)), width, height)
+    for mode in ("graph", "eager"):
+        walls = np.full(2 * width, np.nan)
+        walls[-len(timings) :] = [timing.wall if timing.mode == mode else np.nan for timing in timings]
+        plot.band(walls * 0, walls, MODE_STYLES[mode] + DIM, join=False)
+    return plot.lines()
 
 
 def folded(view: View, width: int) -> list[Line]:

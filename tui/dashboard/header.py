@@ -96,7 +96,7 @@ def progress(view: View, width: int) -> Line:
     pace = view.step_time()
     if pace and state.status.status == "running" and not view.over and step < total:
         facts.insert(0, ink.labelled("ETA", seconds(math.ceil(min((total - step) * pace, 1e9))), BOLD))
-    done = f"{min(step * 100 // total, 100)}%"
+    done = f"{step * 1000 // total / 10:g}%" if step * 10 < total else f"{min(step * 100 // total, 100)}%"
     if width < 56:
         return ink.joined([counter, done, *facts], width, gap="  ")
     # Fixed widths keep the bar still while the figures change.

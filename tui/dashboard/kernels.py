@@ -14,6 +14,9 @@ _CELL = 12
 def report(view: View, width: int) -> list[Line]:
     profiles = [view.state.profiles[mode] for mode in _MODES if mode in view.state.profiles]
     rows = _summary(view, profiles) if profiles else []
+    for profile in profiles:
+        label = (f"{view.mode_label(profile.mode)} trace".ljust(16), DIM)
+        rows += ink.hanging(label, one_line(profile.trace), width) if profile.trace else []
     if advice := _advice(view, profiles):
         rows += [[], advice] if rows else [advice]
     if len(profiles) == 2 and width >= 96:
@@ -24,15 +27,7 @@ def report(view: View, width: int) -> list[Line]:
     else:
         for profile in profiles:
             rows += [[], *_table(view, profile, width)]
-    traces = [
-        row
-        for profile in profiles
-        if profile.trace
-        for row in ink.hanging(
-            (f"{view.mode_label(profile.mode)} trace ", DIM), one_line(profile.trace), width
-        )
-    ]
-    return [*rows, [], *traces] if traces else rows
+    return rows
 
 
 def _advice(view: View, profiles: list[Profiled]) -> Line:

@@ -1,6 +1,7 @@
 """The run's events and the user's own prints, as lines."""
 
 import os
+import re
 import time
 from collections.abc import Iterable
 from functools import lru_cache
@@ -12,6 +13,7 @@ from ...core.protocol.state import LOG_LENGTH
 from ..text import describe, plain
 from . import ink
 from .ink import BLUE, CYAN, DIM, GREEN, MAGENTA, PLAIN, RED, YELLOW, Line, line
+from .view import View
 
 _LONGEST = 20_000  # characters of one entry
 
@@ -19,16 +21,16 @@ _LONGEST = 20_000  # characters of one entry
 def shorten_paths(text: str) -> str:
     """Paths under the working folder lose its name."""
     folder = os.environ.get("PWD", "").rstrip("/")
-    return f" {text}".replace(f" {folder}/", " ")[1:] if folder else text
+    return re.sub(rf"(?<!\S){re.escape(folder)}/", "", text) if folder else text
 
 
-def tail(events: Iterable[ev.Event], width: int, height: int) -> list[Line]:
-    """The last `height` lines, cut at the right edge. `events` is newest first."""
+def tail(view: View, width: int, height: int) -> list[Line]:
+    """The last `height` lines, cut at the right edge."""
     rows: list[Line] = []
-    for event in events:
+    for event in reversed(view.state.log):
         if len(rows) >= height:
             break
-        if (text := _text(event)) is not None:
+        if (text := _text(view, event)) is not None:
             label, style = _label(event), _ink(event)
             lines = text.split("\n")[:height]
             rows[:0] = [
@@ -38,13 +40,13 @@ def tail(events: Iterable[ev.Event], width: int, height: int) -> list[Line]:
     return rows[-height:]
 
 
-def whole(events: Iterable[ev.Event], width: int) -> list[Line]:
+def whole(view: View, events: Iterable[ev.Event], width: int) -> list[Line]:
     """Every line, wrapped, tracebacks too."""
     rows: list[Line] = []
     for event in events:
         if isinstance(event, ev.StatusChanged) and event.traceback:
             rows += _wrapped(tuple(_label(event)), plain(event.traceback[-_LONGEST:]).rstrip(), width, PLAIN)
-        if (text := _text(event)) is not None:
+        if (text := _text(view, event)) is not None:
             rows += _wrapped(tuple(_label(event)), text, width, _ink(event))
     return rows
 
@@ -54,8 +56,8 @@ def _wrapped(label: tuple, text: str, width: int, style: Style) -> list[Line]:
     return ink.hanging(list(label) if width >= 40 else "", text, width, style)
 
 
-def _text(event: ev.Event) -> str | None:
-    if (text := describe(event)) is None:
+def _text(view: View, event: ev.Event) -> str | None:
+    if (text := describe(event, view.on_tape)) is None:
         return None
     return text[:_LONGEST] if isinstance(event, ev.Output) else shorten_paths(text[:_LONGEST])
 

@@ -103,5 +103,5 @@ def _phases(view: View, width: int) -> list[Line]:
 
 
 def _log(view: View, width: int, height: int) -> list[Line]:
-    rows = log.tail(reversed(view.state.log), width - 4, height - 2)
+    rows = log.tail(view, width - 4, height - 2)
     return ink.box(rows, width, height, title=("events and output", BOLD), note=ink.hints([("o", "all")]))

@@ -218,7 +218,7 @@ class Output(Sheet):
         shown = self._SHOWN[self._filter]
         events = self._held or self.view.state.log
         kept = (each for each in events if ("output" if isinstance(each, ev.Output) else "events") in shown)
-        rows = log.whole(kept, width - 4) or [line(("Nothing yet.", DIM))]
+        rows = log.whole(self.view, kept, width - 4) or [line(("Nothing yet.", DIM))]
         if self._held is None:
             self.top = len(rows)
         return self.scrolled((shown, BOLD), rows, width, height, tiny)
@@ -253,7 +253,7 @@ class Findings(Sheet):
         title = ink.joined([("findings", BOLD), tally(state.findings)])
         note = (f"{self._selected + 1} of {len(state.findings)}", DIM)
         top = listed if tiny else ink.box(listed, width, title=title, note=note)
-        detail = findings.detail(chosen, width - 4)
+        detail = findings.detail(chosen, width - 4, context=max((height - len(top) - 12) // 2, 2))
         return [*top, *self.scrolled(findings.title(chosen), detail, width, height - len(top), tiny)]
 
 

@@ -1,7 +1,8 @@
 """All that the dashboard draws from: the run's state, the link, and what the user has chosen."""
 
+import math
 import time
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from statistics import median
@@ -42,17 +43,17 @@ class View:
         self.log_axes: dict[str, bool] = {}  # by metric, once chosen
         self.awaited: dict[str, float] = {}  # commands not answered yet, and when they were sent
         self.verified_at: float | None = None  # when the answer to this viewer's `verify` came
+        self.timings: deque[ev.Timing] = deque(maxlen=160)  # rank 0's, since this viewer came
         self._metric = "loss"
         self._notice: Notice | None = None
-        self._walls: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=7))
 
     def apply(self, event: ev.Event) -> None:
         self.heard = self.clock()
         self.state.apply(event)
         if isinstance(event, Reset):
-            self._walls.clear()
-        elif isinstance(event, ev.Timing) and event.rank == 0:
-            self._walls[event.mode].append(event.wall)
+            self.timings.clear()
+        elif isinstance(event, ev.Timing) and event.rank == 0 and 0 < event.wall < math.inf:
+            self.timings.append(event)
 
     @property
     def over(self) -> bool:
@@ -84,8 +85,9 @@ class View:
         """The median of the last few timings, in `mode` or the current one."""
         mode = mode or self.state.ran_as
         latest = self.state.timing.get(mode)  # all that a late viewer has
-        pace = median(self._walls[mode] or [latest.wall]) if latest else 0
-        return pace if pace > 0 else None
+        walls = [timing.wall for timing in self.timings if timing.mode == mode][-7:]
+        pace = median(walls or [latest.wall]) if latest else 0
+        return pace if 0 < pace < math.inf else None
 
     @property
     def metrics(self) -> list[str]:
@@ -115,6 +117,9 @@ class View:
     def say(self, text: str, style: Style = PLAIN) -> None:
         """Show `text` for about as long as it takes to read."""
         self._notice = Notice(text, style, self.clock() + min(2 + len(text) / 15, 15))
+
+    def hush(self) -> None:
+        self._notice = None
 
     @property
     def notice(self) -> Notice | None:
