@@ -1,6 +1,5 @@
 """The real engine as a row: fresh data, every metric, a journal and a socket."""
 
-import math
 import threading
 import time
 from collections.abc import Callable
@@ -69,7 +68,7 @@ class EngineRow:
     def __init__(self, name: str, config: Config, device: torch.device) -> None:
         mode = "eager" if name == "cgtop-eager" else "graph"
         self._config = replace(config, mode=mode, compile=name == "cgtop-compile")  # type: ignore[arg-type]
-        self._name, self._device = name, device
+        self._device = device
         self._tap = _Tap(RunHost.create(name, str(config.path)))
         self._driver = launch(self._config, self._tap)
         self._tap.host.on_command = self._driver.send
@@ -103,20 +102,15 @@ class EngineRow:
         times, steps = np.array([(at, steps.last) for at, steps in arrivals]).T
         return float(np.polyfit(steps - steps[0], times - times[0], 1)[0])
 
-    def finish(self) -> Totals:
+    def totals(self) -> Totals:
         tap = self._tap
         compile_seconds = sum(
             after.time - phase.time
             for phase, after in zip(tap.phases, tap.phases[1:], strict=False)
             if phase.name in ("compiling", "warmup")
         )
-        self._command("resume", "running")
-        self._driver.send(Command("profile"))
-        self._wait_for(lambda: tap.profile is not None, patience=60)
-        self._command("pause", "paused")
         replayed = self._timed_modes.count(ev.StepMode.GRAPH) / len(self._timed_modes)
         return Totals(
-            kernels={self._name: tap.profile.kernels_per_step} if tap.profile else {},
             capture_seconds=sum(capture.seconds for capture in tap.captures) or None,
             compile_seconds=compile_seconds if self._config.compile else None,
             replayed=replayed,
@@ -125,6 +119,14 @@ class EngineRow:
             if replayed < 1 and self._config.mode == "graph"
             else "",
         )
+
+    def kernels(self, rows: list[str]) -> dict[str, float]:
+        self._command("resume", "running")
+        self._driver.send(Command("profile"))
+        self._wait_for(lambda: self._tap.profile is not None)
+        self._command("pause", "paused")
+        assert self._tap.profile is not None
+        return dict.fromkeys(rows, self._tap.profile.kernels_per_step)
 
     def _run_undisturbed(self, seconds: float) -> bool:
         """Collect arrivals afresh for at least `seconds`. False if a capture fell among them."""
@@ -138,9 +140,9 @@ class EngineRow:
         self._driver.send(Command(action))
         self._wait_for(lambda: self._tap.status.status == status)
 
-    def _wait_for(self, condition: Callable[[], bool], patience: float = math.inf) -> None:
-        tap, deadline = self._tap, time.monotonic() + patience
-        while not condition() and time.monotonic() < deadline:
+    def _wait_for(self, condition: Callable[[], bool]) -> None:
+        tap = self._tap
+        while not condition():
             if tap.status.bad_config:
                 raise ConfigError(Place(), tap.status.cause)
             if tap.status.status in ev.ENDED:

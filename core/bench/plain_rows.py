@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..config.schema import Config
+from ..graphs._torch import mark_stepped
 from ..stepping.profile import KernelProfile
 from ..training import transforms
 from ..training.feeder import with_tensors
@@ -45,6 +46,7 @@ class PlainRows:
         # The scheduler keeps the first optimizer, so both share one list of groups.
         fast = tuned(optimizer, capturable=name == "graph")
         optimizer.param_groups = fast.param_groups
+        mark_stepped(optimizer)
         self._step = _STEPS.get(name, PlainStep)(config, device, lambda batch: objective(batch)["loss"], fast)
         self._samples: list[Sample] = []
         self._compile_seconds = 0.0
@@ -84,18 +86,19 @@ class PlainRows:
             done, spent = done + steps, spent + steps * self._run(row, steps)
         return self._run(row, max(2, round(seconds * done / spent)))
 
-    def finish(self) -> Totals:
-        kernels = {}
-        for row in ROWS.values():
-            if row.worker == self._name:
-                profile = KernelProfile(self._device, 0)
-                self._run(row.name, _PROFILED_STEPS)
-                kernels[row.name] = profile.finish(_PROFILED_STEPS, None).kernels_per_step
+    def totals(self) -> Totals:
         return Totals(
-            kernels,
             capture_seconds=self._step.capture_seconds or None,
             compile_seconds=self._compile_seconds if ROWS[self._name].compiled else None,
         )
+
+    def kernels(self, rows: list[str]) -> dict[str, float]:
+        counts = {}
+        for row in rows:
+            profile = KernelProfile(self._device, 0)
+            self._run(row, _PROFILED_STEPS)
+            counts[row] = profile.finish(_PROFILED_STEPS, None).kernels_per_step
+        return counts
 
     def _run(self, row: str, steps: int) -> float:
         """Seconds a step."""

@@ -5,10 +5,12 @@ cuBLAS workspaces that other graphs point into, a failed capture spoils the CUDA
 Dynamo's cache and the allocator's peak are global.
 """
 
+import math
 import os
 import signal
 import subprocess
 import sys
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 from multiprocessing import Pipe
@@ -37,13 +39,15 @@ class WorkerProcess:
         with suppress(OSError):  # `answer` says how it died
             self._connection.send((method, args))
 
-    def answer(self) -> Any:
+    def answer(self, deadline: float = math.inf) -> Any:
         """The result of the last request. Raises CannotRun, or a ConfigError."""
         try:
             # A forked loader worker can hold the pipe open after a crash, so watch the process too.
             while not self._connection.poll(0.5):
                 if self._process.poll() is not None:
                     raise EOFError
+                if time.monotonic() > deadline:
+                    raise CannotRun("it took too long")
             result = self._connection.recv()
         except (EOFError, OSError):
             status = self._process.wait()

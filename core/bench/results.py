@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
-from statistics import fmean, median
+from statistics import fmean, median, pstdev
 
 CHECKED_STEPS = 16
 
@@ -31,7 +31,6 @@ class Prepared:
 
 @dataclass(frozen=True)
 class Totals:
-    kernels: dict[str, float]  # a step, by row
     peak_memory: int | None = None
     capture_seconds: float | None = None
     compile_seconds: float | None = None
@@ -47,7 +46,8 @@ class Result:
     problem: str = ""  # why the row has no time
     samples: list[float] = field(default_factory=list)  # seconds a step, one for each round
     prepared: Prepared | None = None
-    totals: Totals = Totals({})
+    totals: Totals = Totals()
+    kernels: float | None = None  # a step
     loss_difference: float | None = None
     losses_agree: bool | None = None  # None for the reference, and without one
 
@@ -87,15 +87,21 @@ class Report:
         return first / second if first and second else None
 
 
-def loss_difference(losses: tuple[float, ...], reference: tuple[float, ...]) -> float:
-    """The mean gap as a share of the reference's mean size. A step that overflowed in both is left out."""
+def loss_difference(losses: tuple[float, ...], reference: tuple[float, ...], noisy: bool = False) -> float:
+    """The mean gap as a share of the reference's mean size. A step that overflowed in both is left out.
+
+    If the two drew different random numbers, only the part of the gap that chance cannot explain counts.
+    """
     pairs = [(a, b) for a, b in zip(losses, reference, strict=True) if math.isfinite(a) or math.isfinite(b)]
-    if not pairs or not all(math.isfinite(a - b) for a, b in pairs):
+    gaps = [a - b for a, b in pairs]
+    if not gaps or not all(map(math.isfinite, gaps)):
         return math.inf
-    gap, size = fmean(abs(a - b) for a, b in pairs), fmean(abs(b) for _, b in pairs)
+    gap, size = fmean(map(abs, gaps)), fmean(abs(b) for _, b in pairs)
+    if noisy:
+        gap = max(0.0, abs(fmean(gaps)) - 3 * pstdev(gaps) / math.sqrt(len(gaps)))
     return gap / size if size else math.inf if gap else 0.0
 
 
-def loss_tolerance(precision: str, other_random_numbers: bool) -> float:
-    """Kernels round differently, and compiled dropout draws other masks than eager dropout."""
-    return 0.1 if other_random_numbers else 0.005 if precision == "fp32" else 0.02
+def loss_tolerance(precision: str) -> float:
+    """Fused and compiled kernels round differently."""
+    return 0.005 if precision == "fp32" else 0.02

@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -18,6 +19,7 @@ Progress = Callable[[float, str], None]  # the share that is done, and what is u
 _FEWEST_ROUNDS = 5
 _LONGEST_TURN = 0.8
 _SHORTEST_TURN = 0.1
+_PROFILER_PATIENCE = 60.0
 _SETTLING = 0.4  # the share of a turn that is not timed, while queues fill and clocks rise
 
 
@@ -43,7 +45,8 @@ def run_bench(
         schedule.prepare(viewer_command)
         compare_losses(report)
         schedule.time(seconds)
-        schedule.finish()
+        schedule.add_totals()
+        schedule.count_kernels()
     return report
 
 
@@ -70,9 +73,9 @@ def compare_losses(report: Report) -> None:
     for name, own in prepared.items():
         if ROWS[name].worker != reference.worker:
             result = report.results[name]
-            result.loss_difference = loss_difference(own.losses, prepared[reference.name].losses)
             other_masks = draws_random and (ROWS[name].compiled or reference.compiled)
-            result.losses_agree = result.loss_difference <= loss_tolerance(report.precision, other_masks)
+            result.loss_difference = loss_difference(own.losses, prepared[reference.name].losses, other_masks)
+            result.losses_agree = result.loss_difference <= loss_tolerance(report.precision)
 
 
 class _Schedule:
@@ -130,19 +133,26 @@ class _Schedule:
                     if name in self._viewers:
                         self._viewers[name].check()
 
-    def finish(self) -> None:
-        """Last, because launches stay slower once a profiler has run in a process."""
-        self._progress(0.95, "counting kernels")
-        for worker in self._workers.values():
-            worker.ask("finish")
-        for name, worker in self._workers.items():
-            try:
+    def add_totals(self) -> None:
+        for name, worker in list(self._workers.items()):
+            with self._or_drop(name):
+                worker.ask("totals")
                 totals = worker.answer()
-            except CannotRun as problem:
-                self._report.notes.append(f"{ROWS[name].label}: no kernel count or memory: {problem}")
-            else:
                 for result in self._results_of(name):
                     result.totals = totals
+
+    def count_kernels(self) -> None:
+        """Last, because launches stay slower once a profiler has run. Some machines allow none."""
+        self._progress(0.95, "counting kernels")
+        for name, worker in self._workers.items():
+            worker.ask("kernels", [result.name for result in self._results_of(name)])
+        deadline = time.monotonic() + _PROFILER_PATIENCE
+        for name, worker in self._workers.items():
+            try:
+                for row, kernels in worker.answer(deadline).items():
+                    self._report.results[row].kernels = kernels
+            except CannotRun as problem:
+                self._report.notes.append(f"{ROWS[name].label}: no kernel count: {problem}")
         self._progress(1.0, "done")
 
     def close(self) -> None:

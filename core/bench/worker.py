@@ -42,9 +42,12 @@ class Worker:
     def time(self, row: str, settle: float, seconds: float) -> float:
         return self._rows.time(row, settle, seconds)
 
-    def finish(self) -> Totals:
+    def totals(self) -> Totals:
         peak = torch.cuda.max_memory_allocated(self._device) if self._device.type == "cuda" else None
-        return replace(self._rows.finish(), peak_memory=peak)
+        return replace(self._rows.totals(), peak_memory=peak)
+
+    def kernels(self, rows: list[str]) -> dict[str, float]:
+        return self._rows.kernels(rows)
 
 
 def _first_cause(error: BaseException) -> BaseException:

@@ -19,7 +19,8 @@ def report_of(micros, losses=(), totals=None, draws_random=False, precision="fp1
             ROWS[name].label,
             samples=[time * 1e-6 * factor for factor in (0.98, 1.0, 1.06)],
             prepared=Prepared(dict(losses).get(name, (4.0, 2.0)), draws_random),
-            totals=totals if totals and ROWS[name].engine else Totals({name: 12.0}, 3 << 20),
+            totals=totals if totals and ROWS[name].engine else Totals(3 << 20),
+            kernels=12.0,
         )
         for name, time in micros.items()
     }
@@ -61,12 +62,22 @@ def test_a_row_that_trains_differently_gets_no_ratio(losses):
     assert result["advice"].startswith("The losses of cgtop differ")
 
 
+FALLING = tuple(4 - step / 8 for step in range(16))
+JITTERING = tuple(loss + 0.3 * (-1) ** step for step, loss in enumerate(FALLING))
+
+
 @pytest.mark.parametrize(
-    ("row", "draws_random", "agree"),
-    [("cgtop-compile", True, True), ("cgtop-compile", False, False), ("cgtop", True, False)],
+    ("row", "losses", "draws_random", "agree"),
+    [
+        ("cgtop-compile", JITTERING, True, True),
+        ("cgtop-compile", (4.0,) * 16, True, False),
+        ("cgtop-compile", JITTERING, False, False),
+        ("cgtop", JITTERING, True, False),
+    ],
 )
-def test_only_compiled_dropout_may_stray(row, draws_random, agree):
-    assert report_of({"eager": 9, row: 3}, {row: (4.0, 2.3)}, draws_random=draws_random).losses_agree is agree
+def test_only_compiled_dropout_may_stray_and_only_by_chance(row, losses, draws_random, agree):
+    report = report_of({"eager": 9, row: 3}, {"eager": FALLING, row: losses}, draws_random=draws_random)
+    assert report.losses_agree is agree
 
 
 def test_a_graph_is_not_compared_with_itself():
@@ -83,8 +94,8 @@ def test_a_graph_is_not_compared_with_itself():
         ),
         ({"eager": 1000, "cgtop": 100, "cgtop-compile": 98}, None, "leave `compile` off"),
         ({"eager": 1000, "cgtop": 970}, None, "the GPU is busy already"),
-        ({"eager": 1000, "cgtop": 900}, Totals({}, replayed=0.0), "replayed only 0%"),
-        ({"eager": 1000, "cgtop": 500}, Totals({}, replayed=1.0, data_wait=450e-6), "waits for data"),
+        ({"eager": 1000, "cgtop": 900}, Totals(replayed=0.0), "replayed only 0%"),
+        ({"eager": 1000, "cgtop": 500}, Totals(replayed=1.0, data_wait=450e-6), "waits for data"),
         ({"eager": 1000, "graph": 100}, None, "fastest of these rows is hand-written graph"),
     ],
 )

@@ -30,7 +30,9 @@ def test_linear_learns_and_overflows_within_5000_steps(device):
     assert run["loss"][-200:].mean() == pytest.approx(0.1**2, rel=0.1)  # the noise in the targets
     assert run["loss_scale"][0] == 256
     assert 0 < run["skipped"].sum() < 50
-    assert run["lr"][-1] == pytest.approx(0.1 * 0.99999 ** (steps - 1 - run["skipped"][:-1].sum()), rel=1e-6)
+    assert run["lr"][-1] == pytest.approx(
+        0.1 * 0.99999 ** (steps - 1 - int(run["skipped"][:-1].sum())), rel=1e-6
+    )
 
 
 def test_finetune_with_a_local_model(tmp_path, device):

@@ -135,7 +135,7 @@ def _row_json(report: Report, result: Result) -> dict[str, Any]:
         "speedup_over_eager": report.ratio("eager", result.name),
         "speedup_over_reduce_overhead": report.ratio("reduce-overhead", result.name),
         "time_over_bare": report.ratio(result.name, "bare"),
-        "kernels_per_step": totals.kernels.get(result.name),
+        "kernels_per_step": result.kernels,
         "peak_memory_bytes": totals.peak_memory,
         "capture_seconds": totals.capture_seconds,
         "compile_seconds": totals.compile_seconds,
@@ -176,10 +176,10 @@ def _table(report: Report) -> list[str]:
     def times(ratio: float | None, digits: int) -> str:
         return "" if ratio is None else f"{ratio:.{digits}f}x"
 
+    work = "kernels" if report.card and report.card.is_cuda else "ops"
     cells = []
     for name, result in report.timed.items():
         totals, micros = result.totals, result.seconds * 1e6
-        kernels = totals.kernels.get(name)
         cells.append(
             {
                 "": _label(report, result),
@@ -187,9 +187,7 @@ def _table(report: Report) -> list[str]:
                 "spread": f"±{result.spread:.1%}",
                 "speed/eager": times(report.ratio("eager", name), 2),
                 "time/bare": times(report.ratio(name, "bare"), 3),
-                "kernels" if report.card and report.card.is_cuda else "ops": text.count(kernels)
-                if kernels
-                else "",
+                work: text.count(result.kernels) if result.kernels else "",
                 "peak": text.size(totals.peak_memory) if totals.peak_memory else "",
                 "capture": text.seconds(totals.capture_seconds) if totals.capture_seconds else "",
                 "compile": text.seconds(totals.compile_seconds) if totals.compile_seconds else "",
