@@ -64,7 +64,7 @@ class Pad:
     """Pad dimension `dim` of every batch tensor up to a multiple, so that few shapes remain."""
 
     multiple: Annotated[int, Key("Lengths are rounded up to a multiple of this.", least=1)]
-    dim: Annotated[int, Key("The dimension to pad.")] = 1
+    dim: Annotated[int, Key("The dimension to pad, counted from the batch's 0.", least=0)] = 1
     value: Annotated[
         float | dict[str, float],
         Key("The filler, or fillers by key or position; others get 0, and `labels` -100."),

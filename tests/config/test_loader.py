@@ -42,7 +42,7 @@ precision: bf16
 graph: {warmup: 1, unroll: 4, max_graphs: 2, force: true, nsight: true}
 validate:
   data: {class_path: g.H, batch_size: 3, shuffle: true, num_workers: 2, drop_last: true,
-         collate_fn: g.collate, pad: {multiple: 8, dim: -1, value: {0: 7, labels: -1}}}
+         collate_fn: g.collate, pad: {multiple: 8, dim: 2, value: {0: 7, labels: -1}}}
   every: 6
   batches: 9
 checkpoint: {every: 4, keep: 3}
@@ -67,7 +67,7 @@ devices: 2
     assert config.graph == Graph(1, 4, 2, True, True)
     data = config.validate.data
     assert (data.batch_size, data.shuffle, data.num_workers, data.drop_last) == (3, True, 2, True)
-    assert (data.collate_fn.ref, data.pad) == ("g.collate", Pad(8, -1, {"0": 7, "labels": -1}))
+    assert (data.collate_fn.ref, data.pad) == ("g.collate", Pad(8, 2, {"0": 7, "labels": -1}))
     assert (config.validate.every, config.validate.batches, config.checkpoint) == (6, 9, Checkpoint(4, 3))
     assert (config.journal.max_mb, config.clip_grad_norm) == (0.5, 1.0)
     assert config.init_from == tmp_path / "weights/start.pt"

@@ -17,10 +17,19 @@ ON_CPU = {
 
 @pytest.mark.parametrize("name", ON_CPU)
 def test_the_loss_falls_under_replay(name, device):
-    run = Launched(DEMOS / f"{name}.yaml", f"device={device}", "steps=40", *ON_CPU[name] * (device == "cpu"))
+    on_gpu = ["optimizer.init_args.lr=30"] if name.startswith("fusion") else []  # to show in 40 steps
+    overrides = ON_CPU[name] if device == "cpu" else on_gpu
+    run = Launched(DEMOS / f"{name}.yaml", f"device={device}", "steps=40", *overrides)
     run.assert_replayed(0.8)
     assert np.isfinite(run["loss"]).all()
     assert run["loss"][-10:].mean() < run["loss"][:10].mean()
+
+
+def test_float8_fsdp_trains_on_the_cpu():
+    pytest.importorskip("torchao")
+    overrides = ["device=cpu", "steps=10", "optimizer.init_args.lr=0.01", *TINY_GPT]
+    losses = Launched(DEMOS / "float8_fsdp.yaml", *overrides)["loss"]
+    assert losses[-1] < 0.9 * losses[0]
 
 
 def test_linear_learns_and_overflows_within_5000_steps(device):
