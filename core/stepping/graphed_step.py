@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from ..config.schema import Graph
+from ..doctor._torch import is_compiled
 from ..doctor.doctor import Doctor
 from ..doctor.snapshot import Snapshot
 from ..doctor.subject import Subject
@@ -50,6 +51,7 @@ class GraphedStep:
         optimizers: Sequence[GraphedOptimizer] | None = None,
         keeps_grads: bool = True,
         peers: Peers | None = None,
+        compiled: bool = False,
     ) -> None:
         """`position` gives the steps done, for events. `keeps_grads=False` promises that `fn` starts and
         ends with no gradients. With `peers`, every rank must make the same calls, with the same `variant`."""
@@ -65,6 +67,7 @@ class GraphedStep:
         self._staleness = Staleness(self._doctor, self._optimizers)
         self._signatures = Signatures(settings.max_graphs)
         self._standing: list[Finding] = []
+        self._compiled = compiled or any(map(is_compiled, (fn, *subject.roots, *subject.modules())))
         self._ddps = [
             m for top in subject.modules() for m in top.modules() if isinstance(m, DistributedDataParallel)
         ]
@@ -200,7 +203,7 @@ class GraphedStep:
         )
         warming, compiled = self._warmup_left > 0, compilations()
         self.mode = StepMode.WARMUP if warming else StepMode.EAGER
-        self._enter("warmup" if warming else "training")
+        self._enter("compiling" if self._compiled and not known.warm else "warmup" if warming else "training")
         with self._range("eager step"), nullcontext() if known.warm else rehearsing():
             result = self._doctor.watch(run) if warming else run()
         self._warmup_left -= warming

@@ -109,7 +109,7 @@ class GraphedOptimizer:
             self._pushed = lrs
 
     def frozen(self) -> dict[str, object]:
-        """All that a graph freezes. Tensors and `state` count by identity: `load_state_dict` replaces them."""
+        """What a graph freezes. Tensors and `state` count by identity: `load_state_dict` replaces them."""
         values: dict[str, object] = {"state": id(self.optimizer.state)}
         for index, group in enumerate(self.optimizer.param_groups):
             for key, value in group.items():

@@ -25,7 +25,7 @@ def _busy(spans: list[tuple[float, float]]) -> float:
 
 
 class KernelProfile:
-    """Profiles from its making until `finish`, on the thread that trains. On the CPU, ops count as kernels."""
+    """Profiles from its making until `finish`, on the thread that trains. On the CPU it lists ops."""
 
     def __init__(self, device: torch.device, step: int) -> None:
         self._device, self._first, self._replayed = device, step, False

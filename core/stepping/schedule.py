@@ -1,4 +1,4 @@
-"""Learning rates in a device table, indexed by applied updates, so that a skip needs no word from the host."""
+"""Learning rates in a device table, indexed by applied updates, so that a skip need not reach the host."""
 
 from collections import Counter
 from collections.abc import Mapping

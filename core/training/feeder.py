@@ -120,7 +120,7 @@ class Feeder:
     def _no_batches(self) -> str:
         if self.epoch:
             return f"The data gave no batches in epoch {self.epoch + 1}: it can be read only once."
-        return "The data gave no batches. It is empty, or smaller than one batch with `drop_last` or several ranks."
+        return "The data gave no batches. It is empty, or too small for `drop_last` or for this many ranks."
 
     def _add(self, blocks: list[Block], room: int, leaves: list[Tensor], node: Node) -> None:
         block = self._block_for(blocks, room, leaves, node)

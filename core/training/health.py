@@ -28,7 +28,7 @@ class Health:
         self._streak = len(rows) - 1 - int(sound[-1]) if len(sound) else before + len(rows)
         since = f"since step {steps.last - self._streak + 1:,}"
         if math.isfinite(loss):
-            text = f"Gradients overflow even at the lowest loss scale, {scale:g}: every step {since} was skipped."
+            text = f"Gradients overflow at the lowest loss scale, {scale:g}: every step {since} was skipped."
         else:
             text = f"The loss has not been finite {since}."
         text += " Check the data for NaN, lower the learning rate, or try bf16."

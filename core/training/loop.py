@@ -3,6 +3,7 @@
 import time
 from typing import NamedTuple
 
+from ..doctor._torch import is_compiled
 from ..doctor.codes import finding
 from ..doctor.subject import Subject
 from ..protocol import events as ev
@@ -33,7 +34,7 @@ CHECKPOINT_SECONDS = 600
 
 
 class _Vote(NamedTuple):
-    """What a rank brings to the meeting before each fetch. All commands count; the first rank sets the pace."""
+    """What a rank brings to the meeting before a fetch. All commands count; the first rank sets the pace."""
 
     commands: list[Command]
     failure: str
@@ -77,6 +78,7 @@ class Loop:
             optimizers=[GraphedOptimizer(parts.optimizer, device, schedule.lrs)],
             keeps_grads=False,
             peers=peers,
+            compiled=is_compiled(objective),
         )
         self._launcher = Launcher(parts, self.step, self._scaler, schedule, self._reporter, peers)
         self._periods = [each for each in (validation and validation.every, options.checkpoint.every) if each]
@@ -155,7 +157,7 @@ class Loop:
             for command in vote.commands:
                 self._apply(command)
         casebook = self.step.casebook
-        # An eager step may draw from a generator that the data draws from too, so it gets one batch at a time.
+        # An eager step may share a generator with the data, so it gets one batch at a time.
         steps = votes[0].steps if self.step.mode == ev.StepMode.GRAPH and casebook.wants_graph else 1
         if self._verifying and (casebook.blocker is None or not self._parts.source.runs_user_code):
             steps = max(steps, VERIFIED_STEPS)

@@ -42,7 +42,7 @@ class Objective(nn.Module):
             return self._model_on(batch)
         if not isinstance(batch, tuple | list) or len(batch) < 2:
             raise TrainingError(
-                f"With `loss`, a batch must be (inputs..., target), but this one is a {type(batch).__name__}. "
+                f"With `loss`, a batch must be (inputs..., target), not a {type(batch).__name__}. "
                 "Leave `loss` out and return it from the model, or write a `step` function."
             )
         *inputs, target = batch

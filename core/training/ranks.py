@@ -83,22 +83,24 @@ class Heartbeat:
 
 @contextmanager
 def joined(device: torch.device, sink: Sink, on_lost: Callable[[str], None]) -> Iterator[tuple[Peers, Sink]]:
-    """The process group that torchrun describes, or one of this process alone."""
+    """The process group that exists, or that torchrun describes, or one of this process alone."""
     backend, bound = ("nccl", device) if device.type == "cuda" else ("gloo", None)
-    if "RANK" in os.environ:
+    ours = not dist.is_initialized()
+    if ours and "RANK" in os.environ:
         dist.init_process_group(backend, device_id=bound)
-    else:
+    elif ours:
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, device_id=bound)
     peers = Peers.of_world()
     heartbeat = Heartbeat(sink, on_lost) if peers.size > 1 else None
     try:
         yield peers, heartbeat or sink
     except BaseException as error:
-        if heartbeat is None:
-            dist.destroy_process_group()
-        else:  # destroying the group would wait for the others
+        if heartbeat is not None:  # destroying the group would wait for the others
             heartbeat.leave(str(error) if isinstance(error, ConfigError) else describe_failure(error))
+        elif ours:
+            dist.destroy_process_group()
         raise
     if heartbeat is not None:
         heartbeat.leave()
-    dist.destroy_process_group()
+    if ours:
+        dist.destroy_process_group()

@@ -216,20 +216,24 @@ def _groups(items: Iterator[Any], size: int, *, keep_short: bool) -> Iterator[li
     return (group for group in groups if keep_short or len(group) == size)
 
 
-def is_indexed(data: object) -> bool:
+def _only_tensors(data: object) -> bool:
+    if not isinstance(data, TensorDataset) or type(data).__getitem__ is not TensorDataset.__getitem__:
+        return False
+    return len({tensor.device for tensor in data.tensors}) == 1 and len(data) == len(data.tensors[0])
+
+
+def _is_indexed(data: object) -> bool:
     indexable = hasattr(data, "__getitem__") and hasattr(data, "__len__")
     return indexable and not isinstance(data, IterableDataset | DataLoader)
 
 
 def source_of(data: Any, loading: Loading, again: Callable[[], Iterable[Any]] | None = None) -> Source:
     """`again` makes `data` anew, for an iterator that has run out."""
-    plain = loading.batch_size and not (loading.collate_fn or loading.pad)
-    if plain and isinstance(data, TensorDataset) and type(data).__getitem__ is TensorDataset.__getitem__:
-        if len({tensor.device for tensor in data.tensors}) == 1 and len(data) == len(data.tensors[0]):
-            return _Tensors(data.tensors, loading)
+    if loading.batch_size and not (loading.collate_fn or loading.pad) and _only_tensors(data):
+        return _Tensors(data.tensors, loading)
     # Ready batches that can be iterated are iterated: `__iter__` may shuffle, where indexing would not.
     own_order = loading.batch_size is None and not loading.shuffle and hasattr(data, "__iter__")
-    if is_indexed(data) and (type(data) in (list, tuple) or not own_order):
+    if _is_indexed(data) and (type(data) in (list, tuple) or not own_order):
         return _Samples(data, loading)
     if not isinstance(data, Iterable):
         raise TypeError(f"the data must be a Dataset or an iterable of batches, not a {type(data).__name__}")

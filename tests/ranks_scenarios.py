@@ -1,0 +1,76 @@
+"""Runs under torchrun: trains each scenario on two gloo ranks, and saves what each rank saw."""
+
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils.data import TensorDataset
+
+from cgtop.core.config.loader import load_config
+from cgtop.core.graphs.backend import capturing
+from cgtop.core.training.launch import launch
+from training_tools import Record
+
+CONFIG = """
+model: {class_path: ranks_scenarios.Model}
+data: {class_path: ranks_scenarios.samples, batch_size: 8}
+optimizer: {class_path: torch.optim.AdamW, init_args: {lr: 0.01}}
+scheduler: {class_path: torch.optim.lr_scheduler.ExponentialLR, init_args: {gamma: 0.98}}
+loss_scale: {init: 1024, growth_interval: 5}
+clip_grad_norm: 1.0
+graph: {unroll: 2}
+device: cpu
+steps: 24
+"""
+
+
+class Model(nn.Module):
+    def __init__(self, breaks_on_rank=None):
+        super().__init__()
+        block = nn.Sequential(nn.Linear(8, 16), nn.Tanh())
+        self.net = nn.Sequential(block, nn.Linear(16, 2))
+        self.breaks = breaks_on_rank is not None and dist.get_rank() == breaks_on_rank
+
+    def forward(self, x, y):
+        if self.breaks and capturing(x.device):
+            raise ArithmeticError("not on this rank")
+        return nn.functional.mse_loss(self.net(x), y)
+
+
+def samples():
+    """Five joint batches of 16 and one of 6. Only the second rank's part of the fifth overflows."""
+    x = torch.randn(86, 8, generator=torch.Generator().manual_seed(0))
+    y = x[:, :2] * 2
+    y[4 * 16 + 12] = torch.inf
+    return TensorDataset(x, y)
+
+
+SCENARIOS = {
+    "ddp": (["parallel=ddp"], {}),
+    "switching": (["parallel=ddp"], {13: ["eager"], 15: ["pause"], 16: ["graph"], 18: ["recapture", "verify"]}),
+    "failing": (["parallel=ddp", "model.init_args.breaks_on_rank=1", "graph.force=true"], {}),
+    "stopped": (["parallel=ddp"], {6: ["stop"]}),
+    "resumed": (["parallel=ddp"], {}),
+    "fsdp stopped": (["parallel=fsdp"], {6: ["stop"]}),
+    "fsdp resumed": (["parallel=fsdp"], {}),
+}
+
+
+def main(out):
+    dist.init_process_group("gloo")
+    rank, seen = dist.get_rank(), {}
+    for name, (overrides, script) in SCENARIOS.items():
+        folder = out / name.replace("resumed", "stopped")
+        folder.mkdir(exist_ok=True)
+        record = Record(dict(script), folder if rank == 0 else None)
+        driver = launch(load_config(out / "ranks.yaml", overrides), record, resume="resumed" in name)
+        record.run(driver, "stopped" if "stopped" in name else "finished")
+        seen[name] = record.events
+    torch.save(seen, out / f"rank{rank}.pt")
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

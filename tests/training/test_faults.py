@@ -1,0 +1,166 @@
+"""Each fault ends in a true status and a clear message, with the steps and the checkpoint before it kept."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch import nn, optim
+
+from cgtop.core.config.schema import Checkpoint, Graph, LossScale
+from cgtop.core.protocol import events as ev
+from cgtop.core.training import checkpoint_files
+from cgtop.core.training.sources import Loading, source_of
+from training_tools import regression, small_net, train
+
+FIXTURE = Path(__file__).with_name("fixtures") / "checkpoint-format-1.pt"
+
+
+def run(data, device="cpu", model=None, **options):
+    model = model or small_net()
+    options = {"loss": nn.MSELoss(), "steps": 60, "expect": "failed"} | options
+    return train(model, optim.SGD(model.parameters(), lr=0.05), data, device=device, **options)
+
+
+def line_of(cause):
+    file, line, _ = cause.split(":", 2)
+    return Path(file).read_text().splitlines()[int(line) - 1]
+
+
+def test_a_loader_that_raises_loses_no_step_before_it(device, tmp_path):
+    def batches():
+        yield from regression(23)
+        raise OSError("disk gone")
+
+    record = run(batches, device, folder=tmp_path, checkpoint=Checkpoint(every=10), graph=Graph(unroll=4))
+    assert record.state.totals.step == 23 and record.state.checkpoint.step == 20
+    assert record.state.status.cause.endswith("OSError: disk gone")
+    assert "raise OSError" in line_of(record.state.status.cause)
+
+
+def test_a_model_that_raises_is_named_by_its_line(device):
+    class Picky(nn.Linear):
+        def forward(self, x):
+            return super().forward(x.view(16, 8))
+
+    record = run(regression(last=5), device, Picky(8, 2))
+    assert record.state.totals.step == 11
+    assert "x.view(16, 8)" in line_of(record.state.status.cause)
+
+
+@pytest.mark.parametrize(
+    ("data", "loss", "words"),
+    [
+        ([], nn.MSELoss(), "gave no batches"),
+        (regression(), nn.MSELoss(reduction="none"), "not a tensor of shape [16, 2]"),
+        ([{"x": torch.ones(1)}], nn.MSELoss(), "must be (inputs..., target)"),
+    ],
+)
+def test_unusable_data_and_losses_are_explained(data, loss, words):
+    status = run(data, loss=loss).state.status
+    assert words in status.cause and not status.traceback
+
+
+def test_running_out_of_memory_suggests_a_way_out(device):
+    def greedy(out, y):
+        if device == "cpu":
+            raise torch.OutOfMemoryError("out of memory")
+        return torch.empty(1 << 42, device=device)
+
+    assert "smaller batch" in run(regression(), device, loss=greedy).state.status.cause
+
+
+class Dying(torch.utils.data.Dataset):
+    def __len__(self):
+        return 64
+
+    def __getitem__(self, index):
+        if index == 40:
+            os._exit(3)
+        return torch.rand(2)
+
+
+def test_a_dead_loader_worker_is_an_error_and_no_hang():
+    source = source_of(Dying(), Loading(batch_size=8, num_workers=1))
+    with pytest.raises(RuntimeError, match="worker"):
+        source.open(0)
+        list(source)
+    source.close()
+
+
+def test_workers_give_the_same_random_batches_after_a_skip():
+    def batches(skip):
+        source = source_of(torch.utils.data.Subset(Dying(), range(32)), Loading(batch_size=8, num_workers=2))
+        source.open(1, skip)
+        return torch.stack(list(source))
+
+    whole = batches(0)
+    assert torch.equal(batches(1), whole[1:]) and len(whole.unique()) == whole.numel()
+
+
+@pytest.mark.parametrize(
+    ("spoil", "scale", "words"),
+    [
+        (lambda out, y: out.sum() * torch.nan, None, "not been finite since step 1."),
+        (lambda out, y: (out * 0).sum().sqrt(), LossScale(init=4, min=1), "lowest loss scale, 1: every step since step 3"),
+    ],
+)
+def test_a_run_that_cannot_learn_warns_and_then_fails(spoil, scale, words, monkeypatch, tmp_path):
+    monkeypatch.setattr("cgtop.core.training.health.FAIL_AFTER", 55)
+    record = run(regression(), loss=spoil, loss_scale=scale, folder=tmp_path, checkpoint=Checkpoint(every=50))
+    assert words in record.messages and words in record.state.status.cause
+    assert (record.state.checkpoint is None) == (scale is None)  # NaN weights are never saved
+
+
+def test_a_checkpoint_that_cannot_be_written_is_only_a_warning(tmp_path):
+    (tmp_path / "checkpoints").write_text("in the way")
+    record = run(regression(), folder=tmp_path, steps=8, expect="finished", checkpoint=Checkpoint(every=5))
+    assert "No checkpoint at step 5" in record.messages
+
+
+def test_a_format_1_checkpoint_resumes(tmp_path):
+    def momentum_run(**options):
+        model = small_net()
+        optimizer = optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
+        options |= {"scheduler": optim.lr_scheduler.StepLR(optimizer, 4), "loss_scale": LossScale(growth_interval=4)}
+        return train(model, optimizer, regression(), loss=nn.MSELoss(), steps=14, device="cpu", **options)
+
+    (tmp_path / "checkpoints").mkdir()
+    shutil.copy(FIXTURE, tmp_path / "checkpoints" / "step-6.pt")
+    record = momentum_run(folder=tmp_path, resume=True)
+    assert record.of(ev.Rewound)[0].step == 6
+    np.testing.assert_allclose(record.rows, momentum_run().rows[6:], rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("write", "words"),
+    [
+        (lambda path: path.write_bytes(FIXTURE.read_bytes()[:999]), "cannot read"),
+        (lambda path: torch.save({"cgtop_format": checkpoint_files.FORMAT + 1}, path), "Update cgtop"),
+        (lambda path: torch.save({"model": nn.Linear(1, 1)}, path), "objects other than tensors"),
+    ],
+)
+def test_an_unreadable_checkpoint_is_refused_and_kept(write, words, tmp_path):
+    path = tmp_path / "checkpoints" / "step-6.pt"
+    path.parent.mkdir()
+    write(path)
+    assert words in run(regression(), folder=tmp_path, resume=True).state.status.cause
+    assert path.exists()
+
+
+@pytest.mark.gpu
+def test_a_device_side_assert_fails_the_run_with_advice():
+    script = """
+import torch
+from training_tools import train
+model = torch.nn.Embedding(4, 2)
+batches = [(torch.tensor([9 if step == 30 else 1]), torch.ones(1, 2)) for step in range(200)]
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+print(train(model, optimizer, batches, loss=torch.nn.MSELoss(), steps=200, expect="failed").state.status.cause, flush=True)
+"""
+    done = subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    assert "index or class label out of range" in done.stdout, done.stderr
