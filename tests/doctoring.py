@@ -1,9 +1,11 @@
 """A plain training step for the doctor to examine, and the cases to build it from."""
 
+import ast
 import importlib.util
 import random
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -22,6 +24,31 @@ def load(path):
     return module
 
 
+class Case(NamedTuple):
+    path: Path
+    name: str
+    marks: set[int]
+
+    def __str__(self):
+        return f"{self.path.stem}-{self.name}"
+
+    def build(self):
+        seed()
+        module = load(self.path)
+        return getattr(module, self.name)(), module.batches()
+
+
+def cases(prefix=""):
+    for path in sorted(CASES.glob(f"{prefix}*.py")):
+        source = path.read_text()
+        marks = {n: line.partition("# <- ")[2] for n, line in enumerate(source.splitlines(), 1)}
+        for node in ast.parse(source).body:
+            if isinstance(node, ast.ClassDef) and {"Base", "nn.Module"} & set(map(ast.unparse, node.bases)):
+                span = marks if node.name == "Model" else range(node.lineno, node.end_lineno + 1)
+                own = {n for n, mark in marks.items() if mark == node.name or (mark == "here" and n in span)}
+                yield Case(path, node.name, own)
+
+
 def seed(value=0):
     torch.manual_seed(value)
     random.seed(value)
@@ -36,12 +63,6 @@ class Patient:
         self.subject = Subject(torch.device(device), (self.model,), (self.optimizer,))
         self.doctor = Doctor(self.subject)
         self.losses = []
-
-    @classmethod
-    def of(cls, path, device):
-        seed()
-        case = load(path)
-        return cls(case.Model(), case.batches(), device)
 
     @property
     def batch(self):

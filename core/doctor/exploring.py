@@ -6,6 +6,8 @@ A value is a fault only if some probe shows that it changes the device's work.
 import heapq
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import product
 from typing import Any
 
 import torch
@@ -15,8 +17,9 @@ from ..graphs.undo import storage_id, tensors_in
 from ..protocol.findings import Finding
 from . import dice
 from .futures import Questions, Trend, first_change, plain, track, trend
+from .places import Site
 from .probe import Outcome, Prober, State
-from .reading import only_reports
+from .reading import awaits_one_draw, only_reports
 from .trace import Difference
 from .variables import Contents, HostValues, RandomState, Variable
 from .wording import Suspect, When, Wording
@@ -38,6 +41,7 @@ class Exploration:
         self._prober, self._base = prober, base
         self._wording = Wording(prober, base)
         self._guilty: set[Variable] = set()
+        self._implicated: set[Variable] = set()  # they lead to a change in a guilty one
         self._findings: dict[tuple[str, int, str], Finding] = {}
         self._probes = 0
         self._failures = 0
@@ -54,12 +58,12 @@ class Exploration:
             self._rebound()
             if any(map(self._matters, self.suspects)):
                 self._next_steps()
-                self._rare_draws()
                 self._later_steps()
+                self._rare_draws()
         for variable, suspect in self.suspects.items():
             if self._is_hyperparameter(variable):
                 self._add(self._wording.hyperparameter(self._located(suspect)))
-            elif variable not in self._guilty:
+            elif variable not in self._guilty and variable not in self._implicated:
                 self._add(self._wording.harmless(self._located(suspect)))
         return list(self._findings.values())
 
@@ -71,7 +75,9 @@ class Exploration:
         new = [variable for variable in outcome.state if variable not in self.suspects]
         for variable in new:
             values = [self._prober.start[variable], outcome.state[variable]]
-            self.suspects[variable] = Suspect(variable, values, state, steady, outcome.writes.get(variable))
+            self.suspects[variable] = Suspect(
+                variable, values, state, steady, outcome.writes.get(variable), steady
+            )
         self._guilty.update(filter(self._is_hyperparameter, new))
         return new
 
@@ -85,12 +91,19 @@ class Exploration:
                 self.suspects[variable].site = self.suspects[variable].site or site
 
     def _located(self, suspect: Suspect) -> Suspect:
-        if suspect.site is None and suspect.origin:
+        """For a variable that changes only later: which line changes it, and which branch leads there."""
+        if not suspect.located:
             alike = [one for one in self.suspects.values() if one.origin is suspect.origin]
-            self._locate(self._prober.run(suspect.origin, [one.variable for one in alike]))
+            outcome = self._prober.run(suspect.origin, [one.variable for one in alike])
+            self._locate(outcome)
             for one in alike:
-                one.origin = {}
+                one.located = True
+                if one.site in outcome.lines.log:
+                    one.trigger = self._decision(outcome, outcome.lines.log.index(one.site))
         return suspect
+
+    def _decision(self, outcome: Outcome, moment: int) -> Site | None:
+        return self._base.lines.decision(outcome.lines, moment, lambda site: not only_reports(site))
 
     def _matters(self, variable: Variable) -> bool:
         """A tensor that the step stashes and never reads, as weight norm does, needs no more probes."""
@@ -159,10 +172,9 @@ class Exploration:
         state: State | None = None,
     ) -> None:
         self._guilty.update(group)
-        decision = self._base.lines.decision(
-            outcome.lines, difference.moment, lambda site: not only_reports(site)
-        )
+        decision = self._decision(outcome, difference.moment)
         suspect = self._located(self.suspects[group[0]]) if group else None
+        self._implicated.update(suspect.origin if suspect else ())
         value = plain(state[group[0]]) if state and group else None
         self._add(self._wording.frozen(suspect, value, difference, decision, when))
 
@@ -207,15 +219,27 @@ class Exploration:
         return trend(self.suspects[variable].values) if self._matters(variable) else None
 
     def _rare_draws(self) -> None:
-        for variable in list(self.suspects):
+        for variable, suspect in list(self.suspects.items()):
             extremes: list[Any] = []
             if variable is self._prober.luck_variable:
                 extremes = ["low", "high"]
             elif isinstance(variable, RandomState) and not isinstance(variable.holder, torch.Generator):
                 extremes = dice.extreme_states(self._prober.start[variable])
-            for extreme in extremes:
+            if not extremes:
+                continue
+            # The draw may matter only once a counter has passed some mark.
+            later = self._state_at(list(self.suspects), _DISTANT[-1], Questions())
+            for others, extreme in product((suspect.origin, later) if later else (suspect.origin,), extremes):
                 if variable not in self._guilty:
-                    self._try_and_follow({variable: extreme}, When(None, rare=True))
+                    state = {variable: extreme} | self._innocent(others) | {variable: extreme}
+                    self._try_and_follow(state, When(None, rare=True))
+            if (
+                variable not in self._guilty
+                and (site := self._located(suspect).site)
+                and awaits_one_draw(site)
+            ):
+                self._guilty.add(variable)
+                self._add(self._wording.awaited(suspect, site))
 
     def _try_and_follow(self, state: State, when: When, length: Any = None) -> None:
         """If the step changes something new in this state, run the step after it too."""
@@ -243,25 +267,28 @@ class Exploration:
     def _growth(self, variable: Variable) -> int:
         values = self.suspects[variable].values
         grows = isinstance(variable, Contents) and variable not in self._guilty
-        return max(len(values[1]) - len(values[0]), 0) if grows else 0
+        return len(values[1]) - len(values[0]) if grows else 0
 
     def _search(self, group: list[Variable]) -> None:
         """Ends at the first fault: the caller searches again without the guilty."""
-        trends = {variable: future for variable in group if (future := self._trend(variable)) is not None}
         timed = all(self.suspects[variable].steady for variable in group)
         for steps, questions in self._candidates(group):
-            try:
-                state = {one: _tracked(future, steps, questions) for one, future in trends.items()}
-            except OverflowError:
-                continue
-            for value in state.values():
-                if isinstance(value, Tensor):
-                    self._prober.placement.put_on_host(value)
+            state = self._state_at(group, steps, questions)
             state |= {one: self._prober.start[one] for one in group if one not in state}
             length = self._length(group, state, steps, questions)
             self._try_and_follow(state, When(steps if timed else None), length)
             if self._guilty.intersection(group) or self._probes >= MOST_PROBES:
                 return
+
+    def _state_at(self, group: list[Variable], steps: int, questions: Questions) -> dict[Variable, Any]:
+        state = {}
+        for variable in group:
+            if (future := self._trend(variable)) is not None:
+                with suppress(OverflowError):
+                    state[variable] = _tracked(future, steps, questions)
+        for tensor in tensors_in([value for value in state.values() if isinstance(value, Tensor)]):
+            self._prober.placement.put_on_host(tensor)
+        return state
 
     def _candidates(self, group: list[Variable]) -> Iterator[tuple[int, Questions]]:
         """Steps to probe, nearest first. Each probe's questions add more."""
@@ -308,8 +335,8 @@ class Exploration:
             if id(thing) not in growing:
                 return len(thing)
             offset, growth = growing[id(thing)]
-            now = len(thing) + offset + growth * steps
-            return track(now, lambda later: now + growth * later, questions)
+            now = len(thing) + (offset + growth * steps if growth > 0 else 0)
+            return track(now, lambda later: max(now + growth * later, 0), questions)
 
         return length if growing else None
 

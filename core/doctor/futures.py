@@ -159,13 +159,12 @@ def first_change(answer: Trend) -> int | None:
 
 
 def trend(values: Sequence[Any]) -> Trend | None:
-    """Continues the values of consecutive steps, if they are numbers, arrays or a growing list."""
+    """Continues the values of consecutive steps, if they are numbers, arrays or a list that grows or shrinks."""
     first, second = values[:2]
     if type(first) is not type(second) and {type(first), type(second)} != {int, float}:
         return None
     if isinstance(first, (list, deque)):
-        added = list(second)[len(first) :]
-        return (lambda steps: [*first, *added * min(steps, MOST_GROWTH // len(added))]) if added else None
+        return _list_trend(list(first), list(second))
     if isinstance(first, (Tensor, np.ndarray)):
         if first.shape != second.shape or "bool" in str(first.dtype) or first.dtype == object:
             return None
@@ -177,3 +176,13 @@ def trend(values: Sequence[Any]) -> Trend | None:
         if ratio > 0 and abs(ratio - 1) > 1e-9:  # a decay, or a moving average
             return lambda steps: first + step * (ratio**steps - 1) / (ratio - 1)
     return lambda steps: first + step * steps
+
+
+def _list_trend(first: list[Any], second: list[Any]) -> Trend | None:
+    if added := second[len(first) :]:
+        return lambda steps: first + added * min(steps, MOST_GROWTH // len(added))
+    if not (taken := len(first) - len(second)):
+        return None
+    if all(map(operator.is_, first, second)) and not all(map(operator.is_, first[taken:], second)):
+        return lambda steps: first[: max(len(first) - taken * steps, 0)]
+    return lambda steps: first[taken * steps :]

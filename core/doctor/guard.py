@@ -123,11 +123,8 @@ def _entries(table: Table, reads: Reads) -> Iterable[Variable]:
 def _sized(tables: list[Table], modules: list[nn.Module]) -> Iterable[tuple[str, Any]]:
     hooks = {id(vars(module).get(name)) for module in modules for name in MODULE_HOOKS}
     for table in tables:
-        container = table.container
-        if (table.label.endswith(MODULE_HOOKS) and id(container) in hooks) or (
-            not table.named and not table.library and not isinstance(container, dict)
-        ):
-            yield table.label, container
+        if id(table.container) in hooks or not (table.library or isinstance(table.container, dict)):
+            yield table.label, table.container
 
 
 def _arrays(variables: list[Variable]) -> Iterable[tuple[str, Any]]:

@@ -2,6 +2,7 @@
 
 import random
 import sys
+import threading
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -204,7 +205,7 @@ class Inventory:
                     )
         elif issubclass(kind, Optimizer):
             path = Path(path.label, "device")
-        elif author == "user" or kind.__module__ in ("types", "argparse"):
+        elif author == "user" or kind.__module__ in ("types", "argparse") or kind is threading.local:
             path = path._replace(depth=0)
         elif author == "cgtop" or path.depth >= LIBRARY_DEPTH or _is_closed(kind):
             return
@@ -300,6 +301,8 @@ def _is_closed(kind: type) -> bool:
 
 
 def _dict_of(thing: object) -> dict[str, Any] | None:
+    if issubclass(type(thing), threading.local):
+        return vars(thing)
     try:
         attributes = object.__getattribute__(thing, "__dict__")
     except AttributeError:

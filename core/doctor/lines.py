@@ -72,14 +72,14 @@ class Lines:
             sys.settrace(outer)
 
     def decision(self, later: "Lines", moment: int, counts: Callable[[Site], bool]) -> Site | None:
-        """The last line before `moment` after which the later run went another way."""
+        """The line after which the later run went another way: the last before `moment`, or else the first."""
         found = []
         for place, turns in later._turns.items():
             pairs = zip(self._turns.get(place, ()), turns, strict=False)
             when = next((other[1] for one, other in pairs if one[0] != other[0]), None)
-            if when is not None and when <= moment and counts(self._atlas.sites[place]):
-                found.append((when, place))
-        return self._atlas.sites[max(found)[1]] if found else None
+            if when is not None and counts(self._atlas.sites[place]):
+                found.append((when > moment, abs(when - moment), place))
+        return self._atlas.sites[min(found)[2]] if found else None
 
     def _on_call(self, frame: FrameType, event: str, argument: Any) -> Any:
         known = self._atlas.codes.get(id(frame.f_code))

@@ -61,9 +61,9 @@ class Calls(Tracking):
     ) -> Any:
         scene, is_host = self._scene, self.placement.is_host
         verdict = rules.judge_call(name, args, kwargs, is_host)
-        source = source_of(name, args, kwargs) if name in MAKERS or name in MOVERS else None
+        source: Any = source_of(name, args, kwargs) if name in MAKERS or name in MOVERS else None
         crosses = self.placement.simulated and isinstance(source, Tensor) and is_host(source) != host
-        if crosses:
+        if crosses and source.numel():
             verdict = rules.DOWNLOAD if host else rules.UPLOAD
         if verdict is not None:
             scene.report.block(verdict, name)
@@ -183,10 +183,10 @@ class Ops(Undo):
                     placement.promote(tensor)
         node = running_node()
         verdict = rules.judge_op(func, args, kwargs, placement.is_host, scene.call.name)
-        if name == "lift_fresh":
+        if name == "lift_fresh" and args[0].numel():
             verdict = rules.UPLOAD
-        elif node is not None and node[0] in rules.BACKWARD_NODES and not scene.call.name:
-            verdict = rules.BACKWARD_NODES[node[0]]
+        elif node is not None and not scene.call.name:
+            verdict = rules.judge_backward(node[0], name, verdict)
         if verdict is None and node is None and not func.is_view:
             verdict = scene.streams.work(site, _outside_distributed)
         if verdict is not None and not scene.call.judged:

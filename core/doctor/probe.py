@@ -24,7 +24,7 @@ from .lines import Abandoned, Atlas, Lines
 from .observer import Calls, Luck, Ops, Scene
 from .placement import Placement, is_plain
 from .places import Site, author_of_file, fenced
-from .reading import waits_on_cuda_only
+from .reading import only_reports, waits_on_cuda_only
 from .report import Report
 from .rules import Verdict
 from .sandbox import Patches, mute
@@ -99,7 +99,9 @@ class Prober:
         return standins
 
     def _stuck(self, label: str) -> None:
-        self._report.add(self._report.here(), "host-iterator", _GENERATOR.format(label))
+        if not only_reports(site := self._report.here()):
+            self._report.add(site, "host-iterator", _GENERATOR.format(label))
+            raise Abandoned
 
     def _written(self, arguments: object) -> None:
         with without_function_modes():

@@ -11,6 +11,7 @@ _REPORTS = re.compile(
     r"p?print\w*|log|log_\w+|debug|info|warn|warning|error|write\w*|flush|save\w*|dump|add_\w+|set_postfix\w*"
     r"|set_description\w*|synchronize|sleep"
 )
+_DRAW = re.compile(r"(randint|randrange|integers|getrandbits|choice)\(")
 
 
 def only_reports(site: Site, others: Iterable[Site] = ()) -> bool:
@@ -35,6 +36,19 @@ def _reports(statement: ast.stmt, others: Iterable[Site]) -> bool:
         texts = [linecache.getline(*other.place) for other in others if other.line not in own]
         return bool(texts) and not any(receiver.rpartition(".")[2] in text for text in texts)
     return _REPORTS.fullmatch(name) is not None
+
+
+def awaits_one_draw(site: Site) -> bool:
+    """True for `if randrange(1000) == 7:`, which no probe would be lucky enough to enter."""
+    statement = statement_at(*site.place)
+    if statement is None or _reports(statement, ()):
+        return False
+    header = statement.test if isinstance(statement, (ast.If, ast.While)) else statement
+    return any(
+        isinstance(node.ops[0], (ast.Eq, ast.NotEq, ast.In, ast.NotIn)) and _DRAW.search(ast.unparse(node))
+        for node in ast.walk(header)
+        if isinstance(node, ast.Compare)
+    )
 
 
 def waits_on_cuda_only(site: Site) -> Iterator[int]:

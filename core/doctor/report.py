@@ -69,8 +69,11 @@ class Report:
         """In backward, outside the user's own hooks and functions, this is the line of the forward op."""
         frame = blamed(frames_inside(sys._getframe(1)))
         node = running_node()
-        if node is not None and (frame is None or not is_user(frame)) and node[1] in self._forward:
-            return self._forward[node[1]]
+        if node is not None and (frame is None or not is_user(frame)):
+            # Writing into a view makes its nodes just after the op.
+            numbers = (number for number in range(node[1], node[1] - 4, -1) if number in self._forward)
+            if (number := next(numbers, None)) is not None:
+                return self._forward[number]
         return self._atlas.site_at(frame)
 
     def block(self, verdict: Verdict, call: str, op: str = "", site: Site | None = None) -> None:

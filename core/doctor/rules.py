@@ -76,10 +76,11 @@ _WAITING["_linalg_check_errors"] = Verdict(
 # Under a dispatch mode these take another path, so their reads cannot be observed.
 _PRODUCT = "For positive values use x.log().sum(dim).exp(), or x.log().cumsum(dim).exp()."
 _LOOKS_FOR_ZEROS = Verdict("hidden-sync", "looks for zeros on the host, so it cannot be captured", _PRODUCT)
-BACKWARD_NODES = {
+_BACKWARD_NODES = {
     "ProdBackward0": _LOOKS_FOR_ZEROS,
     "ProdBackward1": _LOOKS_FOR_ZEROS,
     "CumprodBackward0": _LOOKS_FOR_ZEROS,
+    "MaskedScatterBackward0": Verdict("dynamic-shape", _SIZED, "Use torch.where with a source of full size."),
 }
 
 
@@ -118,6 +119,8 @@ def judge_op(
         return _WAITING[name]
     if name in _INDEXING:
         return _judge_indexing(name, args, kwargs, is_host)
+    if name in ("copy_", "_to_copy") and not args[0].numel():
+        return None
     if name == "copy_":
         return _judge_copy(args, kwargs, is_host, call)
     if name == "_to_copy" and (target := kwargs.get("device")) is not None:
@@ -133,6 +136,13 @@ def judge_op(
             return None
         return Verdict("dynamic-shape", _SIZED, _UNIQUE if "unique" in name else _SHAPE_FIXES.get(name, ""))
     return _judge_arguments(name, args, kwargs, is_host)
+
+
+def judge_backward(node: str, name: str, verdict: Verdict | None) -> Verdict | None:
+    """For an op that the autograd node runs, given its own verdict."""
+    if node in _BACKWARD_NODES:
+        return _BACKWARD_NODES[node]
+    return None if name in _INDEXING else verdict  # the same indices were judged on the way forward
 
 
 def _judge_arguments(

@@ -11,7 +11,6 @@ from types import MethodWrapperType, ModuleType, SimpleNamespace
 from typing import Any
 
 from .futures import Tracked, plain
-from .lines import Abandoned
 from .places import author_of_class, is_user
 from .sandbox import Patches
 from .variables import Attribute, same_value, show
@@ -63,7 +62,10 @@ class Clock:
 
 
 class Rehearsal:
-    """Yields what an iterator will, and leaves the iterator where it is."""
+    """Yields what an iterator will, and leaves the iterator where it is.
+
+    One that cannot be copied calls `stuck`, which raises if the item matters.
+    """
 
     def __init__(self, iterator: Any, label: str, stuck: Callable[[str], None]) -> None:
         self.position = 0
@@ -86,7 +88,7 @@ class Rehearsal:
     def __next__(self) -> Any:
         if self._copy is None:
             self._stuck(self.variable.label)
-            raise Abandoned
+            return 0
         position = self.position
         item = self.item(position)
         self.position += 1

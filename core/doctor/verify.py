@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Callable, Mapping
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from ..graphs.undo import storage_id
@@ -47,9 +48,11 @@ def verify(subject: Subject, eager: Run, graph: Run, extra: Mapping[str, Tensor]
     (batches, expected), (_, replayed) = outcome(eager), outcome(graph)
     scope = f"{batches} batch{'es' * (batches != 1)}: losses, weights, buffers and optimizer state"
     gaps = _gaps(expected, replayed)
+    # Every rank must run the same collectives, whatever it found.
+    ranks = dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+    repeats = [_gaps(expected, outcome(eager)[1]) for _ in range(2 if any(gaps.values()) or ranks > 1 else 0)]
     if not any(gaps.values()):
         return True, f"Replay equals eager bit for bit over {scope}."
-    repeats = [_gaps(expected, outcome(eager)[1]) for _ in range(2)]
     noise = {name: max(repeat.get(name, 0.0) for repeat in repeats) for name in gaps}
     usual = statistics.median([gap for gap in noise.values() if 0 < gap < math.inf] or [0.0])
     for name, gap in gaps.items():

@@ -33,6 +33,8 @@ class Suspect:
     origin: State  # the state in which a probe first changed it
     steady: bool  # it changes from the very next step on
     site: Site | None  # the line that changes it
+    located: bool  # `site` is all that can be learnt
+    trigger: Site | None = None  # the branch that leads to `site`, if the coming step does not take it
 
 
 class When(NamedTuple):
@@ -58,6 +60,11 @@ class Wording:
         """One finding where the value is used and, if that is another line, one where it changes."""
         use = decision or difference.site
         variable = suspect and suspect.variable
+        if suspect is not None and suspect.trigger is not None:
+            message = (
+                f"This line goes another way later and changes `{suspect.variable.label}`, which {use} needs."
+            )
+            yield suspect.trigger.finding("frozen-branch", f"{message} A graph would not follow.")
         if variable is self._prober.clock.variable:
             when = When(None)
         if decision is not None or difference.values is None:
@@ -104,6 +111,12 @@ class Wording:
             f"The step reads `{name}` and binds it to a new tensor. A graph would read the old one for ever.",
             fix=fix if isinstance(suspect.variable, Memory) else "",
         )
+
+    def awaited(self, suspect: Suspect, site: Site) -> Iterator[Finding]:
+        message = (
+            f"This line waits for one value from {self._name(suspect.variable)}, and replay makes no draws."
+        )
+        yield site.finding("host-random", message)
 
     def hyperparameter(self, suspect: Suspect) -> Iterator[Finding]:
         message = f"{self._history(suspect)} Replay does not run this line."
