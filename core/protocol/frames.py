@@ -90,11 +90,20 @@ def _length_check(length: int) -> int:
     return zlib.crc32(length.to_bytes(4, "little")) & 0xFFFF
 
 
-def encode(frame: Frame) -> bytes:
+def _payload(frame: Frame) -> bytes:
     try:
-        payload = _encode(frame)
+        return _encode(frame)
     except UnicodeEncodeError:
-        payload = _encode(_with_valid_text(frame))
+        return _encode(_with_valid_text(frame))
+
+
+def as_received(event: ev.Event) -> ev.Event:
+    """The event as a viewer would decode it. Raises msgspec.ValidationError if a viewer could not."""
+    return _decode(_payload(event))
+
+
+def encode(frame: Frame) -> bytes:
+    payload = _payload(frame)
     return _HEADER.pack(_MARK, len(payload), _length_check(len(payload)), zlib.crc32(payload)) + payload
 
 

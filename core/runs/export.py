@@ -14,6 +14,7 @@ from ..protocol.blocks import part
 from ..protocol.history import Buckets, Series
 from .errors import RunError
 from .reading import JournalReader
+from .summary import read_summary
 
 _FIXED = ("step", *ev.STEP_COLUMNS, "mode")
 _FORMULA_STARTS = ("=", "+", "-", "@")
@@ -23,7 +24,7 @@ class Record:
     """The steps of a journal that still stand: what a resume made void is left out."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
+        self._folder, summary = folder, read_summary(folder)
         reader, names = JournalReader(folder), dict.fromkeys(ev.STEP_COLUMNS)
         # The last step that stands, for each stretch of the journal between two resumes.
         self._limits: list[float] = [math.inf]
@@ -38,6 +39,8 @@ class Record:
                 self._last = event.last
             elif isinstance(event, Buckets):
                 self._last, self._bucketed = Series.of(event).last, True
+        if summary.ended:  # a full disk can cost a journal its end
+            self._last = max(self._last, summary.step)
         self._end, self._written = reader.position, 0
         self.metrics = tuple(names)[len(ev.STEP_COLUMNS) :]
 

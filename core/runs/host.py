@@ -15,6 +15,8 @@ from ..config.schema import Journal as JournalLimits
 from ..protocol import events as ev
 from ..protocol.blocks import coalesce
 from ..protocol.commands import Command
+from ..protocol.frames import as_received
+from ..protocol.state import Totals
 from ..system.sampler import Sampler
 from .errors import RunError
 from .folder import LAST_WORDS, SOCKET, Claim
@@ -41,9 +43,9 @@ class RunHost:
         *,
         max_mb: float = JournalLimits.max_mb,
         capture_prints: bool = False,
-        listener: Callable[[list[ev.Event]], None] | None = None,
+        listener: Callable[[list[ev.Event], Totals], None] | None = None,
     ) -> None:
-        """`listener` gets what viewers get, history first, from the host's thread. It must not block."""
+        """`listener` gets what viewers get, history first, with the totals after it. It must not block."""
         self.folder: Path = claim.folder
         self.name = claim.folder.name
         self.sampler = Sampler()
@@ -59,10 +61,10 @@ class RunHost:
         self._summary = read_summary(self.folder)
         self.state, reader = read_state(self.folder)
         self._journal = Journal(self.folder, reader.position, max_mb, self._warn)
-        if listener:
-            listener(self.state.replay())
         if self.state.started and not self.state.ended:
-            self.publish(missing_end(self.folder, self.state, Summary()))
+            self._keep(missing_end(self.folder, self.state, Summary()))
+        if listener:
+            listener(self.state.replay(), self.state.totals)
         (self.folder / LAST_WORDS).unlink(missing_ok=True)
         self.publish(ev.Started(self.name, socket.gethostname(), os.getpid(), source))
         self._prints = Prints(self.folder) if capture_prints else None
@@ -166,9 +168,7 @@ class RunHost:
             events.append(self.sampler.sample())
         for event in coalesce(events):
             try:
-                before = state.totals
-                shown += fold(state, event)
-                self._journal.add(event, before)
+                shown += self._keep(event)
             except Exception as error:
                 self._warn(f"cgtop could not record a {type(event).__name__}: {error!r}")
         self._journal.write(state, sync=sync, last=last)
@@ -179,7 +179,15 @@ class RunHost:
                 write_summary(self.folder, self._summary)
         self._server.broadcast(shown)
         if self._listener and shown:
-            self._listener(shown)
+            self._listener(shown, state.totals)
+
+    def _keep(self, event: ev.Event) -> list[ev.Event]:
+        if not isinstance(event, ev.Steps | ev.Output):
+            event = as_received(event)  # a field of the wrong type would make the whole state unreadable
+        before = self.state.totals
+        shown = fold(self.state, event)
+        self._journal.add(event, before)
+        return shown
 
     def _disown(self) -> None:
         """In a forked worker: holding the lock or a socket would make a dead run look alive."""

@@ -39,7 +39,7 @@ def test_a_detached_run_is_listed_steered_stopped_and_removed(shell):
     assert after("eager") == ("my run", "running", "eager")
     assert re.search(r"my run +running +[\d,]+ +eager", invoke("ls").stdout)
     assert "still running" in invoke("rm", "my").stderr
-    assert after("stop")[1] == "stopped"
+    assert (invoke("ctl", "my", "stop").output, entry("my run").status) == ("", "stopped")
 
     summary = strict_json(finish(viewer).stdout)[-1]
     assert (summary["status"], summary["steps"], summary["lr"]) == ("stopped", entry("my run").step, 0.25)
@@ -59,7 +59,8 @@ def test_a_killed_run_is_failed_even_while_its_worker_lives(shell):
     result = finish(viewer)
     assert result.returncode == 1 and "was killed" in result.stderr
     assert entry("a").status == "failed"
-    assert shell.run("a.yaml", "--resume", "--name=a", "steps=10", "model.init_args.act=null").returncode == 0
+    resumed = shell.run("a.yaml", "--resume", "--name=a", "steps=10", "model.init_args.act=null", "--json")
+    assert resumed.returncode == 0 and '"failed"' not in resumed.stdout
     assert re.search(r"failed: .* was killed.*finished", invoke("logs", "a").stdout, re.DOTALL)
 
 

@@ -124,3 +124,12 @@ def test_resume_without_a_name_finds_the_configs_own_run(shell):
     assert [line.split(",")[0] for line in invoke("export", "a").stdout.split()[1:]] == [
         *map(str, range(1, 41))
     ]
+
+
+def test_an_unread_stdout_never_holds_training_up(shell):
+    process = shell.start(shell.scripted(steps=700, act="flood"))
+    wait_for(lambda: entry("a") and entry("a").status == "finished")
+    lines = finish(process).stdout.splitlines()
+    (left_out,) = [int(line.split()[1].replace(",", "")) for line in lines if "left out" in line]
+    assert lines.count("line") + left_out == 120_000
+    assert lines[-1].startswith("a finished after 700 steps") and lines[-1].endswith("100 skipped")

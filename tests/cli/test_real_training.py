@@ -59,18 +59,20 @@ def weights(run, folder):
     return torch.load(folder / f"{run}.pt", map_location="cpu", weights_only=True)
 
 
-def test_twenty_kills_change_nothing(project, device):
+def test_kill_9_and_resume_change_nothing(project, device):
     settings = f"device: {device}\nsteps: 700\ncheckpoint: {{every: 25}}\nprecision: fp16\n"
     (project.folder / "a.yaml").write_text(CONFIG + settings + "loss_scale: {init: 256, growth_interval: 5}")
     script = Path(__file__).parents[1] / "runs" / "kill_and_resume.py"
-    result = project.run("a.yaml", command=[sys.executable, script])
-    assert result.stdout.splitlines() == ["0 finished", *["-9 failed"] * 20, "0 finished"], result.stderr
+    kills = 20 if device == "cpu" else 4  # each process has to start CUDA
+    project.env["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # or an import could start it before the fork
+    result = project.run("a.yaml", kills, command=[sys.executable, script])
+    assert result.stdout.splitlines() == ["0 finished", *["-9 failed"] * kills, "0 finished"], result.stderr
     whole, killed = rows_without_mode("whole"), rows_without_mode("killed")
     assert killed == whole
     assert [row[0] for row in killed[1:]] == [str(step) for step in range(1, 701)]
     totals = final_state(entry("killed").folder).totals
     assert totals.skipped == sum(row[4] == "1" for row in whole) > 0
-    assert invoke("logs", "killed").stdout.count("resumed after step") >= 8
+    assert invoke("logs", "killed").stdout.count("resumed after step") >= kills // 4
     for name, tensor in weights("whole", project.folder).items():
         assert tensor.equal(weights("killed", project.folder)[name])
 

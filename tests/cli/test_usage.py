@@ -81,3 +81,10 @@ def test_completion_offers_commands_runs_demos_and_files():
     assert offered("my") == ["file"]
     assert offered("my.yaml", "--he") == ["--headless", "--help"]
     assert "_CGTOP_COMPLETE=zsh_complete" in invoke("completion", "zsh").stdout
+
+
+def test_removing_a_run_twice_spares_its_numbered_sibling():
+    for _ in range(2):
+        Claim.new(None, "a.yaml").release()
+    assert [invoke("rm", "a").exit_code for _ in range(2)] == [0, 2]
+    assert "a-2" in invoke("ls").stdout

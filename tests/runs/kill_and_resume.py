@@ -1,4 +1,4 @@
-"""Trains the config given as `whole`, then as `killed` through twenty kill -9s, printing each exit status.
+"""Trains CONFIG as `whole`, then as `killed` through KILLS kill -9s, printing how each process ended.
 
 Every run is a fork of this process, so torch is imported once.
 """
@@ -73,6 +73,8 @@ def train(name, fate=None):
 
 
 train("whole")
-for fate in [die_after_a_checkpoint, die_inside_a_checkpoint, die_after_a_checkpoint, die_at_any_time] * 5:
+for fate in [die_after_a_checkpoint, die_inside_a_checkpoint, die_after_a_checkpoint, die_at_any_time] * (
+    int(sys.argv[2]) // 4
+):
     train("killed", fate)
 train("killed")

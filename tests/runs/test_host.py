@@ -78,9 +78,10 @@ def test_a_bad_event_or_handler_does_not_end_the_record(host, view):
     host.on_command = lambda command: 1 / 0
     viewer.feed.send(Command("pause"))
     viewer.until(lambda state: "ZeroDivisionError" in str(state.log))
-    for event in (steps(1, 5), ev.Steps(6, ("loss",), b"", b"\1"), steps(6, 9)):
+    for event in (steps(1, 5), ev.Steps(6, ("loss",), b"", b"\1"), ev.Timing(5, "fast", 1), steps(6, 9)):
         host.publish(event)
     assert viewer.until(lambda state: state.totals.step == 9).history.series().records["count"].sum() == 9
+    assert "could not record a Timing" in str(view(host.folder).until(lambda state: len(state.log) == 5).log)
 
 
 def test_a_frozen_viewer_loses_detail_and_catches_up_exactly(host):
@@ -116,11 +117,14 @@ def test_a_viewer_follows_a_run_into_its_resume(host, view):
     assert state.history.series().records["first"].tolist() == list(range(1, 21))
 
 
-def test_a_run_is_private_and_opens_no_network_port(host, cgtop_home):
-    host.flush()
+def test_a_run_is_private_and_opens_no_network_port(cgtop_home):
+    before = set(psutil.Process().net_connections("inet"))
+    host = RunHost.create("a")
+    assert set(psutil.Process().net_connections("inet")) <= before
+    assert stat.S_IMODE((host.folder / "socket").stat().st_mode) == 0o600
+    host.close()
     for path in (cgtop_home, *cgtop_home.rglob("*")):
         assert stat.S_IMODE(path.stat().st_mode) & 0o077 == 0, path
-    assert not [each for each in psutil.Process().net_connections("inet") if each.fd >= host._claim.lock]
 
 
 def test_a_long_folder_path_still_gets_a_socket(tmp_path, monkeypatch, view):

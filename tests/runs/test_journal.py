@@ -172,6 +172,7 @@ def test_a_full_disk_warns_once_and_the_journal_catches_up(disk, monkeypatch, ba
 def test_a_disk_that_stays_full_still_gives_the_true_status(disk):
     folder = record(steps(1, 500), ev.StatusChanged("finished"))
     assert entry("a").status == final_state(folder).status.status == "finished"
+    assert "500 of 500 steps are left out" in invoke("export", "a").stderr
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 from contextlib import closing
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -111,6 +112,25 @@ def test_the_command_line_attaches_and_controls(shell, ssh, remote_command):
     summary = strict_json(result.stdout)[-1]
     assert (result.returncode, summary["status"]) == (0, "stopped")
     assert summary["steps"] == entry("it's $(a) run").step
+
+
+def test_a_passphrase_goes_to_ssh_and_then_keys_go_to_the_run(shell, ssh, remote_command):
+    terminals = pytest.importorskip("terminal")
+    key = shutil.copy(Path(ssh.split()[-1]).with_name("user"), shell.folder / "locked")
+    subprocess.run(["ssh-keygen", "-p", "-P", "", "-N", "quiet meadow", "-f", key], check=True)
+    shell.run(shell.scripted(), "--detach")
+    options = ["--ssh", f"{ssh} -o BatchMode=no -i {key}", "--remote-command", remote_command]
+    with terminals.Terminal(terminals.CGTOP, "attach", "box:a", *options) as terminal:
+        terminal.expect("passphrase")
+        terminal.type("quiet meadow\n")
+        terminal.expect("GRAPH.*live")
+        terminal.type("m")
+        terminal.expect("EAGER")
+        terminal.hang_up()
+        terminal.wait()
+    assert (entry("a").status, entry("a").mode) == ("running", "eager")
+    assert invoke("ctl", "a", "stop").exit_code == 0
+    shell.assert_no_process_left()
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,10 @@
 """The command line. Each command is imported when it is called, so none waits for another's libraries."""
 
 import difflib
+import glob
+import io
 import os
+import sys
 from importlib import import_module
 from typing import Any
 
@@ -46,9 +49,13 @@ class _Commands(click.Group):
         return super().parse_args(ctx, args)
 
     def shell_complete(self, ctx: click.Context, incomplete: str) -> list[CompletionItem]:
-        return super().shell_complete(ctx, incomplete) or [CompletionItem(incomplete, type="file")]
+        if commands := super().shell_complete(ctx, incomplete):
+            return commands + [CompletionItem(path) for path in glob.glob(f"{glob.escape(incomplete)}*.y*ml")]
+        return [CompletionItem(incomplete, type="file")]
 
     def invoke(self, ctx: click.Context) -> Any:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")  # a locale may lack `µ`, or a run's name
         try:
             return super().invoke(ctx)
         except (ConfigError, RunError) as error:

@@ -15,6 +15,7 @@ from ...core.runs.feed import Feed
 from .. import text
 from .attach import open_feed
 from .options import run_argument, ssh_options
+from .report import on_tape
 
 _ANSWERS: dict[Action, type | tuple[type, ...]] = {
     "checkpoint": ev.Checkpointed,
@@ -89,17 +90,20 @@ def _is_working_on_it(feed: Feed, state: RunState) -> bool:
 
 
 def _await_effect(feed: Feed, state: RunState, action: Action) -> None:
-    deadline = time.monotonic() + _PATIENCE.get(action, 10.0)
+    asked, deadline = state.updated, time.monotonic() + _PATIENCE.get(action, 10.0)
     while time.monotonic() < deadline or _is_working_on_it(feed, state):
         time.sleep(0.02)
         link = feed.link
         for event in feed.poll():
             state.apply(event)
+            if event.time <= asked:  # the history comes again when the run ends, or the link is renewed
+                continue
+            asked = event.time if isinstance(event, ev.Message) else asked
             answers = isinstance(event, _ANSWERS.get(action, ()))
             if answers or isinstance(event, ev.Message):
                 if isinstance(event, ev.Verified) and not event.same:
                     raise RunError(text.describe(event))
-                click.echo(text.describe(event))
+                click.echo(text.describe(event, on_tape(state.setup)))
                 # A driver that cannot do what was asked says so in a message.
                 if answers or action == "lr" or (action != "stop" and getattr(event, "level", "") != "info"):
                     return

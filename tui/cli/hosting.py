@@ -6,6 +6,7 @@ from functools import partial
 from ...core.config.schema import Config
 from ...core.protocol import events as ev
 from ...core.protocol.history import Buckets
+from ...core.protocol.state import Totals
 from ...core.runs.errors import RunError
 from ...core.runs.folder import Claim
 from ...core.runs.host import RunHost
@@ -23,19 +24,29 @@ class _Observer:
     def __init__(self, queues: bool) -> None:
         self.status = ev.StatusChanged("starting")
         self.has_trained = False
-        self._queues, self._live = queues, False
+        self._queues, self._started = queues, False
         self._queue: deque[ev.Event] = deque()
+        self._left_out = 0
 
-    def __call__(self, events: list[ev.Event]) -> None:
-        for event in events if self._live else ():
-            self.has_trained |= isinstance(event, ev.Steps | Buckets)
-            if isinstance(event, ev.StatusChanged):
+    def __call__(self, events: list[ev.Event], totals: Totals) -> None:
+        stalled = len(self._queue) > _UNPRINTED_LIMIT
+        for event in events:
+            if self._left_out and (not stalled or isinstance(event, ev.StatusChanged)):
+                self._queue.append(ev.Message(f"{self._left_out:,} lines left out; `cgtop logs` has them"))
+                self._left_out = 0
+            if isinstance(event, ev.Steps | Buckets):
+                self.has_trained |= self._started
+                event = totals  # lines need no history, and folding one would take the engine's time
+            elif isinstance(event, ev.StatusChanged) and self._started:
                 self.status = event
-        self._live = True  # the first call brings the history
-        if self._queues and len(self._queue) < _UNPRINTED_LIMIT:
-            self._queue += events
-        elif self._queues:
-            self._queue += [event for event in events if isinstance(event, ev.StatusChanged)]
+                self._queue += [totals] if self._queues else []
+            if not self._queues:
+                continue
+            if stalled and isinstance(event, ev.Output | ev.Timing | ev.Machine | Totals):
+                self._left_out += isinstance(event, ev.Output)
+            else:
+                self._queue.append(event)
+        self._started = True  # the first call brings the history
 
     def take(self) -> list[ev.Event]:
         return [self._queue.popleft() for _ in range(len(self._queue))]
@@ -66,8 +77,6 @@ def host_run(
     status = exit_status(observer.status)
     if report:
         report.show(observer.take())
-        if report.state.totals.step != host.state.totals.step:  # the terminal stalled, and missed some
-            report.state = host.state
         report.finish()
     if abandoned or (status and own_rank() is not None):
         exit_now(status)

@@ -1,14 +1,16 @@
 """`cgtop ls`, `logs` and `rm`."""
 
+import re
 import time
 from typing import TYPE_CHECKING
 
 import click
 
+from ...core.runs.errors import BadRequest
 from .options import complete_run, json_option, run_argument
 
 if TYPE_CHECKING:
-    from ...core.protocol.events import Event, Gpu
+    from ...core.protocol.events import Event, Gpu, Setup
     from ...core.runs.listing import RunEntry
 
 _NO_RUNS = "No runs yet. Start one with `cgtop CONFIG`, or try `cgtop demo`. `cgtop --help` says more."
@@ -76,30 +78,31 @@ def ls(as_json: bool) -> None:
 @click.option("-f", "--follow", is_flag=True, help="Go on printing until the run ends.")
 def logs(run: str, follow: bool) -> None:
     """Print RUN's events, what its code printed, and the traceback if it failed."""
-    from ...core.protocol.events import ENDED, Started, StatusChanged
+    from ...core.protocol.events import ENDED, Setup, Started, StatusChanged
     from ...core.runs.folder import find_run
     from ...core.runs.reading import JournalReader, final_state, is_over
 
     folder = find_run(run)
-    reader, ended = JournalReader(folder), False
+    reader, ended, setup = JournalReader(folder), False, None
     while True:
         over = is_over(folder)
         for event in reader.read():
-            _print_event(event)
+            setup = event if isinstance(event, Setup) else setup
+            _print_event(event, setup)
             if isinstance(event, Started | StatusChanged):
                 ended = isinstance(event, StatusChanged) and event.status in ENDED
         if over and not ended:
-            _print_event(final_state(folder).status)
+            _print_event(final_state(folder).status, setup)
         if over or not follow:
             return
         time.sleep(0.2)
 
 
-def _print_event(event: "Event") -> None:
+def _print_event(event: "Event", setup: "Setup | None") -> None:
     from ..text import plain
     from .report import log_line
 
-    if (line := log_line(event)) is not None:
+    if (line := log_line(event, setup)) is not None:
         click.echo(line)
     if details := getattr(event, "traceback", ""):
         click.echo(plain(details).rstrip())
@@ -113,6 +116,11 @@ def rm(runs: tuple[str, ...]) -> None:
     from ...core.runs.listing import remove_run
     from ..text import one_line
 
-    for folder in dict.fromkeys(map(find_run, runs)):
+    folders = {run: find_run(run) for run in runs}
+    for run, folder in folders.items():
+        # Or a second `cgtop rm linear` would take linear-2 with it.
+        if re.fullmatch(rf"{re.escape(run)}-\d+", folder.name):
+            raise BadRequest(f"there is no run `{run}`. Did you mean `{folder.name}`?")
+    for folder in dict.fromkeys(folders.values()):
         remove_run(folder)
         click.echo(f"removed {one_line(folder.name)}")

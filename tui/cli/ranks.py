@@ -1,5 +1,6 @@
 """Starting the ranks of `devices: N`, and being a rank that does not own the run."""
 
+import logging
 import os
 import signal
 import sys
@@ -32,6 +33,8 @@ class RankGroup:
     def __init__(self, host: RunHost, config: Config, overrides: tuple[str, ...], resume: bool) -> None:
         from torch.distributed.run import parse_args
 
+        # It warns that it cannot take signals off the main thread. The ranks' links do that job.
+        logging.getLogger("torch.distributed.elastic.multiprocessing.api").setLevel(logging.ERROR)
         self._host = host
         os.environ[PARENT_RUN] = str(host.folder)
         self._arguments = parse_args(

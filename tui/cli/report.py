@@ -23,12 +23,16 @@ def json_line(fields: dict[str, Any]) -> str:
     return json.dumps(strict(fields), allow_nan=False)
 
 
-def log_line(event: ev.Event) -> str | None:
+def on_tape(setup: ev.Setup | None) -> bool:
+    return setup is not None and setup.backend == "cpu tape"
+
+
+def log_line(event: ev.Event, setup: ev.Setup | None) -> str | None:
     """The event with its time, and each further line of it indented."""
     if isinstance(event, ev.Phase):
         said: str | None = text.plain(f"{event.name}: {event.detail}" if event.detail else event.name)
     else:
-        said = text.describe(event)
+        said = text.describe(event, on_tape(setup))
     if said is None:
         return None
     return time.strftime("%H:%M:%S ", time.localtime(event.time)) + said.replace("\n", "\n" + " " * 9)
@@ -65,7 +69,7 @@ def _metrics(state: RunState) -> dict[str, float]:
 
 
 def _graph_label(state: RunState) -> str:
-    return "graph (cpu tape)" if state.setup and state.setup.backend == "cpu tape" else "graph"
+    return "graph (cpu tape)" if on_tape(state.setup) else "graph"
 
 
 def _progress(state: RunState) -> str:
@@ -154,13 +158,13 @@ class Report:
 
     def _show_event(self, event: ev.Event) -> None:
         if self._as_json:
-            if isinstance(event, ev.Findings) or log_line(event) is not None:
+            if isinstance(event, ev.Findings) or log_line(event, self.state.setup) is not None:
                 self._write(self._out, json_line(msgspec.to_builtins(event)))
         elif isinstance(event, ev.Output):
             self._write(self._out if event.stream == "stdout" else self._err, text.plain(event.text))
         elif isinstance(event, ev.StatusChanged) and event.status in ev.ENDED and not self._in_history:
             pass  # `finish` says it
-        elif line := log_line(event):
+        elif line := log_line(event, self.state.setup):
             self._write(self._out, line)
 
     def _show_progress(self) -> None:

@@ -105,6 +105,12 @@ def chatter(driver, ev):
     print("no newline", end="")
 
 
+def flood(driver, ev):
+    for _ in range(8):
+        print("\n".join(["line"] * 15_000))
+        driver.sink.flush()
+
+
 def fork_worker(driver, ev):
     if os.fork() == 0:
         print(f"worker {os.getpid()}")
