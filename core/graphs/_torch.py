@@ -48,6 +48,15 @@ def local_part(tensor: Tensor) -> Tensor:
     return getattr(tensor, "_local_tensor", tensor)
 
 
+class FusedSgdOnShards(torch.overrides.TorchFunctionMode):
+    """DTensor has no rule for the fused SGD kernel, which is elementwise and needs none."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is private("torch", "_fused_sgd_"):
+            args, kwargs = tree_map_only(Tensor, local_part, (args, kwargs))
+        return func(*args, **(kwargs or {}))
+
+
 def version(tensor: Tensor) -> int:
     return tensor._version
 

@@ -22,10 +22,12 @@ _graphs_of_stream: defaultdict[int, list["CudaGraph"]] = defaultdict(list)
 _broken: list[torch.cuda.CUDAGraph] = []
 
 
-def _destroy_graphs(stream: int) -> None:
-    for graph in _graphs_of_stream.pop(stream, ()):
-        graph.closed = True
-        graph.native.reset()
+def _destroy_with(graphs: list["CudaGraph"], stream: int) -> None:
+    if not all(graph.closed for graph in graphs):
+        for graph in _graphs_of_stream.pop(stream):
+            graph.closed = True
+            graph.native.reset()
+    graphs.clear()
 
 
 @contextmanager
@@ -61,17 +63,21 @@ class CudaGraph:
 
 
 class CudaBackend:
-    """Graphs that share one stream and one memory pool, so they must not replay at the same time."""
+    """Graphs that share one stream and one memory pool, so they must not replay at the same time.
+
+    They last as long as the backend does.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
         current = torch.cuda.current_stream(device)
         # DDP remembers the stream it was built on, so a caller's own side stream is the one to use.
         self._stream = torch.cuda.Stream(device) if current == torch.cuda.default_stream(device) else current
+        self._graphs: list[CudaGraph] = []
         self._pool: Any = None
-        self._owner: CudaGraph | None = None  # the pool is gone once this is closed
+        self._pool_holder: CudaGraph | None = None  # the pool is gone once this is closed
         self.memory = 0
-        weakref.finalize(self, _destroy_graphs, self._stream.cuda_stream).atexit = False
+        weakref.finalize(self, _destroy_with, self._graphs, self._stream.cuda_stream).atexit = False
 
     @contextmanager
     def on_own_stream(self) -> Iterator[None]:
@@ -87,8 +93,8 @@ class CudaBackend:
             caller.wait_stream(self._stream)
 
     def capture(self, fn: Callable[[], T], generators: Sequence[torch.Generator] = ()) -> tuple[CudaGraph, T]:
-        if self._owner is None or self._owner.closed:
-            self._pool, self._owner, self.memory = torch.cuda.graph_pool_handle(), None, 0
+        if self._pool_holder is None or self._pool_holder.closed:
+            self._pool, self._pool_holder = torch.cuda.graph_pool_handle(), None
         torch.cuda.synchronize(self._device)
         torch.cuda.empty_cache()  # a pool cannot use what eager steps and dead pools left cached
         before = torch.cuda.memory_reserved(self._device)
@@ -98,47 +104,51 @@ class CudaBackend:
         alone = not _graphs_of_stream[self._stream.cuda_stream]
         try:
             with self.on_own_stream(), _capture_conditions():
-                outputs = self._record(graph, fn)
+                outputs = self._record(graph, fn, generators)
             graph.native.instantiate()
         except BaseException:
             if alone:
-                _destroy_graphs(self._stream.cuda_stream)
+                self.release()
             raise
         self.memory += max(0, torch.cuda.memory_reserved(self._device) - before)
         return graph, outputs
 
     def release(self) -> None:
         """Destroy the graphs. Those of other backends on this stream become `closed` too."""
-        if self._owner is not None and not self._owner.closed:
+        if self._graphs:
             torch.cuda.synchronize(self._device)
-            _destroy_graphs(self._stream.cuda_stream)
+        _destroy_with(self._graphs, self._stream.cuda_stream)
         self.memory = 0
 
-    def _record(self, graph: CudaGraph, fn: Callable[[], T]) -> T:
+    def _record(self, graph: CudaGraph, fn: Callable[[], T], generators: Sequence[torch.Generator]) -> T:
         graph.native.capture_begin(self._pool, capture_error_mode="thread_local")
         try:
             outputs = fn()
         except BaseException:
             with suppress(RuntimeError):  # it only says that there was a previous error
-                self._end(graph)
+                self._end(graph, generators)
             raise
-        self._end(graph)
+        self._end(graph, generators)
         return outputs
 
-    def _end(self, graph: CudaGraph) -> None:
+    def _end(self, graph: CudaGraph, generators: Sequence[torch.Generator]) -> None:
         try:
             graph.native.capture_end()
         except RuntimeError:
             _broken.append(graph.native)
             release_broken_capture(self._device.index, self._pool)
-            self._leave_capture_mode()
+            self._pool_holder = None  # the pinned allocator still records to it, and would refuse it
+            self._leave_capture_mode(generators)
             raise
         _graphs_of_stream[self._stream.cuda_stream].append(graph)
-        self._owner = self._owner or graph
+        self._graphs.append(graph)
+        self._pool_holder = self._pool_holder or graph
 
-    def _leave_capture_mode(self) -> None:
-        """The generator believes it is capturing until some capture ends well."""
+    def _leave_capture_mode(self, generators: Sequence[torch.Generator]) -> None:
+        """A generator believes that it is capturing until some capture of its own ends well."""
         tiny = torch.cuda.CUDAGraph()
+        for generator in generators:
+            tiny.register_generator_state(generator)
         with torch.cuda.stream(torch.cuda.Stream(self._device, priority=-1)):
             tiny.capture_begin(capture_error_mode="thread_local")
             torch.zeros(1, device=self._device)

@@ -59,7 +59,7 @@ class Undo(TorchDispatchMode):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if any(kind is not Tensor for kind in types):
+        if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # the subclass turns the op into plain ones, which come back here
         kwargs = kwargs or {}
         for tensor in written_by(func, args, kwargs):

@@ -1,5 +1,6 @@
 """The graphed step: warmup, diagnosis, a graph for each signature, and eager fallback."""
 
+import gc
 import time
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -186,7 +187,7 @@ class GraphedStep:
     def _start_over(self, warmup: int) -> None:
         self._doctor.forget()
         self._signatures.clear()
-        self._warmup_left = warmup
+        self._warmup_left = max(self._warmup_left, warmup)
 
     def _replay(self, replay: Replay, call: Call) -> Any:
         for optimizer in self._optimizers:
@@ -259,10 +260,12 @@ class GraphedStep:
                 replay = Replay(self._backend, fn, call, known.generators, self._parameters(), self._stepped)
         except Exception as error:
             errors = [self._doctor.explain(error)]
-            for ddp in self._ddps:
-                abandon_ddp_step(ddp)
         if errors := self._peers.pooled(errors):
             snapshot.restore()
+            gc.collect()  # the traceback's frames hold the capture's tensors, and so its pool
+            for ddp in self._ddps:  # on every rank, since it makes DDP agree on its buckets again
+                abandon_ddp_step(ddp)
+                self._warmup_left = 3
             return None, errors
         # An eager step may rebind a cached tensor that this graph still reads.
         replay.keep_alive = Snapshot(self._subject)

@@ -1,7 +1,7 @@
 """Make an optimizer's update capturable, and skippable on the device, without leaving a trace in it."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, optim
 
 from ..doctor.codes import finding
-from ..graphs._torch import TAKES_FOUND_INF, has_step_hooks, mark_stepped
+from ..graphs._torch import TAKES_FOUND_INF, FusedSgdOnShards, has_step_hooks, local_part, mark_stepped
 from ..graphs.backend import capturing
 from ..graphs.conditional import when
 from ..graphs.opaque import opaque
@@ -188,7 +188,9 @@ class GraphedOptimizer:
                     parameter.grad = grad
             if self._flags is not None:
                 self._configure(self._flags)
-            step()
+            sharded = self._fused() and any(local_part(grad) is not grad for _, grad in grads[:1])
+            with FusedSgdOnShards() if sharded else nullcontext():
+                step()
         finally:
             for group, original in zip(self.optimizer.param_groups, saved, strict=False):
                 group.clear()

@@ -4,14 +4,16 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from ..graphs._torch import mark_stepped
+from .pinned import PinnedPool
 
 TABLE_ROWS = 16384  # more than the reporter lets the host run ahead, plus a launch and a chunk
-_CHUNK = 256
+_CHUNK = 512
 
 
 def _plain(value: object) -> bool:
@@ -33,11 +35,13 @@ class Schedule:
         self.per_epoch = scheduler is not None and not self.per_step and not self.on_plateau
         self._shadow = [group | {"lr": float(group.get("lr") or 0)} for group in optimizer.param_groups]
         self._baseline = [dict(group) for group in self._shadow]
+        self._pairs = list(zip(self._shadow, self._baseline, strict=True))
         self._rows: dict[int, list[float]] = {}  # lrs by applied updates, from the oldest still needed
         self._others: dict[int, list[dict[str, Any]]] = {}  # the rest, where the scheduler has changed it
         self._advances = 0
         self._failure: Exception | None = None
         self._factor = 1.0
+        self._pinned = PinnedPool()
         self.moved = ""  # says which other hyperparameter the scheduler changes, once that is known
         groups = len(self._shadow)
         self.table = torch.zeros(
@@ -68,8 +72,7 @@ class Schedule:
                 self._others.pop(old, None)
             first = self._advances + 1
             try:
-                while self._advances < most + steps + _CHUNK:
-                    self._step_scheduler()
+                self._step_scheduler(most + steps + _CHUNK - self._advances)
             except Exception as error:  # it is a fault only if training gets that far
                 self._failure = error
             self._upload(first, self._advances + 1)
@@ -80,7 +83,7 @@ class Schedule:
     def advance(self, *metric: float) -> None:
         """Step a per-epoch or plateau scheduler."""
         self._rows, self._others = {}, {}
-        self._step_scheduler(*metric)
+        self._step_scheduler(1, *metric)
         self._upload(self._advances, self._advances + 1)
         self.look_up()
         self.show(0)
@@ -125,7 +128,7 @@ class Schedule:
         elif self._scheduler is not None and not self.on_plateau:
             while self._advances < state["advances"]:  # its state could not be stored, so live it again
                 self._rows = {}
-                self._step_scheduler()
+                self._step_scheduler(1)
         for group, saved in zip(self._shadow, state["shadow"], strict=True):
             group.update(saved)
         self._advances, self._rows, self._others = (
@@ -147,19 +150,21 @@ class Schedule:
         self.multiplier.fill_(factor)
         self.look_up()
 
-    def _step_scheduler(self, *metric: float) -> None:
+    def _step_scheduler(self, times: int, *metric: float) -> None:
         own, self._optimizer.param_groups = self._optimizer.param_groups, self._shadow
         try:
-            self._scheduler.step(*metric)
+            for _ in range(times):
+                self._scheduler.step(*metric)
+                self._advances += 1
+                self._note_row()
         finally:
             self._optimizer.param_groups = own
-        self._advances += 1
-        self._note_row()
 
     def _note_row(self) -> None:
-        self._rows[self._advances] = [float(group["lr"]) for group in self._shadow]
-        for group, baseline in zip(self._shadow, self._baseline, strict=True):
-            baseline["lr"] = group["lr"]
+        row = self._rows[self._advances] = []
+        for group, baseline in self._pairs:
+            baseline["lr"] = lr = group["lr"]
+            row.append(float(lr))
         if self._shadow != self._baseline:
             self._others[self._advances] = [dict(group) for group in self._shadow]
             self._notice_moved()
@@ -176,9 +181,9 @@ class Schedule:
         while first < end:
             at = first % len(self.table)
             count = min(end - first, len(self.table) - at)
-            rows = torch.tensor(
-                [self._rows[index] for index in range(first, first + count)], dtype=torch.float32
-            )
-            staged = rows.pin_memory() if self._device.type == "cuda" else rows
-            self.table[at : at + count].copy_(staged, non_blocking=True)
+            rows = torch.from_numpy(np.array([self._rows[first + row] for row in range(count)], np.float32))
+            if self._device.type == "cuda":
+                self._pinned.upload(rows, self.table[at : at + count])
+            else:
+                self.table[at : at + count] = rows
             first += count

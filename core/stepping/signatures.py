@@ -59,7 +59,8 @@ class Signatures:
 
     def drop_graphs(self) -> None:
         for known in self._graphed:
-            known.replays, known.unrolled = [], {}
+            known.replays = []
+            known.unrolled = {steps: None for steps, replay in known.unrolled.items() if replay is None}
         self._graphed = []
 
     def clear(self) -> None:

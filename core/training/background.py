@@ -66,6 +66,7 @@ class Background:
         except ConfigError as error:
             self._end(StatusChanged("failed", str(error), bad_config=True))
         except BaseException as error:
+            self._error = error  # its frames hold pinned tensors, which must not be freed on a lost device
             trace = "" if isinstance(error, TrainingError) else traceback.format_exc()
             self._end(StatusChanged("failed", describe_failure(error), trace))
 

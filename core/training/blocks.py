@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..stepping.nesting import Constant, Node, first_foreign, unflatten
+from ..stepping.pinned import PinnedPool
 
 # Kernels are chosen by alignment. Every tensor gets the same in every row, so results match bit for bit.
 ALIGNMENT = 256
@@ -58,15 +59,18 @@ class Block:
     layout: Layout
     buffer: Tensor  # uint8 [capacity, row_bytes]
     views: list[Tensor]
+    copied: torch.cuda.Event | None  # for a pinned buffer, which is on loan until the next fetch
     count: int = 0
 
     @classmethod
-    def empty(cls, layout: Layout, capacity: int, device: torch.device) -> "Block":
-        # Torch reuses a pinned allocation only once the copies out of it have finished.
-        pinned = device.type == "cuda" and not layout.on_device
-        where = "cpu" if pinned else device
-        buffer = torch.empty(capacity, layout.row_bytes, dtype=torch.uint8, device=where, pin_memory=pinned)
-        return cls(layout, buffer, layout.views(buffer))
+    def empty(cls, layout: Layout, capacity: int, device: torch.device, pinned: PinnedPool) -> "Block":
+        nbytes, copied = capacity * layout.row_bytes, None
+        if device.type == "cuda" and not layout.on_device:
+            flat, copied = pinned.take(nbytes)
+        else:
+            flat = torch.empty(nbytes, dtype=torch.uint8, device=device)
+        buffer = flat.view(capacity, layout.row_bytes)
+        return cls(layout, buffer, layout.views(buffer), copied)
 
 
 class Stage:
@@ -79,16 +83,12 @@ class Stage:
             self._stream = torch.cuda.Stream(device, priority=-1)
             self._buffers = [torch.empty(0, dtype=torch.uint8, device=device) for _ in range(2)]
             self._consumed = [torch.cuda.Event() for _ in range(2)]
-            self._arrived = torch.cuda.Event()
             self._turn = 0
 
-    def reuses(self, block: Block) -> bool:
-        """Whether the uploaded rows will be overwritten two uploads later."""
-        return block.buffer.device != self._device
-
     def upload(self, block: Block) -> Tensor:
+        """Rows that came from a pinned buffer are overwritten two uploads later."""
         rows = block.buffer[: block.count]
-        if not self.reuses(block):
+        if block.copied is None:
             return rows
         main = torch.cuda.current_stream(self._device)
         self._consumed[self._turn].record(main)
@@ -98,8 +98,11 @@ class Stage:
             self._consumed[turn].record(main)  # queued kernels may still use the memory it was given
         staged = self._buffers[turn][: rows.numel()].view(rows.shape)
         self._stream.wait_event(self._consumed[turn])
-        with torch.cuda.stream(self._stream):
+        torch.cuda.set_stream(self._stream)
+        try:
             staged.copy_(rows, non_blocking=True)
-        self._arrived.record(self._stream)
-        main.wait_event(self._arrived)
+        finally:
+            torch.cuda.set_stream(main)
+        block.copied.record(self._stream)
+        main.wait_event(block.copied)
         return staged

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..stepping.failure import TrainingError
 from ..stepping.nesting import Node, first_foreign, flatten, unflatten
+from ..stepping.pinned import PinnedPool
 from . import randomness
 from .blocks import Block, Layout
 from .options import Options
@@ -41,6 +42,7 @@ class Feeder:
         self._source, self._options, self._device = source, options, device
         self._stop_at_epochs = stop_at_epochs
         self._layouts: dict[Hashable, Layout] = {}
+        self._pinned = PinnedPool()
         self._open = False
         self._taken = 0  # batches of this epoch
         self._epoch_rng: dict[str, Any] | None = None
@@ -58,6 +60,7 @@ class Feeder:
         if self._failure is not None:
             raise self._failure
         blocks: list[Block] = []
+        self._pinned.recycle()
         before = randomness.device_state(self._device) if self._source.runs_user_code else None
         try:
             self._fill(blocks, 1 if self.draws else steps)
@@ -154,5 +157,7 @@ class Feeder:
         alike = bool(blocks) and blocks[-1].layout is layout
         if not alike or blocks[-1].count + steps > len(blocks[-1].buffer):
             # Where shapes keep changing, room for the whole fetch in every block would be wasted.
-            blocks.append(Block.empty(layout, room if alike or len(blocks) < 3 else steps, self._device))
+            blocks.append(
+                Block.empty(layout, room if alike or len(blocks) < 3 else steps, self._device, self._pinned)
+            )
         return blocks[-1]

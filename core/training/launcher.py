@@ -83,7 +83,7 @@ class Launcher:
             rows = self._stage.upload(block)
             for start, end in pairwise(cut for cut in cuts if first <= cut <= first + block.count):
                 self._step.variant = tuple(each[start] for each in layouts)
-                yield rows[start - first : end - first], block.layout, self._stage.reuses(block)
+                yield rows[start - first : end - first], block.layout, block.copied is not None
             first += block.count
 
     def _prepare_lrs(self, steps: int) -> int:

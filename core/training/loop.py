@@ -152,7 +152,7 @@ class Loop:
         if failure := next((vote.failure for vote in votes if vote.failure), ""):
             raise TrainingError(failure)
         if votes[0].unroll is not None:
-            pace.settle(votes[0].unroll)
+            pace.adopt(votes[0].unroll, replayed + reporter.submitted - reporter.totals.step)
         for vote in votes:
             for command in vote.commands:
                 self._apply(command)

@@ -17,6 +17,7 @@ from torch.utils.data import (
 )
 
 from ..config.schema import Pad
+from ..stepping.pinned import PinnedPool
 from .padding import collate_ragged, padded
 from .randomness import derived_seed, seed_all
 
@@ -100,15 +101,12 @@ class _Tensors(_Indexed):
 
     def __init__(self, tensors: Sequence[Tensor], loading: Loading) -> None:
         super().__init__(len(tensors[0]), loading)
-        self._tensors = tensors
+        self._tensors, self._pinned = tensors, PinnedPool()
 
     def open(self, epoch: int, skip: int = 0) -> None:
         self._full, self._short = self._order(epoch)
-        if (device := self._tensors[0].device).type == "cuda":
-            self._full, *self._short = (
-                each.contiguous().pin_memory().to(device, non_blocking=True)
-                for each in (self._full, *self._short)
-            )
+        if self._tensors[0].is_cuda:
+            self._full, *self._short = map(self._on_device, (self._full, *self._short))
         self._at = skip
 
     def __next__(self) -> Any:
@@ -117,6 +115,12 @@ class _Tensors(_Indexed):
         rows = self._full[self._at] if self._at < len(self._full) else self._short[0]
         self._at += 1
         return [tensor.index_select(0, rows) for tensor in self._tensors]
+
+    def _on_device(self, rows: Tensor) -> Tensor:
+        copy = torch.empty(rows.shape, dtype=rows.dtype, device=self._tensors[0].device)
+        if rows.numel():
+            self._pinned.upload(rows, copy)
+        return copy
 
     def indices(self, most: int, multiple: int) -> tuple[Sequence[Tensor], Tensor] | None:
         count = min(most, len(self._full) - self._at) // multiple * multiple

@@ -61,7 +61,8 @@ def test_a_branch_may_change_its_own_predicate(device):
         count[1].add_(1)
 
     cond(flag.clone(), lambda: None)
-    graph, _ = backend_for(flag.device).capture(lambda: cond(flag, first, second))
+    backend = backend_for(flag.device)
+    graph, _ = backend.capture(lambda: cond(flag, first, second))
     for _ in range(3):
         graph.replay()
     assert count.tolist() == [1, 2]

@@ -122,7 +122,9 @@ SCHEDULERS = {
     "milestones": partial(schedulers.MultiStepLR, milestones=[2, 20]),
     "one cycle": partial(schedulers.OneCycleLR, max_lr=0.1, total_steps=40, cycle_momentum=False),
     "sequence": lambda optimizer: schedulers.SequentialLR(
-        optimizer, [schedulers.LinearLR(optimizer, total_iters=2), schedulers.PolynomialLR(optimizer, 50)], [2]
+        optimizer,
+        [schedulers.LinearLR(optimizer, total_iters=2), schedulers.PolynomialLR(optimizer, 50)],
+        [2],
     ),
 }
 
@@ -130,7 +132,9 @@ SCHEDULERS = {
 @pytest.mark.parametrize("interval", ["step", "epoch"])
 @pytest.mark.parametrize("name", SCHEDULERS)
 def test_stock_schedulers(device, name, interval):
-    record = both(device, partial(optim.SGD, lr=0.05), SCHEDULERS[name], interval=interval, graph=Graph(unroll=3))
+    record = both(
+        device, partial(optim.SGD, lr=0.05), SCHEDULERS[name], interval=interval, graph=Graph(unroll=3)
+    )
     assert record.replayed >= 34
 
 
@@ -164,7 +168,9 @@ def test_a_new_lr_scales_the_rest_of_the_schedule(device):
     model = small_net()
     optimizer = optim.SGD(model.parameters(), lr=0.1)
     options = {"loss": nn.MSELoss(), "scheduler": schedulers.ExponentialLR(optimizer, 0.99), "device": device}
-    lrs = train(model, optimizer, regression(), steps=300, script={8: [Command("lr", 0.5)]}, **options).rows[:, 2]
+    lrs = train(model, optimizer, regression(), steps=300, script={8: [Command("lr", 0.5)]}, **options).rows[
+        :, 2
+    ]
     jump = int(np.argmax(lrs))
     np.testing.assert_allclose(lrs[:jump], 0.1 * 0.99 ** np.arange(jump), rtol=1e-6)
     np.testing.assert_allclose(lrs[jump:], 0.5 * 0.99 ** np.arange(300 - jump), rtol=1e-6)
@@ -181,6 +187,8 @@ def test_the_scale_is_clamped_at_both_ends(device, overflow_at, end):
 
 def test_lbfgs_trains_eagerly(device):
     model = small_net()
-    record = train(model, optim.LBFGS(model.parameters()), regression(1), loss=nn.MSELoss(), steps=6, device=device)
+    record = train(
+        model, optim.LBFGS(model.parameters()), regression(1), loss=nn.MSELoss(), steps=6, device=device
+    )
     assert record.rows[-1, 0] < record.rows[0, 0] / 100
     assert [each.code for each in record.errors][:1] == ["uncapturable-optimizer"]

@@ -106,7 +106,11 @@ def test_workers_give_the_same_random_batches_after_a_skip():
     ("spoil", "scale", "words"),
     [
         (lambda out, y: out.sum() * torch.nan, None, "not been finite since step 1."),
-        (lambda out, y: (out * 0).sum().sqrt(), LossScale(init=4, min=1), "lowest loss scale, 1: every step since step 3"),
+        (
+            lambda out, y: (out * 0).sum().sqrt(),
+            LossScale(init=4, min=1),
+            "lowest loss scale, 1: every step since step 3",
+        ),
     ],
 )
 def test_a_run_that_cannot_learn_warns_and_then_fails(spoil, scale, words, monkeypatch, tmp_path):
@@ -126,7 +130,10 @@ def test_a_format_1_checkpoint_resumes(tmp_path):
     def momentum_run(**options):
         model = small_net()
         optimizer = optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
-        options |= {"scheduler": optim.lr_scheduler.StepLR(optimizer, 4), "loss_scale": LossScale(growth_interval=4)}
+        options |= {
+            "scheduler": optim.lr_scheduler.StepLR(optimizer, 4),
+            "loss_scale": LossScale(growth_interval=4),
+        }
         return train(model, optimizer, regression(), loss=nn.MSELoss(), steps=14, device="cpu", **options)
 
     (tmp_path / "checkpoints").mkdir()
@@ -162,5 +169,7 @@ batches = [(torch.tensor([9 if step == 30 else 1]), torch.ones(1, 2)) for step i
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 print(train(model, optimizer, batches, loss=torch.nn.MSELoss(), steps=200, expect="failed").state.status.cause, flush=True)
 """
-    done = subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-c", script], cwd=Path(__file__).parents[1], capture_output=True, text=True
+    )
     assert "index or class label out of range" in done.stdout, done.stderr

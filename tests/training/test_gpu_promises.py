@@ -53,6 +53,8 @@ class Recaptures(Record):
         super().publish(event)
         failed = isinstance(event, ev.Phase) and event.name == "capturing" and self.times == 20
         if failed or (isinstance(event, ev.Captured) and event.unroll > 1):
+            torch.cuda.synchronize()
+            torch.cuda.empty_cache()  # it cannot free a leaked pool
             self.reserved.append(torch.cuda.memory_reserved())
             self.driver.send(Command("recapture" if len(self.reserved) < self.times else "stop"))
 
@@ -79,7 +81,10 @@ def test_recaptures_and_failed_captures_leave_reserved_memory_flat(fault, times)
     optimizer = optim.SGD(model.parameters(), lr=1e-3)
     record.run(Engine(model, optimizer, data, loss=nn.MSELoss(), graph=graph, sink=record), "stopped")
     assert bool(record.replayed) == (times == 100)
-    assert max(record.reserved[times // 2 :]) <= max(record.reserved[: times // 2])
+    # One leaked pool is over 100 MB.
+    assert max(record.reserved[times // 2 :]) <= max(record.reserved[: times // 4]) + (32 << 20), (
+        record.reserved
+    )
 
 
 @pytest.mark.parametrize("bad", [None, 0, 63, 64, 149])

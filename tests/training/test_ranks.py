@@ -21,7 +21,9 @@ from training_tools import Record, assert_identical, assert_same_rows
 
 pytestmark = pytest.mark.xdist_group("ranks")
 
-ENVIRONMENT = {"PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")])}
+ENVIRONMENT = {
+    "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")])
+}
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
 TORCHRUN += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
 ENVIRONMENT["GLOO_SOCKET_IFNAME"] = "lo"
@@ -32,7 +34,7 @@ def runs(tmp_path_factory):
     out = tmp_path_factory.mktemp("ranks")
     (out / "ranks.yaml").write_text(ranks_scenarios.CONFIG)
     command = [*TORCHRUN, "-m", "ranks_scenarios", out]
-    done = subprocess.run(command, env=os.environ | ENVIRONMENT, capture_output=True, text=True, timeout=280)
+    done = subprocess.run(command, env=os.environ | ENVIRONMENT, capture_output=True, text=True, timeout=200)
     assert done.returncode == 0, done.stderr[-6000:]
     records = {}
     for name, events in torch.load(out / "rank0.pt", weights_only=False).items():

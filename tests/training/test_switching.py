@@ -35,16 +35,30 @@ def test_random_commands_equal_an_all_eager_run_bit_for_bit(device, seed, unroll
     steps = 150 if device == "cpu" else 1200
     expected, final = noisy_run(device, steps=steps, mode="eager")
     choose = random.Random(seed)
-    actions = ["graph", "eager", "recapture", "pause", "recapture", "verify", "checkpoint", "profile", "graph"] * 2
+    actions = [
+        "graph",
+        "eager",
+        "recapture",
+        "pause",
+        "recapture",
+        "verify",
+        "checkpoint",
+        "profile",
+        "graph",
+    ] * 2
     moments = sorted(choose.sample(range(1, steps - 20), len(actions)))
-    script = {step: [action] for step, action in zip(moments, choose.sample(actions, len(actions)), strict=True)}
+    script = {
+        step: [action] for step, action in zip(moments, choose.sample(actions, len(actions)), strict=True)
+    }
     record, state = noisy_run(device, steps=steps, script=script, graph=Graph(unroll=unroll), folder=tmp_path)
     np.testing.assert_array_equal(record.rows, expected.rows)
     assert_identical(state, final)
     assert expected.replayed == 0 and expected.rows[0, 3] == 1
     assert 0 < record.replayed < steps - 5 and len(record.state.capture_steps) > 3
     assert all(each.same for each in record.of(ev.Verified) if each.compared)
-    assert [each.first for each in record.of(ev.Steps)][1:] == [each.last + 1 for each in record.of(ev.Steps)][:-1]
+    assert [each.first for each in record.of(ev.Steps)][1:] == [
+        each.last + 1 for each in record.of(ev.Steps)
+    ][:-1]
 
 
 class FailsToCapture(nn.Sequential):
@@ -62,7 +76,9 @@ class FailsToCapture(nn.Sequential):
 def test_a_failed_capture_names_the_line_and_does_no_harm(device):
     _, final = noisy_run(device, steps=30, mode="eager")
     model, drawn = FailsToCapture(*small_net(noisy=True)), random.getstate()
-    record, state = noisy_run(device, model=model, steps=30, script={10: ["recapture"]}, graph=Graph(force=True))
+    record, state = noisy_run(
+        device, model=model, steps=30, script={10: ["recapture"]}, graph=Graph(force=True)
+    )
     assert_identical(state, final)
     assert (record.replayed, model.calls, random.getstate()) == (0, 30, drawn)
     error = next(each for each in record.errors if "not while capturing" in each.message)
@@ -135,7 +151,9 @@ def test_any_nesting_gets_a_graph_for_each_signature_up_to_the_limit(device):
         for number, (x, y) in enumerate(regression()):
             inputs = {"pairs": [Pair(x, x.numpy().astype(np.int8))]}
             batches.append({"inputs": inputs, "target": Target(y, 1.0 + number % 3), "flags": x[:, 0] > 0})
-        return train(model, optim.SGD(model.parameters(), lr=0.05), batches, steps=33, device=device, **options)
+        return train(
+            model, optim.SGD(model.parameters(), lr=0.05), batches, steps=33, device=device, **options
+        )
 
     record = run(graph=Graph(max_graphs=2))
     np.testing.assert_array_equal(record.rows, run(mode="eager").rows)
@@ -145,7 +163,9 @@ def test_any_nesting_gets_a_graph_for_each_signature_up_to_the_limit(device):
 
 def test_events_can_be_read_without_a_sink(device):
     model = small_net()
-    engine = Engine(model, optim.SGD(model.parameters(), lr=0.1), iter(regression()), loss=nn.MSELoss(), device=device)
+    engine = Engine(
+        model, optim.SGD(model.parameters(), lr=0.1), iter(regression()), loss=nn.MSELoss(), device=device
+    )
     events = list(engine.start().events())
     assert sum(len(each.modes) for each in events if isinstance(each, ev.Steps)) == 12
     assert events[-1].status == "finished"

@@ -69,13 +69,15 @@ def test_a_sharded_fp16_run_resumes_and_matches_an_unsharded_one(run, device, op
     first = run(*overrides, "parallel=fsdp", "steps=15", folder=tmp_path / "sharded")
     second = run(*overrides, "parallel=fsdp", folder=tmp_path / "sharded", resume=True)
     np.testing.assert_allclose(np.concatenate([first.rows, second.rows]), expected.rows, rtol=5e-3)
-    torch.testing.assert_close(read_weights(second.folder), read_weights(expected.folder), rtol=1e-2, atol=1e-3)
+    torch.testing.assert_close(
+        read_weights(second.folder), read_weights(expected.folder), rtol=1e-2, atol=1e-3
+    )
     assert expected.state.totals.skipped and bool(second.replayed) == (device == "cuda"), second.errors
 
 
 @pytest.mark.gpu
 def test_a_recompile_after_capture_is_noticed(run):
-    record = run("compile=true", "data.init_args.samples=330")
+    record = run("compile=true", "data.init_args.samples=330", "steps=45")
     assert "compiled the model again" in record.messages and record.state.graph.graphs == 2
 
 
