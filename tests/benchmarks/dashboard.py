@@ -1,6 +1,6 @@
 """The dashboard against its budgets: `cgtop attach` in a pseudo-terminal, on a live run of 10 million steps.
 
-    python tests/benchmarks/dashboard.py [--steps N] [--seconds S]
+    python tests/benchmarks/dashboard.py
 
 The run is a real host, journal and socket, fed made-up steps at a fast GPU's pace. An empty Textual app
 is timed beside it, as the floor under the first frame. Exit status 1 means that a budget was missed.
@@ -24,6 +24,7 @@ from terminal import CGTOP, Terminal
 
 from cgtop.core.runs.host import RunHost
 
+LINEAR = Path(__file__).parents[2] / "demo_configs" / "linear.yaml"
 STEPS_A_SECOND = 30_000
 EMPTY_APP = """
 from textual.app import App
@@ -63,15 +64,28 @@ def start_up(text, *command):
     return median(times)
 
 
+def new_run_start_up():
+    """`cgtop CONFIG`, while its run process imports torch."""
+    times = []
+    for name in ("first", "second", "third"):
+        start = time.perf_counter()
+        with Terminal(CGTOP, str(LINEAR), "--name", name) as terminal:
+            times.append(seconds_until(terminal, b"quit", start))
+            seconds_until(terminal, b"importing", start)
+            terminal.type("qs")
+            terminal.wait()
+    return median(times)
+
+
 def idle(terminal, seconds):
     end = time.perf_counter() + seconds
     while time.perf_counter() < end:
         terminal.read()
 
 
-def in_use(seconds):
+def in_use(seconds, size):
     """The slowest key, the share of a core, and the peak memory in MB."""
-    with Terminal(CGTOP, "attach", "big") as terminal:
+    with Terminal(CGTOP, "attach", "big", size=size) as terminal:
         seconds_until(terminal, b"loss scale", time.perf_counter())
         idle(terminal, 1)
         viewer = psutil.Process(terminal.process.pid)
@@ -93,6 +107,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--steps", type=int, default=10_000_000)
     parser.add_argument("--seconds", type=float, default=10)
+    parser.add_argument("--size", type=int, nargs=2, default=(120, 36), metavar=("COLUMNS", "ROWS"))
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as home:
         os.environ["CGTOP_HOME"] = home
@@ -106,23 +121,27 @@ def main():
         try:
             floor = start_up(b"quit", sys.executable, "-c", EMPTY_APP)
             first = start_up(b"quit", CGTOP, "attach", "big")
+            fresh = new_run_start_up()
             history = start_up(b"loss scale", CGTOP, "attach", "big")
-            key, cpu, memory = in_use(options.seconds)
+            key, cpu, memory = in_use(options.seconds, options.size)
         finally:
             done.set()
             trainer.join()
             host.close()
     figures = [
-        ("first frame", first, 1, "s"),
+        ("first frame, attach", first, 1, "s"),
+        ("first frame, new run", fresh, 1, "s"),
         ("whole history drawn", history, 2, "s"),
         ("slowest key", key * 1000, 250, "ms"),
         ("share of a core", cpu, 10, "%"),
         ("peak memory", memory, 150, "MB"),
     ]
-    print(f"{options.steps:,} steps, 120x36, {os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}")
+    print(
+        f"{options.steps:,} steps, size {options.size}, {os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}"
+    )
     for name, value, budget, unit in figures:
         print(f"{name:20} {value:7.3g} {unit:2}  {value / budget:.2f} of the budget of {budget} {unit}")
-    print(f"The first frame takes {first / floor:.2f} times an empty Textual app's {floor:.2f} s.")
+    print(f"Attach's first frame takes {first / floor:.2f} times an empty Textual app's {floor:.2f} s.")
     return any(value > budget for _, value, budget, _ in figures)
 
 

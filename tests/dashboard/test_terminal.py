@@ -1,5 +1,6 @@
 """The dashboard in a real pseudo-terminal."""
 
+import os
 import random
 import re
 import signal
@@ -45,6 +46,24 @@ def test_sigterm_restores_the_terminal():
         terminal.process.send_signal(signal.SIGTERM)
         assert terminal.wait() == 0 and terminal.restored
         assert b"left running True signal 15 torch False" in terminal.written
+
+
+@pytest.mark.parametrize("keys", ["\x1a", ""], ids=["ctrl-z", "sigstop"])
+def test_a_frozen_viewer_comes_back_whole_and_still_restores_the_terminal(keys):
+    with dashboard() as terminal:
+        terminal.expect("q quit")
+        terminal.type(keys) if keys else terminal.process.send_signal(signal.SIGSTOP)
+        while not os.waitpid(terminal.process.pid, os.WUNTRACED | os.WNOHANG)[0]:
+            terminal.read()
+        terminal.read()
+        assert terminal.restored == bool(keys)
+        terminal.screen.reset()
+        terminal.process.send_signal(signal.SIGCONT)
+        terminal.expect(r"EAGER[\s\S]*q quit")
+        while terminal.written.count(b"\x1b[?1049h") < 2:  # keys typed before that are dropped
+            terminal.read()
+        terminal.type("ql")
+        assert terminal.wait() == 0 and terminal.restored
 
 
 @pytest.mark.parametrize("controlling", [True, False], ids=["sighup", "no signal"])

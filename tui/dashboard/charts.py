@@ -195,9 +195,7 @@ def timeline(view: View, window: Window, cells: int) -> Line:
 
 def _stretch(view: View, mode: str, size: int) -> tuple[str, Style]:
     label = f" {view.mode_label(mode)} "
-    if size < len(label) + 2:
-        label = label.strip() if size >= len(label) - 2 else ""
-    return label.center(size, _TRACKS[mode]), MODE_STYLES.get(mode, DIM)
+    return (label if size >= len(label) else "").center(size, _TRACKS[mode]), MODE_STYLES.get(mode, DIM)
 
 
 def _step_axis(window: Window, cells: int) -> Line:

@@ -86,7 +86,7 @@ class Trace:
 def _smoothed(means: Floats, weights: NDArray[Any], taper: bool) -> Floats:
     """A centred average. `taper` narrows it towards the run's start, where a loss falls fastest."""
     size = len(means)
-    reach = min(int(_SMOOTH_OVER * size / max(weights.sum(), 1) / 2), size // 24)
+    reach = min(max(int(_SMOOTH_OVER * size / max(weights.sum(), 1) / 2), 1), size // 24)
     index = np.arange(size)
     near = np.abs(index[:, None] - index) <= (np.minimum(index // 2, reach)[:, None] if taper else reach)
     with np.errstate(invalid="ignore"):

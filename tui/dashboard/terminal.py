@@ -7,6 +7,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from types import FrameType
 from typing import TypeVar
 
 from textual.app import App
@@ -47,6 +48,43 @@ class TerminalApp(App[Result], inherit_bindings=False):
         if self.return_code and self.signal is None:
             raise SystemExit(self.return_code)  # Textual has printed the traceback
         return result
+
+    def on_mount(self) -> None:
+        if not self.is_headless:
+            self._follow_job_control()
+
+    def _follow_job_control(self) -> None:
+        """Textual takes every SIGCONT for the end of a Ctrl-Z. After a bare SIGSTOP it would start a second
+        input thread, and remember raw mode as the state to restore."""
+        on_stop, on_continue = signal.getsignal(signal.SIGTSTP), signal.getsignal(signal.SIGCONT)
+        released = False
+
+        def stop(number: int, frame: FrameType | None) -> None:
+            nonlocal released
+            released = True
+            if callable(on_stop):
+                on_stop(number, frame)
+
+        def go_on(number: int, frame: FrameType | None) -> None:
+            if released and callable(on_continue):
+                on_continue(number, frame)
+            else:
+                self.call_later(self._retake_terminal)
+
+        def repaint(_: object) -> None:
+            nonlocal released
+            released = False
+            self.screen.refresh(layout=True)
+
+        signal.signal(signal.SIGTSTP, stop)
+        signal.signal(signal.SIGCONT, go_on)
+        self.app_resume_signal.subscribe(self, repaint)
+
+    def _retake_terminal(self) -> None:
+        """A shell may have used it meanwhile."""
+        if self.signal is None and os.isatty(0):
+            with self.suspend():
+                pass
 
     def _leave(self, number: int) -> None:
         self.signal = number
