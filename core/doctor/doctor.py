@@ -17,6 +17,7 @@ from .placement import Placement, Tracking
 from .places import Site, author_of_file, fenced
 from .probe import Outcome, Prober
 from .subject import Subject
+from .variables import NUMBERS
 
 T = TypeVar("T")
 
@@ -71,7 +72,8 @@ class Doctor:
             exploration = Exploration(prober, base)
             blocked = {found.place for found in findings if found.severity == "error"}
             findings += [found for found in exploration.run() if found.place not in blocked]
-            self._reads.changed.update(exploration.suspects)
+            changed = exploration.suspects.items()
+            self._reads.changed.update(one for one, its in changed if not isinstance(its.values[0], NUMBERS))
         elif not any(found.severity == "error" for found in findings):
             findings.append(self._unexamined(base.error))
         self._reads.host_tensors |= base.host_read

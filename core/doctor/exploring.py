@@ -24,7 +24,8 @@ from .trace import Difference
 from .variables import Contents, HostValues, RandomState, Variable
 from .wording import Suspect, When, Wording
 
-MOST_PROBES = 200
+# The search ends after this many probes, or ops, whichever is more. A step that will not capture gets less.
+_BUDGET, _BLOCKED_BUDGET = (64, 30_000), (12, 10_000)
 _NEXT_STEPS = 3  # always run one after the other
 _UNSTEADY_STEPS = 12  # for state that follows no trend
 _MOST_CANDIDATES = 24  # steps that one search probes because an answer changes there
@@ -43,29 +44,37 @@ class Exploration:
         self._guilty: set[Variable] = set()
         self._implicated: set[Variable] = set()  # they lead to a change in a guilty one
         self._findings: dict[tuple[str, int, str], Finding] = {}
-        self._probes = 0
+        self._blocked = any(found.severity == "error" for _, found in base.findings.values())
+        probes, ops = _BLOCKED_BUDGET if self._blocked else _BUDGET
+        self._budget = min(max(probes, ops // max(base.ops, 1)), 4 * probes)
         self._failures = 0
 
     def run(self) -> list[Finding]:
         self._meet(self._base, {}, steady=True)
         again = self._prober.run({}, self.suspects)
         self._locate(again)
+        self._rebound()
         if (difference := self._differs(again)) is not None:
             # Kernels that vary from run to run reach the host through a read, which has its own finding.
-            if not any(found.severity == "error" for _, found in self._base.findings.values()):
+            if not self._blocked:
                 self._report([], again, difference, When(1))
-        else:
-            self._rebound()
-            if any(map(self._matters, self.suspects)):
-                self._next_steps()
-                self._later_steps()
-                self._rare_draws()
+        elif any(map(self._matters, self.suspects)):
+            self._next_steps()
+            self._rare_draws(steady=True)
+            self._later_steps()
+            self._rare_draws(steady=False)
+            if self._spent and not self._blocked and not self._guilty:
+                self._add(self._wording.unfinished())
         for variable, suspect in self.suspects.items():
             if self._is_hyperparameter(variable):
                 self._add(self._wording.hyperparameter(self._located(suspect)))
             elif variable not in self._guilty and variable not in self._implicated:
                 self._add(self._wording.harmless(self._located(suspect)))
         return list(self._findings.values())
+
+    @property
+    def _spent(self) -> bool:
+        return self._prober.probes >= self._budget or self._prober.spoiled
 
     def _add(self, findings: Iterable[Finding]) -> None:
         for found in findings:
@@ -120,14 +129,17 @@ class Exploration:
                     self._add(self._wording.rebound(suspect))
 
     def _differs(self, outcome: Outcome) -> Difference | None:
-        return None if outcome.error is not None else self._base.trace.difference(outcome.trace)
+        return (
+            None
+            if outcome.error is not None or self._prober.spoiled
+            else self._base.trace.difference(outcome.trace)
+        )
 
     def _innocent(self, state: State) -> dict[Variable, Any]:
         return {variable: value for variable, value in state.items() if variable not in self._guilty}
 
     def _try(self, state: State, when: When, length: Any = None) -> Outcome:
         """Probe one state, and report whatever it shows."""
-        self._probes += 1
         outcome = self._prober.run(state, length=length)
         self._judge(state, outcome, when, length)
         return outcome
@@ -146,7 +158,7 @@ class Exploration:
     def _blame(self, state: State, outcome: Outcome, difference: Difference, when: When, length: Any) -> None:
         groups = self._groups(state)
         found = False
-        for group in groups[:16] if len(groups) > 1 else ():
+        for group in groups[: self._budget // 4] if len(groups) > 1 else ():
             own = length if any(isinstance(variable, Contents) for variable in group) else None
             alone = self._prober.run({variable: state[variable] for variable in group}, length=own)
             if (shown := self._differs(alone)) is not None:
@@ -196,7 +208,7 @@ class Exploration:
                 self._try(state, When(steps))
         for steps in range(_NEXT_STEPS + 1, _UNSTEADY_STEPS + 1):
             unsteady = (one for one in self.suspects if self._matters(one) and not self._is_steady(one))
-            if outcome.error is not None or not any(unsteady):
+            if outcome.error is not None or self._spent or not any(unsteady):
                 return
             state = self._innocent(outcome.state)
             self._meet(outcome := self._try(state, When(steps)), state, steady=False)
@@ -218,8 +230,8 @@ class Exploration:
             return None
         return trend(self.suspects[variable].values) if self._matters(variable) else None
 
-    def _rare_draws(self) -> None:
-        for variable, suspect in list(self.suspects.items()):
+    def _rare_draws(self, steady: bool) -> None:
+        for variable, suspect in [pair for pair in self.suspects.items() if pair[1].steady == steady]:
             extremes: list[Any] = []
             if variable is self._prober.luck_variable:
                 extremes = ["low", "high"]
@@ -230,7 +242,7 @@ class Exploration:
             # The draw may matter only once a counter has passed some mark.
             later = self._state_at(list(self.suspects), _DISTANT[-1], Questions())
             for others, extreme in product((suspect.origin, later) if later else (suspect.origin,), extremes):
-                if variable not in self._guilty:
+                if variable not in self._guilty and not self._spent:
                     state = {variable: extreme} | self._innocent(others) | {variable: extreme}
                     self._try_and_follow(state, When(None, rare=True))
             if (
@@ -250,7 +262,7 @@ class Exploration:
 
     def _later_steps(self) -> None:
         searched: set[frozenset[Variable]] = set()
-        while self._probes < MOST_PROBES:
+        while not self._spent:
             moving = [one for one in self.suspects if self._trend(one) is not None or self._growth(one)]
             # The clock keeps no pace with the counters. One value out of its range would hide the others.
             alone = [
@@ -272,12 +284,12 @@ class Exploration:
     def _search(self, group: list[Variable]) -> None:
         """Ends at the first fault: the caller searches again without the guilty."""
         timed = all(self.suspects[variable].steady for variable in group)
-        for steps, questions in self._candidates(group):
+        for steps, exact, questions in self._candidates(group):
             state = self._state_at(group, steps, questions)
             state |= {one: self._prober.start[one] for one in group if one not in state}
             length = self._length(group, state, steps, questions)
-            self._try_and_follow(state, When(steps if timed else None), length)
-            if self._guilty.intersection(group) or self._probes >= MOST_PROBES:
+            self._try_and_follow(state, When(steps if timed else None, exact=exact), length)
+            if self._guilty.intersection(group) or self._spent:
                 return
 
     def _state_at(self, group: list[Variable], steps: int, questions: Questions) -> dict[Variable, Any]:
@@ -290,8 +302,8 @@ class Exploration:
             self._prober.placement.put_on_host(tensor)
         return state
 
-    def _candidates(self, group: list[Variable]) -> Iterator[tuple[int, Questions]]:
-        """Steps to probe, nearest first. Each probe's questions add more."""
+    def _candidates(self, group: list[Variable]) -> Iterator[tuple[int, bool, Questions]]:
+        """Steps to probe, nearest first, and whether an answer changes just there. Each probe's questions add more."""
         keys = self._keys()
         queue, tried, uses = [0], set[int](), Counter[object]()
         while queue and len(tried) < _MOST_CANDIDATES:
@@ -299,14 +311,14 @@ class Exploration:
             if steps in tried:
                 continue
             tried.add(steps)
-            yield steps, (questions := Questions(keys))
+            yield steps, True, (questions := Questions(keys))
             for place, answer in questions:
                 change = first_change(answer) if uses[place] < _FOLLOW_UPS + len(keys) else None
                 if change is not None and steps + change not in queue:
                     uses[place] += 1
                     heapq.heappush(queue, steps + change)
         for steps in sorted({*_DISTANT, *self._round_steps(group)} - tried):
-            yield steps, Questions()
+            yield steps, False, Questions()
 
     def _round_steps(self, group: list[Variable]) -> list[int]:
         for variable in group:

@@ -49,7 +49,7 @@ class _Column:
 
 
 class Guard:
-    """What the step itself changes is left out: the examination has judged that."""
+    """The containers and tensors that the step itself changes are left out: they have been judged."""
 
     def __init__(self, subject: Subject, reads: Reads, sites: Sequence[Site]) -> None:
         self._sites = sites
@@ -123,7 +123,12 @@ def _entries(table: Table, reads: Reads) -> Iterable[Variable]:
 def _sized(tables: list[Table], modules: list[nn.Module]) -> Iterable[tuple[str, Any]]:
     hooks = {id(vars(module).get(name)) for module in modules for name in MODULE_HOOKS}
     for table in tables:
-        if id(table.container) in hooks or not (table.library or isinstance(table.container, dict)):
+        children = table.members and isinstance(next(iter(table.container.values()), None), nn.Module)
+        if (
+            children
+            or id(table.container) in hooks
+            or not (table.library or isinstance(table.container, dict))
+        ):
             yield table.label, table.container
 
 

@@ -51,6 +51,7 @@ class Path(NamedTuple):
     label: str
     home: Home = "script"
     depth: int = 0  # library objects passed since the last module or object of the user's
+    torchs: bool = False  # one of those is torch's own
 
 
 @dataclass
@@ -62,7 +63,7 @@ class Reads:
     names: set[str] = field(default_factory=set)  # in those, and in the methods of libraries' modules
     properties: set[Attribute] = field(default_factory=set)
     host_tensors: set[int] = field(default_factory=set)  # by storage
-    changed: set[Variable] = field(default_factory=set)  # by the step itself
+    changed: set[Variable] = field(default_factory=set)  # by the step itself, numbers aside
 
 
 @dataclass
@@ -74,6 +75,7 @@ class Table:
     named: bool = False
     only: set[str] | None = None  # of a module's globals, those that the user's code names
     library: bool = False  # private to a library's object
+    torchs: bool = False  # and the library is torch, whose bookkeeping is no suspect
     members: bool = False  # a module's parameters, buffers or children
 
     def keys_read(self, reads: Reads) -> list[str]:
@@ -141,7 +143,7 @@ class Inventory:
     def _visit(self, thing: Any, path: Path) -> None:
         kind: Any = type(thing)  # isinstance would run a lazy proxy's `__class__`
         if issubclass(kind, (dict, list, deque, set)):
-            self._table(Table(thing, path.label, library=path.depth > 0), path)
+            self._table(Table(thing, path.label, library=path.depth > 0, torchs=path.torchs), path)
             if author_of_class(kind) == "user":
                 self._object(thing, path)
         elif issubclass(kind, Tensor):
@@ -176,7 +178,7 @@ class Inventory:
                 items = [(key, container[key]) for key in table.keys_read(self._reads)]
             for key, item in items:
                 if type(item) not in _ATOMS:
-                    self._queue.append((item, Path(table.label_of(key), path.home, path.depth)))
+                    self._queue.append((item, Path(table.label_of(key), *path[1:])))
 
     def _tensor(self, tensor: Tensor, path: Path) -> None:
         if nn.parameter.is_lazy(tensor):
@@ -184,6 +186,8 @@ class Inventory:
         self.tensors[id(tensor)] = Held(tensor, path.label)
         if type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and not tensor.is_nested:
             self.variables.append(Memory(tensor, None, f"{path.label}.data"))
+            if attributes := vars(tensor):
+                self._table(Table(attributes, path.label, named=True, library=True), path._replace(depth=1))
         if tensor.is_leaf and (tensor.requires_grad or isinstance(tensor, nn.Parameter)):
             for name in ("requires_grad", "grad"):
                 self.variables.append(Attribute(tensor, name, f"{path.label}.{name}"))
@@ -206,19 +210,21 @@ class Inventory:
         elif issubclass(kind, Optimizer):
             path = Path(path.label, "device")
         elif author == "user" or kind.__module__ in ("types", "argparse") or kind is threading.local:
-            path = path._replace(depth=0)
+            path = Path(path.label, path.home)
         elif author == "cgtop" or path.depth >= LIBRARY_DEPTH or _is_closed(kind):
             return
         else:
             home = path.home if kind.__module__.startswith("torch.distributions") else "device"
-            path = Path(path.label, home, path.depth + 1)
+            path = Path(path.label, home, path.depth + 1, path.torchs or kind.__module__.startswith("torch."))
         self._follow(kind, path)
         for name in _slots(kind):
             self._attribute(Attribute(thing, name, f"{path.label}.{name}"), path)
         attributes = _dict_of(thing)
         if attributes is not None and id(attributes) not in self._seen:
             self._seen[id(attributes)] = attributes
-            self._table(Table(attributes, path.label, named=True, library=path.depth > 0), path)
+            self._table(
+                Table(attributes, path.label, named=True, library=path.depth > 0, torchs=path.torchs), path
+            )
 
     def _attribute(self, variable: Attribute, path: Path) -> None:
         value = variable.get()

@@ -9,7 +9,6 @@ from types import CodeType, FrameType
 from typing import Any
 
 from torch import Tensor, nn
-from torch.optim.lr_scheduler import LRScheduler
 
 from ._torch import without_function_modes
 from .inventory import Reads, names_in
@@ -17,6 +16,7 @@ from .places import Site, author_of_file, frames_inside, is_user, site_of
 from .variables import Attribute, Variable
 
 Place = tuple[str, int]
+NOTABLE = frozenset(("step", "random", "getrandbits", "seed"))
 
 
 class Abandoned(BaseException):
@@ -59,11 +59,9 @@ class Lines:
         self._turns: dict[Place, list[tuple[int, int]]] = defaultdict(list)
 
     @contextmanager
-    def following(
-        self, begun: Callable[[], object], scheduled: Callable[[FrameType], None]
-    ) -> Iterator[None]:
-        """`begun` is called at the first of the user's lines, `scheduled` with the caller of a scheduler."""
-        self._begun, self._scheduled = begun, scheduled
+    def following(self, begun: Callable[[], object], called: Callable[[FrameType], None]) -> Iterator[None]:
+        """`begun` is called at the first of the user's lines, `called` with the frame of a NOTABLE method."""
+        self._begun, self._called = begun, called
         outer = sys.gettrace()
         sys.settrace(self._on_call)
         try:
@@ -85,8 +83,8 @@ class Lines:
         known = self._atlas.codes.get(id(frame.f_code))
         if known is None:
             known = self._meet(frame)
-        if known[0].co_name == "step" and isinstance(frame.f_locals.get("self"), LRScheduler):
-            self._scheduled(frame.f_back or frame)
+        if known[0].co_name in NOTABLE:
+            self._called(frame)
         if known[1]:
             if not self.log:
                 self._begun()

@@ -70,6 +70,8 @@ class Prober:
         self.placement = placement
         self.atlas = Atlas(subject.paths(self.snapshot.inventory), reads)
         self.groups = [group for optimizer in subject.optimizers for group in optimizer.param_groups]
+        self.probes = 0
+        self.spoiled = False  # later probes could not be compared with the first
         self.clock = Clock()
         self.luck: Luck = 0
         self.luck_variable = Attribute(self, "luck", "torch's generator on the host")
@@ -115,6 +117,7 @@ class Prober:
 
     def run(self, state: State, watched: Iterable[Variable] = (), length: Any = None) -> Outcome:
         """`watched` variables get the line that writes them. `length` takes the place of the user's `len`."""
+        self.probes += 1
         kept = {variable: variable.get() for variable in state if isinstance(variable, HostValues)}
         own = {variable: variable.get() for variable in self.start if variable.holder is self}
         try:
@@ -166,16 +169,20 @@ class Prober:
                 if self.snapshot.inventory.compiled or "torch._dynamo" in sys.modules:
                     stack.enter_context(torch.compiler.set_stance("force_eager"))
                 stack.enter_context(torch.autograd.set_multithreading_enabled(False))
-                following = outcome.lines.following(scene.streams.begin, scene.report.scheduled)
+                following = outcome.lines.following(scene.streams.begin, scene.report.called)
                 for context in (all_branches(), ops, Calls(scene), following):
                     stack.enter_context(context)
                 return fenced(self._call)
         except (Exception, Abandoned, SystemExit) as error:
             outcome.error = error
-            for module in self.snapshot.inventory.modules:
-                if isinstance(module, DistributedDataParallel):
-                    abandon_ddp_step(module)
             return None
+
+    def _abandon_backward(self) -> None:
+        """DDP refuses a forward until it has forgotten the backward. It then lays its buckets out anew."""
+        for module in self.snapshot.inventory.modules:
+            if isinstance(module, DistributedDataParallel):
+                abandon_ddp_step(module)
+                self.spoiled = True
 
     def _generators(self) -> dict[int, tuple[torch.Generator, Tensor]]:
         """The device's default one comes first."""
@@ -236,8 +243,12 @@ class Prober:
             return taken(*operands)
 
         def backward(original: Any, *args: Any, **kwargs: Any) -> Any:
-            with Calls(scene):  # the mode stepped aside for `backward`, and hooks are the user's code too
-                return fenced(original, *args, **kwargs)
+            try:
+                with Calls(scene):  # the mode stepped aside for `backward`, and hooks are the user's code too
+                    return fenced(original, *args, **kwargs)
+            except BaseException:
+                self._abandon_backward()
+                raise
 
         def clock_read() -> None:
             outcome.writes[self.clock.variable] = report.here()

@@ -1,8 +1,11 @@
 """Collects the findings of one probe, and puts each at the user's line."""
 
+import random
 import sys
 from dataclasses import replace
 from types import FrameType
+
+from torch.optim.lr_scheduler import LRScheduler
 
 from ..graphs.opaque import in_opaque
 from ..protocol.findings import Finding
@@ -10,6 +13,7 @@ from ._torch import running_node
 from .codes import OUTSIDE_THE_STEP
 from .lines import Atlas, Lines
 from .places import Site, blamed, frames_inside, is_plumbing, is_user
+from .reading import only_reports
 from .rules import Verdict
 
 _SPOKEN = {
@@ -95,11 +99,22 @@ class Report:
                 )
         self.add(site, verdict.code, f"{subject} {verdict.cause}.", verdict.fix, op or call)
 
-    def scheduled(self, caller: FrameType) -> None:
-        frame = blamed(frames_inside(caller))
-        if frame is not None and is_user(frame):
+    def called(self, method: FrameType) -> None:
+        """Notice a scheduler, and randomness that comes from the system and so cannot be probed."""
+        owner, name = method.f_locals.get("self"), method.f_code.co_name
+        callers = (one for one in frames_inside(method.f_back) if one.f_code.co_filename != random.__file__)
+        caller = next(callers, None)
+        if caller is None or not is_user(caller):
+            return
+        site = self._atlas.site_at(caller)
+        if name == "step" and isinstance(owner, LRScheduler):
             message = "The scheduler steps on the host, which replay does not run."
-            self.add(self._atlas.site_at(frame), "frozen-hyperparameter", message, OUTSIDE_THE_STEP)
+            self.add(site, "frozen-hyperparameter", message, OUTSIDE_THE_STEP)
+        unseeded = name == "seed" and isinstance(owner, random.Random) and method.f_locals.get("a") is None
+        if (unseeded or isinstance(owner, random.SystemRandom)) and not only_reports(site):
+            self.add(
+                site, "host-random", "This line takes randomness from the system, and replay takes none."
+            )
 
     def effect(self, what: str) -> None:
         frame = blamed(frames_inside(sys._getframe(1)))

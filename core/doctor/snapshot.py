@@ -29,11 +29,11 @@ class Snapshot:
         }
 
     def changes(self) -> Iterator[tuple[Variable, Any, bool]]:
-        """Each variable that differs now, its saved value, and whether it is private to a library."""
+        """Each variable that differs now, its saved value, and whether it is private to torch."""
         for table, saved in self._tables:
             if saved or table.container:
                 for variable, value in _changes_in(table, saved):
-                    yield variable, value, table.library
+                    yield variable, value, table.torchs
         for variable, value in self._variables.items():
             if not variable.same(variable.get(), value):
                 yield variable, value, False

@@ -9,10 +9,13 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from ..graphs._torch import identity, tree_leaves
+from ..graphs.opaque import in_opaque
 from ..graphs.undo import is_collective, storage_id, tensors_in, written_by
 from ._torch import plain_parts
 from .places import Site
 from .variables import show
+
+_OPAQUE = "the optimizer's update"
 
 
 class Operand(NamedTuple):
@@ -82,6 +85,9 @@ class Trace:
                 if (view := self._describe(tensor)) not in arguments and isinstance(view, Operand):
                     self._views.setdefault(view, site)
             return
+        if in_opaque():
+            self.ops.append(Op(_OPAQUE, arguments, tuple(writes), site, moment, True))
+            return
         self.read |= given - self.fresh.keys()
         needed = torch.Tag.nondeterministic_seeded in op.tags or is_collective(op)
         self.ops.append(Op(str(op), arguments, tuple(writes), site, moment, needed))
@@ -96,10 +102,13 @@ class Trace:
         for op in reversed(ops):
             if op.needed or any(memory in live or memory not in self.fresh for memory in op.writes):
                 live.update(one.memory for one in op.arguments if type(one) is Operand)
-                self.ops.append(op)
+                if op.name != _OPAQUE:
+                    self.ops.append(op)
+                elif self.ops[-1].name != _OPAQUE:  # that it runs matters; what it does is cgtop's affair
+                    self.ops.append(op._replace(arguments=(), writes=()))
         self.ops.reverse()
         for op in self.ops:
-            for memory in op.writes:
+            for memory in (*(one.memory for one in op.arguments if type(one) is Operand), *op.writes):
                 if memory in self.fresh:
                     self._serials.setdefault(memory, len(self._serials))
 

@@ -40,6 +40,7 @@ class Suspect:
 class When(NamedTuple):
     steps: int | None  # from now
     rare: bool = False
+    exact: bool = True  # otherwise it may happen sooner
 
     def within(self, steps: int) -> bool:
         return self.steps is not None and self.steps <= steps
@@ -47,6 +48,8 @@ class When(NamedTuple):
     def __str__(self) -> str:
         if self.steps is None:
             return "after a rare draw" if self.rare else "later"
+        if not self.exact:
+            return f"within {self.steps:,} steps"
         return "on the next step" if self.steps <= 1 else f"{self.steps:,} steps later"
 
 
@@ -122,6 +125,12 @@ class Wording:
         message = f"{self._history(suspect)} Replay does not run this line."
         yield (suspect.site or Site()).finding("frozen-hyperparameter", message, fix=OUTSIDE_THE_STEP)
 
+    def unfinished(self) -> Iterator[Finding]:
+        message = (
+            f"The step changes more Python state than {self._prober.probes} probes could follow to its end."
+        )
+        yield Site().finding("side-effect", message, fix="Verify the replay now and then.")
+
     def gated(self, found: Finding, when: When, harmless: bool) -> Finding:
         """For a finding in a branch that the coming step does not take."""
         if found.severity == "note":
@@ -194,7 +203,7 @@ class Wording:
         if variable is self._prober.clock.variable:
             return "The value comes from the clock."
         shown = variable.show(value)
-        later = f" That step starts with {shown}." if not when.within(1) and suspect.steady else ""
+        later = f" By then: {shown}." if not when.within(1) and suspect.steady else ""
         return self._history(suspect) + later
 
     def _fix(self, suspect: Suspect) -> str:
