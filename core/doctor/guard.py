@@ -61,7 +61,11 @@ class Guard:
         attributes = [one for one in variables if isinstance(one, Attribute) and one.get() is not MISSING]
         cells = [one for one in attributes if not isinstance(one.holder, (Tensor, type))]
         cells += [one for one in attributes if isinstance(one.holder, type) and _is_data(one.get())]
-        cells += [one for one in reads.properties if isinstance(one.get(), _PLAIN)]
+        cells += [
+            one
+            for one in reads.properties
+            if one.key not in subject.followed and isinstance(one.get(), _PLAIN)
+        ]
         tensors = [(one.label, one.holder) for one in variables if isinstance(one, Memory)]
         self._columns = [
             column

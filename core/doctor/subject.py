@@ -21,6 +21,7 @@ class Subject:
     roots: tuple[object, ...]
     optimizers: tuple[Optimizer, ...] = ()
     placed_by_user: bool = False
+    followed: frozenset[str] = frozenset()  # libraries' properties that the driver guards by itself
 
     def inventory(self) -> Inventory:
         return Inventory((*self.roots, *self.optimizers))
