@@ -46,7 +46,7 @@ def _ending(view: View) -> Iterator[Banner]:
         text = f"{status.cause.strip() or 'The run gave no cause.'}\n{saved}"
         yield Banner(RED, f"Failed after {steps}", text, keys)
     elif state.ended:
-        text = f"{status.cause} {saved or 'No checkpoint was written.'}"
+        text = f"{status.cause} {saved or 'cgtop wrote no checkpoint.'}"
         yield Banner(CYAN, f"{status.status.capitalize()} after {steps}", text)
     elif view.over:
         text = view.link.detail or "The run's journal ends without a last word."
