@@ -53,16 +53,17 @@ class GraphedStep:
         keeps_grads: bool = True,
         peers: Peers | None = None,
         compiled: bool = False,
+        review: Callable[[Finding], Finding] = lambda found: found,
     ) -> None:
         """`position` gives the steps done, for events. `keeps_grads=False` promises that `fn` starts and
         ends with no gradients. With `peers`, every rank must make the same calls, with the same `variant`."""
         self._fn, self._subject, self._settings = fn, subject, settings
         self._publish, self._position, self._keeps_grads = publish, position, keeps_grads
-        self._peers = peers or Peers()
+        self._peers, self._review = peers or Peers(), review
         self._optimizers = optimizers or [
             GraphedOptimizer(each, subject.device) for each in subject.optimizers
         ]
-        self._backend = backend_for(subject.device)
+        self.backend = backend_for(subject.device)
         self._doctor = Doctor(subject)
         self._edits = Edits(subject, publish)
         self._staleness = Staleness(self._doctor, self._optimizers)
@@ -79,13 +80,18 @@ class GraphedStep:
         self.casebook = Casebook(publish, position, wants_graph, settings.force)
         self.casebook.announce()
         self.variant: Hashable = None  # whatever else, beside the arguments, chooses the graph
+        self.generation = 0  # counts the times that all diagnoses were dropped
         self.mode = StepMode.WARMUP  # how the last call ran
         self.interrupted = False  # the last call also diagnosed, captured or compiled: do not time it
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.run(args, kwargs, self.may_replay())
+
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any], may_replay: bool) -> Any:
+        """`may_replay` is what the method of that name has just given, or False to run eagerly."""
         self.interrupted = False
         call = Call.of(args, kwargs, self.variant)
-        if self._may_replay() and (replay := self._signatures.replay_for(call) or self._graph(call)):
+        if may_replay and (replay := self._signatures.replay_for(call) or self._graph(call)):
             return self._replay(replay, call)
         return self._eager(partial(self._run, *args, **kwargs), call)
 
@@ -97,7 +103,7 @@ class GraphedStep:
         self.interrupted = False
         one = Call.of((block[0], *constants), {}, self.variant)
         known = self._signatures.get(one)
-        if known is None or not known.replays or not self._may_replay() or not known.replays:
+        if known is None or not known.replays or not self.may_replay() or not known.replays:
             return None
         call = Call.of((block, *constants), {})
         if len(block) not in known.unrolled:
@@ -142,7 +148,7 @@ class GraphedStep:
             )
         self._enter("verifying")
         if self._signatures.graphs:
-            self._may_replay()  # drops stale graphs
+            self.may_replay()  # drops stale graphs
         replay, temporary = self._signatures.replay_for(taken[0]), False
         if replay is None:
             snapshot, temporary = Snapshot(self._subject), True
@@ -165,10 +171,16 @@ class GraphedStep:
 
     def release(self) -> None:
         """Free the graphs. They are captured again when needed."""
-        self._backend.release()
+        self.backend.release()
         self._signatures.drop_graphs()
 
-    def _may_replay(self) -> bool:
+    def forget(self) -> None:
+        """Free the graphs, and diagnose again before the next capture."""
+        self.release()
+        self._start_over(self._warmup_left)
+
+    def may_replay(self) -> bool:
+        """Whether the next call may use a graph. Drops those that have gone stale."""
         if self._warmup_left or not self.casebook.wants_graph or self.casebook.blocker is not None:
             if self._signatures.graphs:
                 self.release()
@@ -176,8 +188,7 @@ class GraphedStep:
         if self._signatures.graphs and self._signatures.any_closed():
             self.release()
         if self._signatures.graphs and (change := self._staleness.change()):
-            self.release()
-            self._start_over(0)
+            self.forget()
             if self._staleness.hopeless:
                 self.casebook.add([change], hard=True)
                 return False
@@ -185,6 +196,7 @@ class GraphedStep:
         return True
 
     def _start_over(self, warmup: int) -> None:
+        self.generation += 1
         self._doctor.forget()
         self._signatures.clear()
         self._warmup_left = max(self._warmup_left, warmup)
@@ -234,7 +246,7 @@ class GraphedStep:
             self.interrupted, probe = True, call.copied()
             diagnosis = self._doctor.examine(partial(probe.apply, self._run), probe.leaves)
             known.examined, known.generators = True, diagnosis.generators
-            self.casebook.add(self._peers.pooled(diagnosis.findings))
+            self.casebook.add(self._peers.pooled([*map(self._review, diagnosis.findings)]))
             self._edits.keep()
         if self.casebook.blocker is None:
             replay, errors = self._capture(self._run, call, known, 1)
@@ -257,7 +269,7 @@ class GraphedStep:
         snapshot, errors = Snapshot(self._subject), []
         try:
             with self._range("capture"):
-                replay = Replay(self._backend, fn, call, known.generators, self._parameters(), self._stepped)
+                replay = Replay(self.backend, fn, call, known.generators, self._parameters(), self._stepped)
         except Exception as error:
             errors = [self._doctor.explain(error)]
         if errors := self._peers.pooled(errors):
@@ -273,13 +285,13 @@ class GraphedStep:
         if steps:
             nodes, graphs = round(replay.graph.nodes / steps), self._signatures.graphs + (steps == 1)
             seconds = time.perf_counter() - start
-            self._publish(Captured(self._position(), nodes, self._backend.memory, seconds, graphs, steps))
+            self._publish(Captured(self._position(), nodes, self.backend.memory, seconds, graphs, steps))
             if self._settings.nsight and self._subject.device.type == "cuda":
                 torch.cuda.profiler.start()
         return replay, []
 
     def _run(self, *args: Any, **kwargs: Any) -> Any:
-        with self._backend.on_own_stream(), ExitStack() as stack:
+        with self.backend.on_own_stream(), ExitStack() as stack:
             for optimizer in self._optimizers:
                 stack.enter_context(optimizer.attached())
             return self._fn(*args, **kwargs)

@@ -17,10 +17,11 @@ class Constant:
     """Never changes, so a graph may be keyed on its identity."""
 
 
-# Values that a graph may freeze, since they are part of its signature. The doctor guards the last three.
+# Values that a graph may freeze, since they are part of its signature. The doctor guards the last five.
 _CONSTANT = (
     *(Constant, NoneType, bool, int, float, complex, str, bytes, range, type, enum.Enum, np.generic),
     *(torch.dtype, torch.device, torch.Size, FunctionType, torch.nn.Module, torch.optim.Optimizer),
+    *(torch.amp.GradScaler, torch.optim.lr_scheduler.LRScheduler),
 )
 
 
@@ -94,6 +95,14 @@ def _unflatten(node: Any, leaves: Iterator[Any], foreign: Callable[[Any], Any]) 
 def map_tensors(fn: Callable[[Tensor], Any], tree: object) -> Any:
     leaves, node = flatten(tree)
     return unflatten(node, map(fn, leaves))
+
+
+def constants(node: Node) -> Iterator[Any]:
+    """All that is neither a tensor nor a container."""
+    if node.children is None and node.kind is not Tensor:
+        yield node.keys
+    for child in node.children or ():
+        yield from constants(child)
 
 
 def first_foreign(node: Node) -> Foreign | None:

@@ -14,6 +14,7 @@ from ..graphs.backend import capturing
 from ..graphs.conditional import when
 from ..graphs.opaque import opaque
 from ..protocol.findings import Finding
+from .overrides import overriding
 
 _FUSED = (optim.SGD, optim.Adam, optim.AdamW)
 _CAPTURABLE = (
@@ -26,21 +27,6 @@ _UNCAPTURABLE = {
     optim.LBFGS: "decides on the host how often to run the model",
     optim.SparseAdam: "works on sparse gradients, whose size depends on the data",
 }
-_ABSENT = object()
-
-
-@contextmanager
-def _overriding(mapping: dict[str, Any], **values: object) -> Iterator[None]:
-    saved = {key: mapping.get(key, _ABSENT) for key in values}
-    mapping.update(values)
-    try:
-        yield
-    finally:
-        for key, value in saved.items():
-            if value is _ABSENT:
-                mapping.pop(key, None)
-            else:
-                mapping[key] = value
 
 
 def _flags(optimizer: optim.Optimizer) -> dict[str, object] | None:
@@ -74,6 +60,8 @@ class GraphedOptimizer:
         self._state: object = None
         self._primed: set[int] = set()  # parameters that have had an update, and so have their state
         self._stepped: set[int] = set()
+        self.factor = 1.0  # multiplies the groups' float lrs, where `takes_factor`
+        self.attempts: list[Tensor | None] = []  # each update of the last call: GradScaler's `found_inf`
         self.ready = True  # False after a call whose skip left some state unmade
         self.findings = self._first_findings()
         mark_stepped(optimizer)
@@ -81,13 +69,8 @@ class GraphedOptimizer:
     @contextmanager
     def attached(self) -> Iterator[None]:
         optimizer, before = self.optimizer, self._float_lrs()
-        self.ready, self._pushed = True, []
-        if type(optimizer) is optim.LBFGS:
-            yield
-            return
-        with _overriding(
-            vars(optimizer), step=partial(self._step, optimizer.step), **{TAKES_FOUND_INF: True}
-        ):
+        self.ready, self._pushed, self.attempts = True, [], []
+        with overriding(vars(optimizer), step=partial(self._step, optimizer.step), **{TAKES_FOUND_INF: True}):
             yield
         if self._follows_groups and (after := self._float_lrs()) != before:
             self._report(
@@ -97,11 +80,16 @@ class GraphedOptimizer:
                 "Call scheduler.step(), or assign group['lr'], outside the graphed function.",
             )
 
+    @property
+    def takes_factor(self) -> bool:
+        lrs = (group.get("lr") for group in self.optimizer.param_groups)
+        return bool(self._primed) and self._flags is not None and not any(map(self._on_device, lrs))
+
     def push_lrs(self) -> None:
         """Copy the groups' lrs to the device, if they changed."""
         if not self._follows_groups or self._flags is None:
             return
-        lrs = self._float_lrs()
+        lrs = [lr * self.factor for lr in self._float_lrs()]
         if lrs != self._pushed:
             self._lrs += [torch.zeros((), device=self._device) for _ in lrs[len(self._lrs) :]]
             for tensor, lr in zip(self._lrs, lrs, strict=False):
@@ -141,6 +129,9 @@ class GraphedOptimizer:
     def _step(
         self, step: Callable[..., object], closure: Callable[[], Any] | None = None, **kwargs: Any
     ) -> Any:
+        self.attempts.append(vars(self.optimizer).get("found_inf"))
+        if closure is not None and self._flags is None:  # it may call the closure more than once
+            return step(closure, **kwargs)
         with torch.enable_grad():
             loss = None if closure is None else closure()
         groups, attributes = self.optimizer.param_groups, vars(self.optimizer)
@@ -171,7 +162,7 @@ class GraphedOptimizer:
         return loss
 
     def _unguarded(self, update: Callable[[], None]) -> None:
-        with _overriding(vars(self.optimizer), found_inf=None, grad_scale=None):
+        with overriding(vars(self.optimizer), found_inf=None, grad_scale=None):
             update()
 
     def _fused(self) -> bool:
@@ -203,7 +194,7 @@ class GraphedOptimizer:
     def _configure(self, flags: dict[str, object]) -> None:
         for index, group in enumerate(self.optimizer.param_groups):
             if self._device.type == "cpu":  # the tape runs the optimizer's own Python, which needs no flags
-                group["lr"] = group["lr"] if self._follows_groups else self._lrs[index].item()
+                group["lr"] = group["lr"] * self.factor if self._follows_groups else self._lrs[index].item()
             else:
                 own = self._follows_groups and self._on_device(group["lr"])
                 group.update(flags, lr=group["lr"].float() if own else self._lrs[index])

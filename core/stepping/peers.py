@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 from msgspec.structs import replace
 
@@ -11,6 +12,7 @@ from ..protocol.findings import Finding
 from .failure import TrainingError
 
 T = TypeVar("T")
+_LOST = "Another rank has died or cannot be reached."
 
 
 class PeerLost(TrainingError):
@@ -39,8 +41,18 @@ class Peers:
         try:
             dist.all_gather_object(values, value, self.group)
         except RuntimeError as error:
-            raise PeerLost("Another rank has died or cannot be reached.") from error
+            raise PeerLost(_LOST) from error
         return values
+
+    def gather_numbers(self, numbers: Sequence[int]) -> list[list[int]]:
+        """As `gather`, in one small collective: quick enough for every step."""
+        table = torch.zeros(self.size, len(numbers), dtype=torch.int64, device="cpu")
+        table[self.rank] = torch.tensor(numbers, dtype=torch.int64, device="cpu")
+        try:
+            dist.all_reduce(table, group=self.group)
+        except RuntimeError as error:
+            raise PeerLost(_LOST) from error
+        return table.tolist()
 
     def pooled(self, findings: Sequence[Finding]) -> list[Finding]:
         """All ranks' findings. One that not every rank has names its rank."""

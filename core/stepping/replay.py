@@ -59,8 +59,10 @@ class Replay:
 
         used = stepped() | {id(grad) for grad in self._grads_out}
         used |= {id(t) for t in (*self._inputs, *before) if t is not None and version(t) != versions[id(t)]}
+        # An update written by hand reads a gradient and drops it, which leaves no other sign.
+        used |= {id(old) for old, new in zip(before, self._grads_out, strict=True) if new is None}
         self._changed_inputs = [index for index, t in enumerate(self._inputs) if id(t) in used]
-        # A gradient that the step only drops, as `zero_grad` does, may be anything or nothing on entry.
+        # A gradient that the step drops and makes anew may be anything or nothing on entry.
         self._grads_in = [
             (parameter, grad)
             for parameter, grad in zip(parameters, before, strict=True)

@@ -1,0 +1,51 @@
+"""The private torch names that a step inside a user's loop needs. Checked against torch 2.11 and 2.13."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.amp import GradScaler
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim.lr_scheduler import LRScheduler
+
+from ..graphs._torch import MissingInternal
+
+LAST_LRS = "_last_lr"  # a scheduler's attribute behind `get_last_lr`
+
+
+def _attribute(owner: object, *names: str) -> Any:
+    for name in names:
+        if hasattr(owner, name):
+            return getattr(owner, name)
+    raise MissingInternal(
+        f"cgtop needs {type(owner).__name__}.{names[0]}, which torch {torch.__version__} does not have. "
+        "Install torch 2.11 to 2.13, or update cgtop."
+    )
+
+
+def scale_of(scaler: GradScaler, device: torch.device) -> Tensor:
+    """A copy of an enabled scaler's scale, made without reading it."""
+    scale = _attribute(scaler, "_scale")
+    return torch.full((), scaler.get_scale(), device=device) if scale is None else scale.clone()
+
+
+def with_inner_schedulers(scheduler: LRScheduler) -> list[LRScheduler]:
+    inner = getattr(scheduler, "_schedulers", ())
+    return [scheduler, *(one for each in inner for one in with_inner_schedulers(each))]
+
+
+def rebuild_reducer(ddp: DistributedDataParallel) -> None:
+    """DDP accumulates gradients on the stream that built its reducer: make that the current one.
+
+    A communication hook or DDP's own mixed precision would be lost, so those stay as they are.
+    """
+    if _attribute(ddp, "_get_ddp_logging_data")().get("comm_hook") or ddp.mixed_precision is not None:
+        return
+    _attribute(ddp, "_remove_autograd_hooks")()
+    del ddp.reducer, ddp.logger  # they keep the old accumulation nodes alive
+    parameters, sparse = _attribute(ddp, "_build_parameters_for_reducer", "_build_params_for_reducer")()
+    names = _attribute(ddp, "_build_debug_param_to_name_mapping")(parameters)
+    _attribute(ddp, "_ddp_init_helper")(parameters, sparse, names, ddp.static_graph)
+    if ddp.static_graph:
+        _attribute(ddp.reducer, "_set_static_graph")()
+        _attribute(ddp.logger, "_set_static_graph")()

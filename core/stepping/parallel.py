@@ -1,0 +1,75 @@
+"""DDP and FSDP models that someone else has built, inside a graphed step."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from ._torch import rebuild_reducer
+from .graphed_step import DDP_WARMUP
+
+# `no_sync` turns the first off; each forward sets the second for the next.
+_SWITCHES = ("require_backward_grad_sync", "require_forward_param_sync")
+
+
+@dataclass
+class _Shared:
+    """Between all the steps that use one DDP model."""
+
+    stream: "torch.cuda.Stream | None"
+    synced: int = 0
+
+
+_models: WeakKeyDictionary[nn.Module, _Shared] = WeakKeyDictionary()
+
+
+class Parallel:
+    def __init__(self, modules: Sequence[nn.Module], device: torch.device) -> None:
+        parts = [part for module in modules for part in module.modules()]
+        fsdp = sys.modules.get("torch.distributed.fsdp")
+        self.sharded = fsdp is not None and any(isinstance(part, fsdp.FSDPModule) for part in parts)
+        self.ddps = [part for part in parts if isinstance(part, DistributedDataParallel)]
+        self._switches = [(vars(ddp), name) for ddp in self.ddps for name in _SWITCHES]
+        self._stream = next((_models[ddp].stream for ddp in self.ddps if ddp in _models), None)
+        if self._stream is None and self.ddps and device.type == "cuda":
+            self._stream = torch.cuda.Stream(device)
+        for ddp in (ddp for ddp in self.ddps if ddp not in _models):
+            _models[ddp] = _Shared(self._stream)
+            if self._stream is not None:
+                torch.cuda.synchronize(device)
+                with self.on_stream():
+                    rebuild_reducer(ddp)
+                torch.cuda.synchronize(device)
+
+    def on_stream(self) -> AbstractContextManager[object]:
+        """A step that is made inside this captures on the stream of its DDP models."""
+        return nullcontext() if self._stream is None else torch.cuda.stream(self._stream)
+
+    def switches(self) -> tuple[bool, ...]:
+        return tuple([state[name] for state, name in self._switches])
+
+    def set_switches(self, values: Sequence[bool] | None) -> None:
+        """None turns all on, which is how the doctor is to find them between calls."""
+        for index, (state, name) in enumerate(self._switches):
+            state[name] = values is None or values[index]
+
+    @contextmanager
+    def switched(self, values: Sequence[bool]) -> Iterator[None]:
+        self.set_switches(values)
+        try:
+            yield
+        finally:
+            self.set_switches(None)
+
+    def warming(self, switches: Sequence[bool]) -> bool:
+        """Whether a call must be eager for DDP's sake, which counts only calls that reduce gradients."""
+        return any(switches[::2]) and any(_models[ddp].synced < DDP_WARMUP for ddp in self.ddps)
+
+    def count_call(self) -> None:
+        for ddp in self.ddps:
+            _models[ddp].synced += ddp.require_forward_param_sync

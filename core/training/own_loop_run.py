@@ -1,0 +1,165 @@
+"""The run that `watch` gives: it tells one step of the user's loop from the next."""
+
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from numbers import Real
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..protocol import events as ev
+from ..stepping.failure import describe_failure
+from ..stepping.guest import GuestStep
+from ..stepping.hosting import open_host
+from ..stepping.peers import Peers
+from ..stepping.setup import setup_event
+from ..stepping.watched import WatchedRun
+
+MOST_METRICS = 256  # in one step
+_ALONE = Peers()
+
+
+class Stop(SystemExit):
+    """A viewer stopped the run. `watch` catches it; a rank that is inside none exits quietly."""
+
+
+class Steering:
+    """A step ends when something is about to happen in it for the second time: a name is logged again,
+    or a graphed function is called again after an update or a `log`."""
+
+    def __init__(self, watched: WatchedRun) -> None:
+        self.watched = watched
+        self.logged: set[str] = set()
+        self.inside = False  # a graphed function is running
+
+    def before(self, guest: GuestStep) -> None:
+        watched, rows = self.watched, self.watched.rows
+        if guest.run is not watched:
+            guest.run.guests.remove(guest)
+            watched.adopt(guest)
+        if guest in rows.guests and self._complete():
+            self._close_step()
+        between_steps = not rows.guests or not (self.logged or rows.updated or guest.optimizers)
+        if guest.peers.size > 1:
+            self._attend(guest.peers, between_steps)
+        elif between_steps:
+            self._attend_alone()
+
+    def _complete(self) -> bool:
+        return bool(self.logged or self.watched.rows.updated)
+
+    def _close_step(self) -> None:
+        self.watched.rows.close()
+        self.logged.clear()
+
+    def _attend_alone(self) -> None:
+        if all(guest.peers.size == 1 for guest in self.watched.guests):
+            self._attend(_ALONE, True)
+
+    def _attend(self, peers: Peers, between_steps: bool) -> None:
+        self.watched.attend(peers, between_steps=between_steps)
+        if self.watched.stopping:
+            raise Stop
+
+
+class Run(Steering):
+    current: ClassVar["Run | None"] = None
+
+    def __init__(self, name: str | None, steps: int | None, checkpoint: Callable[[], object] | None) -> None:
+        if Run.current is not None:
+            raise RuntimeError(f"`watch` cannot be nested, and `{Run.current.name}` is still open")
+        if not isinstance(name, str | None):
+            raise TypeError(f"a run's name is a string, not a {type(name).__name__}")
+        self._host = host = open_host(name)
+        super().__init__(WatchedRun(host))
+        self.name: str | None = name if host is None else host.name
+        self.folder: Path | None = None if host is None else host.folder
+        self._steps, self._save = steps, checkpoint
+        self._shown_guests = -1
+        if checkpoint is not None:
+            self.watched.checkpoint = self._checkpoint
+        if host is not None:
+            host.on_command = self.watched.commands.append
+        self.watched.publish(ev.StatusChanged("running"))
+        Run.current = self
+
+    def log(self, metrics: dict[str, Any] | None = None, /, **named: Any) -> None:
+        """Add numbers, or tensors of one element, to the current step. It never waits for the device."""
+        metrics = named if metrics is None else {**metrics, **named}
+        self._check(metrics)
+        rows = self.watched.rows
+        values = {k: rows.scalar(v) if isinstance(v, Tensor) else float(v) for k, v in metrics.items()}
+        if not self.logged.isdisjoint(values):
+            self._close_step()
+            self._attend_alone()
+        if len(self.logged) + len(values) > MOST_METRICS:
+            raise ValueError(f"run.log takes {MOST_METRICS} names in one step at most")
+        if self._shown_guests < 0:
+            self._show_setup(next((v.device for v in values.values() if isinstance(v, Tensor)), None))
+        rows.row.update(values)
+        self.logged.update(values)
+
+    def log_validation(self, metrics: dict[str, Any] | None = None, /, **named: Any) -> None:
+        """Report a validation, whose `loss` is drawn over the training loss. This reads its tensors."""
+        self._check(metrics := {**(metrics or {}), **named})
+        values = {name: float(metrics[name]) for name in sorted(metrics, key=lambda name: name != "loss")}
+        self.watched.rows.interrupt()
+        self.watched.publish(ev.Validated(self.watched.rows.steps + self._complete(), values))
+
+    def before(self, guest: GuestStep) -> None:
+        super().before(guest)
+        if len(self.watched.guests) != self._shown_guests:
+            self._show_setup(guest.subject.device)
+
+    def close(self, error: BaseException | None) -> None:
+        Run.current = None
+        try:
+            if self._complete():
+                with suppress(RuntimeError):  # the device may be lost
+                    self._close_step()
+            self.watched.publish(self.watched.finish(error))
+            for guest in self.watched.guests:
+                if guest.peers.size > 1 and error is not None and not isinstance(error, Stop):
+                    continue  # releasing waits for the device, which may wait for a dead rank
+                with suppress(RuntimeError):
+                    guest.step.release()  # a graph that holds collectives would hang `destroy_process_group`
+        finally:
+            if self._host is not None:
+                self._host.close()
+
+    def _check(self, metrics: dict[str, Any]) -> None:
+        if Run.current is not self:
+            raise RuntimeError("this run has ended: log inside its `with watch(...)` block")
+        if self.inside:
+            raise RuntimeError(
+                "a replay would not run this `log`: return the value, and log it after the call"
+            )
+        for name, value in metrics.items():
+            if not isinstance(name, str):
+                raise TypeError(f"a metric's name is a string, not {name!r}")
+            if isinstance(value, Tensor | np.ndarray):
+                if value.shape and math.prod(value.shape) != 1:
+                    raise ValueError(f"`{name}` has shape {list(value.shape)}, and a metric is one number")
+            elif not isinstance(value, float | Real | np.bool_):
+                raise TypeError(f"`{name}` is a {type(value).__name__}, and a metric is a number or a tensor")
+
+    def _show_setup(self, device: torch.device | None) -> None:
+        guests = self.watched.guests
+        self._shown_guests = len(guests)
+        modules = [module for guest in guests for module in guest.subject.modules()]
+        ranks = max((guest.peers.size for guest in guests), default=1)
+        self.watched.publish(setup_event(device or torch.device("cpu"), "", modules, self._steps, ranks))
+
+    def _checkpoint(self) -> None:
+        assert self._save is not None
+        try:
+            path = self._save()
+        except OSError as error:
+            self.watched.publish(ev.Message(f"No checkpoint: {describe_failure(error)}", "warning"))
+        else:
+            shown = str(path) if isinstance(path, str | Path) else ""
+            self.watched.publish(ev.Checkpointed(self.watched.rows.steps, shown))
