@@ -303,7 +303,7 @@ class Exploration:
         return state
 
     def _candidates(self, group: list[Variable]) -> Iterator[tuple[int, bool, Questions]]:
-        """Steps to probe, nearest first, and whether an answer changes just there. Each probe's questions add more."""
+        """Steps to probe, and whether an answer changes just there. Each probe's questions add more."""
         keys = self._keys()
         queue, tried, uses = [0], set[int](), Counter[object]()
         while queue and len(tried) < _MOST_CANDIDATES:

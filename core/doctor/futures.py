@@ -159,7 +159,7 @@ def first_change(answer: Trend) -> int | None:
 
 
 def trend(values: Sequence[Any]) -> Trend | None:
-    """Continues the values of consecutive steps, if they are numbers, arrays or a list that grows or shrinks."""
+    """Continues the values of consecutive steps, if they are numbers, arrays or a list of changing length."""
     first, second = values[:2]
     if type(first) is not type(second) and {type(first), type(second)} != {int, float}:
         return None

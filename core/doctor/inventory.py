@@ -26,6 +26,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset
 
 from ._torch import MODULE_TABLES, gradient_hooks, is_compiled, moves_own_attributes
+from .names import globals_in, imports_in, names_in
 from .places import author_of_class, author_of_file, author_of_module
 from .variables import ArrayValues, Attribute, Memory, RandomState, Variable
 
@@ -96,18 +97,6 @@ class Held:
     homes: set[Home] = field(default_factory=set)
 
 
-@lru_cache(maxsize=4096)
-def names_in(code: CodeType) -> frozenset[str]:
-    """The globals and attributes that the code names, and the text that it may use as a key."""
-    names = set(code.co_names)
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            names |= names_in(constant)
-        elif isinstance(constant, str):
-            names.add(constant)
-    return frozenset(names)
-
-
 class Inventory:
     """Walks breadth first, so that each thing is named by its shortest path.
 
@@ -125,6 +114,7 @@ class Inventory:
         self.compiled = False
         self._reads = reads
         self._seen: dict[int, object] = {id(thing): thing for thing in skipped}
+        self._module_visits: set[tuple[int, frozenset[str]]] = set()
         self._globals: dict[int, Table] = {}
         self._queue: deque[tuple[Any, Path]] = deque((root, Path(type(root).__name__)) for root in roots)
         self._queue += [(random.random, Path("random")), (np.random.rand, Path("numpy.random"))]
@@ -261,27 +251,31 @@ class Inventory:
             self._table(Table(vars(function), function.__name__, named=True), Path(""))
             for defaults in (function.__defaults__, function.__kwdefaults__):
                 self._follow(defaults, Path(f"the defaults of {function.__name__}"))
-            self._named_globals(function.__globals__, "", names_in(code))
-            for name in code.co_names:  # it may import one of the user's modules itself
+            names = names_in(code)
+            self._named_globals(function.__globals__, "", globals_in(code), names)
+            for name in imports_in(code):
                 if isinstance(module := sys.modules.get(name), ModuleType):
-                    self._user_module(module, name, names_in(code))
+                    self._user_module(module, name, names)
 
     def _user_module(self, module: ModuleType, label: str, names: frozenset[str]) -> None:
-        if author_of_module(module) == "user":
-            self._named_globals(vars(module), label, names)
+        if author_of_module(module) == "user" and (id(module), names) not in self._module_visits:
+            self._module_visits.add((id(module), names))
+            self._named_globals(vars(module), label, names, names)
 
-    def _named_globals(self, namespace: dict[str, Any], label: str, names: frozenset[str]) -> None:
+    def _named_globals(
+        self, namespace: dict[str, Any], label: str, names: frozenset[str], attributes: frozenset[str]
+    ) -> None:
+        """`attributes` are what the code may ask of a module among them."""
         if (table := self._globals.get(id(namespace))) is None:
             table = self._globals[id(namespace)] = Table(namespace, label, named=True, only=set())
             self.tables.append(table)
         assert table.only is not None
-        new = names - table.only
-        table.only |= new
-        for name in sorted(names & namespace.keys()) if new else ():
+        for name in sorted(names & namespace.keys()):
             if issubclass(type(namespace[name]), ModuleType):
-                self._user_module(namespace[name], name, names)
-            elif name in new:
+                self._user_module(namespace[name], name, attributes)
+            elif name not in table.only:
                 self._follow(namespace[name], Path(table.label_of(name)))
+        table.only |= names
 
 
 def _parts(thing: Any) -> Iterator[object]:

@@ -11,7 +11,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from ._torch import without_function_modes
-from .inventory import Reads, names_in
+from .inventory import Reads
+from .names import names_in
 from .places import Site, author_of_file, frames_inside, is_user, site_of
 from .variables import Attribute, Variable
 
@@ -70,7 +71,7 @@ class Lines:
             sys.settrace(outer)
 
     def decision(self, later: "Lines", moment: int, counts: Callable[[Site], bool]) -> Site | None:
-        """The line after which the later run went another way: the last before `moment`, or else the first."""
+        """The line where the later run went another way: the last before `moment`, or else the first."""
         found = []
         for place, turns in later._turns.items():
             pairs = zip(self._turns.get(place, ()), turns, strict=False)

@@ -10,9 +10,10 @@ from torch import Tensor
 
 from ..graphs._torch import identity, without_dispatch_modes
 from ..graphs.opaque import in_opaque
-from ..graphs.undo import Undo, is_collective, storage_id, tensors_in, written_by
+from ..graphs.undo import Undo, is_collective, storage_id, written_by
 from . import dice, rules
 from ._torch import newest_node, running_node, without_function_modes
+from .leaves import tensors
 from .lines import Abandoned
 from .placement import MAKERS, MOVERS, Placement, Tracking, source_of
 from .places import Site, frames_inside
@@ -108,7 +109,7 @@ class Ops(Undo):
         if func.namespace == "profiler":
             return func(*args, **kwargs)
         trusted = in_opaque() or func.namespace == "cgtop"
-        name, given, site = rules.short_name(func), tensors_in((args, kwargs)), scene.report.here()
+        name, given, site = rules.short_name(func), tensors(args, kwargs), scene.report.here()
         if self._on_host(name, given, kwargs, trusted):
             return self._run_on_host(func, name, args, kwargs, site)
         verdict = None if trusted else self._judge(func, name, args, kwargs, given, site)
@@ -161,9 +162,9 @@ class Ops(Undo):
             self._remember(generator)
             if isinstance(scene.luck, str):
                 dice.rig(name, args, result, scene.luck == "high")
-        for tensor in tensors_in(result):
+        for tensor in tensors(result):
             scene.placement.put_on_host(tensor)
-        self.host_read.update(storage_id(tensor) for tensor in tensors_in((args, kwargs)))
+        self.host_read.update(storage_id(tensor) for tensor in tensors(args, kwargs))
         for tensor in () if in_opaque() else written_by(func, args, kwargs):
             self.host_writes.setdefault(storage_id(tensor), site)
         return result

@@ -12,8 +12,9 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 
 from ..graphs.opaque import in_opaque
-from ..graphs.undo import storage_id, tensors_in
+from ..graphs.undo import storage_id
 from ._torch import plain_parts
+from .leaves import tensors
 from .places import blamed, frames_inside, is_user, statement_at
 from .subject import Subject
 
@@ -102,7 +103,7 @@ class Placement:
             return self.is_host(args[0])
         if name in MAKERS and not isinstance(source_of(name, args, kwargs), Tensor):
             return True
-        return all(map(self.is_host, tensors_in((args, kwargs))))
+        return all(map(self.is_host, tensors(args, kwargs)))
 
     def _means_host(self, device: Any, frame: FrameType) -> bool:
         if isinstance(device, int) or torch.device(device).type != "cpu":
@@ -140,8 +141,8 @@ class Tracking(TorchFunctionMode):
         host = self.placement.lands_on_host(name, args, kwargs, frame)
         result = self.call(name, host, func, args, kwargs)
         if host and self.placement.simulated:
-            given = {storage_id(t) for t in tensors_in((args, kwargs)) if is_plain(t)}
-            for tensor in tensors_in(result):
+            given = {storage_id(t) for t in tensors(args, kwargs) if is_plain(t)}
+            for tensor in tensors(result):
                 if is_plain(tensor) and storage_id(tensor) not in given:
                     self.placement.put_on_host(tensor)
         return result

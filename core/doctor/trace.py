@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from ..graphs._torch import identity, tree_leaves
+from ..graphs._torch import identity
 from ..graphs.opaque import in_opaque
-from ..graphs.undo import is_collective, storage_id, tensors_in, written_by
+from ..graphs.undo import is_collective, storage_id, written_by
 from ._torch import plain_parts
+from .leaves import leaves, tensors
 from .places import Site
 from .variables import show
 
@@ -64,7 +65,7 @@ class Trace:
 
     def arguments(self, args: Any, kwargs: Any) -> tuple[Operand | Constant, ...]:
         """Call before the op runs: it may change a host tensor or a shape."""
-        return tuple(map(self._describe, tree_leaves((args, kwargs))))
+        return tuple(map(self._describe, leaves((args, kwargs))))
 
     def made(self, tensor: Tensor) -> None:
         strided = tensor.layout == torch.strided
@@ -75,7 +76,7 @@ class Trace:
     ) -> None:
         given = {one.memory for one in arguments if type(one) is Operand}
         writes = [storage_id(tensor) for tensor in written_by(op, *call) if not self._is_host(tensor)]
-        outputs = [tensor for tensor in tensors_in(result) if not self._is_host(tensor)]
+        outputs = [tensor for tensor in tensors(result) if not self._is_host(tensor)]
         for tensor in outputs:
             if storage_id(tensor) not in given:
                 self.made(tensor)

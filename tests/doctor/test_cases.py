@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 import torch
+from doctoring import cases, errors
 
 from cgtop.core import Engine
 from cgtop.core.doctor.codes import as_written
 from cgtop.core.protocol.events import Findings, StepMode, Steps
-from doctoring import cases, errors
 
 STEPS = 10
 CODES = {

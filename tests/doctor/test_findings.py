@@ -8,13 +8,13 @@ import random
 import numpy as np
 import pytest
 import torch
+from case_base import Base, batches
+from doctoring import Patient, cases, errors, seed
 from torch import nn
 
-from case_base import Base, batches
 from cgtop.core import cond
 from cgtop.core.doctor.doctor import Doctor
 from cgtop.core.doctor.subject import Subject
-from doctoring import Patient, cases, errors, seed
 
 CASES = {str(case): case for case in cases()}
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
+from doctoring import CASES, errors
 
 from cgtop.core.config.loader import load_config
 from cgtop.core.protocol.commands import Command
@@ -14,7 +15,6 @@ from cgtop.core.protocol.events import Findings, Message, StatusChanged, StepMod
 from cgtop.core.training.engine import EventQueue
 from cgtop.core.training.launch import launch
 from cgtop.tui.cli import main
-from doctoring import CASES, errors
 
 DEMOS = Path(__file__).parents[2] / "demo_configs"
 

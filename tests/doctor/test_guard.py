@@ -6,12 +6,12 @@ import lightning
 import numpy as np
 import pytest
 import torch
+from case_base import Base, batches
+from doctoring import Patient
 from torch import nn
 
-from case_base import Base, batches
 from cgtop.core.doctor.doctor import Doctor
 from cgtop.core.doctor.subject import Subject
-from doctoring import Patient
 
 SHIFT = 0.0
 
@@ -72,6 +72,13 @@ def test_a_changed_global_is_shown_at_the_line_that_reads_it(patient, monkeypatc
     found = guard.changed()
     assert "`SHIFT` changed from 0 to 1" in found.message
     assert "+ SHIFT" in found.stack[-1].code
+
+
+def test_a_global_that_shares_its_name_with_an_attribute_passes(patient, monkeypatch):
+    monkeypatch.setitem(globals(), "weight", 0)
+    guard = patient.doctor.guard()
+    monkeypatch.setitem(globals(), "weight", 1)
+    assert guard.changed() is None
 
 
 def test_other_changes_pass(patient):

@@ -5,11 +5,11 @@ import linecache
 import numpy as np
 import pytest
 import torch
+from case_base import batches
+from doctoring import Patient, errors
 from torch import nn
 
-from case_base import batches
 from cgtop.core.graphs.backend import backend_for
-from doctoring import Patient, errors
 
 # `h` is float32[16, 8] and needs a gradient, `mask` is h > 0, and `labels` are 16 classes below 8.
 BLOCKERS = {
@@ -181,8 +181,12 @@ def test_the_doctor_judges_an_expression(expression, code, device):
         assert patient.model.file in [frame.file for frame in one.stack]
 
 
+# A failed capture can leave cuSOLVER broken for the rest of the process.
+CAPTURED = [(expression, code) for expression, code in EXPECTED if not (code and "linalg" in expression)]
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize(("expression", "code"), EXPECTED)
+@pytest.mark.parametrize(("expression", "code"), CAPTURED)
 def test_a_real_capture_agrees(expression, code):
     backend = backend_for(torch.device("cuda", 0))
     with backend.on_own_stream():

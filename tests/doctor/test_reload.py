@@ -2,10 +2,10 @@
 
 import pytest
 import torch
+from doctoring import load
 
 from cgtop.core.doctor.reload import Reloader
 from cgtop.core.doctor.subject import Subject
-from doctoring import load
 
 SOURCE = """\
 import torch

@@ -3,13 +3,12 @@
 import pytest
 import torch
 import torch.distributed as dist
+from case_base import Base, batches
+from doctoring import Patient, errors, seed
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
-
-from case_base import Base, batches
-from doctoring import Patient, errors, seed
 
 
 class Classifier(nn.Module):
@@ -104,7 +103,7 @@ def sharded(model, device):
 def test_a_parallel_model_trains_on_as_if_it_had_not_been_probed(device, wrap):
     def run(examined):
         seed()
-        patient = Patient(wrap(Late().to(device), device), batches(), device).train(3, watched=examined)
+        patient = Patient(wrap(Late().to(device), device), batches(), device).train(11, watched=examined)
         assert not (examined and errors(patient.examine().findings))
         return patient.train(4).losses
 

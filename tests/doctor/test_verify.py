@@ -4,11 +4,11 @@ import copy
 
 import pytest
 import torch
+from case_base import Base, batches
+from doctoring import Patient
 from torch import nn
 
-from case_base import Base, batches
 from cgtop.core.doctor.verify import verify
-from doctoring import Patient
 
 
 class Model(Base):

@@ -8,11 +8,11 @@ import time
 
 import numpy as np
 import torch
+from case_base import Base, batches  # noqa: F401
 from torch import nn
 from torch.nn.utils import parametrizations
 from torch.utils.checkpoint import checkpoint
 
-from case_base import Base, batches  # noqa: F401
 from cgtop.core import cond
 
 DEVICE = "cpu"

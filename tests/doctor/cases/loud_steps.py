@@ -6,10 +6,9 @@ import random
 
 import numpy as np
 import torch
+from case_base import Base, batches  # noqa: F401
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-
-from case_base import Base, batches  # noqa: F401
 
 LOG = logging.getLogger(__name__)
 OFFSETS = torch.linspace(0, 1, 8)

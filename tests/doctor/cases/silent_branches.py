@@ -12,9 +12,8 @@ from types import SimpleNamespace
 
 import numpy as np
 import torch
-from torch import nn
-
 from case_base import Base, batches  # noqa: F401
+from torch import nn
 
 STEPS = 0
 PROGRESS = {"phase": "early", "steps": 0}

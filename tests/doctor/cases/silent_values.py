@@ -9,9 +9,8 @@ from random import uniform
 
 import numpy as np
 import torch
-from torch import nn
-
 from case_base import Base, batches  # noqa: F401
+from torch import nn
 
 TEMPERATURE = torch.tensor(1.0)
 
