@@ -1,5 +1,6 @@
 """The kernel profile of a few live steps."""
 
+import os
 import time
 import warnings
 from collections import defaultdict
@@ -10,7 +11,7 @@ import torch
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity
 
-from ..protocol.events import Kernel, Profiled, StepMode
+from ..protocol.events import Kernel, Profiled, StepMode, Timing
 
 STEPS = 8  # at least; a launch is never split
 TOP = 20
@@ -24,10 +25,18 @@ def _busy(spans: list[tuple[float, float]]) -> float:
     return total
 
 
+def _cuda_version() -> tuple[int, ...]:
+    return tuple(map(int, (torch.version.cuda or "0").split(".")))
+
+
 class KernelProfile:
     """Profiles from its making until `finish`, on the thread that trains. On the CPU it lists ops."""
 
-    def __init__(self, device: torch.device, step: int) -> None:
+    def __init__(self, device: torch.device, step: int, usual: Timing | None = None) -> None:
+        """`usual` is the latest timing. Tracing slows launches, so the idle share is taken from that."""
+        self._usual = usual
+        if device.type == "cuda" and _cuda_version() >= (12, 6):  # earlier ones crash on graphs after it
+            os.environ.setdefault("TEARDOWN_CUPTI", "1")  # or the tracer would slow the rest of the run
         self._device, self._first, self._replayed = device, step, False
         # Tracing host ops as well would slow an eager step, and overstate how long the GPU idles.
         activity = ProfilerActivity.CUDA if device.type == "cuda" else ProfilerActivity.CPU
@@ -63,13 +72,15 @@ class KernelProfile:
         kernels = [
             Kernel(name, sum(times) / 1e6 / steps, len(times) / steps) for name, times in by_name.items()
         ]
+        label: Literal["graph", "eager"] = "graph" if self._replayed else "eager"
         idle = None
         if cuda and events:
             spans = [(event.time_range.start, event.time_range.end) for event in events]
             whole = max(end for _, end in spans) - min(start for start, _ in spans)
-            seconds, idle = whole / 1e6, 1 - _busy(spans) / whole
+            usual = self._usual
+            seconds = usual.wall * steps if usual and usual.mode == label else whole / 1e6
+            idle = max(0.0, 1 - _busy(spans) / 1e6 / seconds)
         top = tuple(sorted(kernels, key=lambda kernel: -kernel.seconds)[:TOP])
-        label: Literal["graph", "eager"] = "graph" if self._replayed else "eager"
         trace = self._save(folder, f"trace-{label}-{step}.json")
         return Profiled(step, label, steps, seconds / steps, len(events) / steps, idle, top, trace)
 

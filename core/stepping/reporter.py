@@ -78,6 +78,7 @@ class Reporter:
         self._window = _Window()
         self.totals = totals or Totals()  # of the steps that have been published
         self.submitted = self.totals.step
+        self.timing: Timing | None = None  # the latest
         self.step_seconds = 0.0  # in the last timed launch, on the device if that is known
 
     def begin(self) -> None:
@@ -167,17 +168,16 @@ class Reporter:
         if not window.steps:
             return
         detailed = window.host > 0
-        self._publish(
-            Timing(
-                self.totals.step,
-                "graph" if window.mode == StepMode.GRAPH else "eager",
-                window.wall / window.steps,
-                window.device / window.steps if detailed and self._cuda else None,
-                window.data_wait / window.steps if detailed else None,
-                window.host / window.steps if detailed else None,
-                self._rank,
-            )
+        self.timing = Timing(
+            self.totals.step,
+            "graph" if window.mode == StepMode.GRAPH else "eager",
+            window.wall / window.steps,
+            window.device / window.steps if detailed and self._cuda else None,
+            window.data_wait / window.steps if detailed else None,
+            window.host / window.steps if detailed else None,
+            self._rank,
         )
+        self._publish(self.timing)
 
     def _event(self) -> Any:
         return torch.cuda.Event(enable_timing=True) if self._cuda else _HostEvent()

@@ -50,7 +50,10 @@ class Launcher:
                     # An eager model may keep its batch.
                     metrics, names = step(rows[done].clone() if reused else rows[done], layout)
                     result, count = (metrics[None], names), 1
-                reporter.submit(*result, step.mode, timed=not step.interrupted, data_wait=data_wait * count)
+                metrics, names = result
+                reporter.submit(
+                    metrics, names, step.mode, timed=not step.interrupted, data_wait=data_wait * count
+                )
                 done += count
 
     def verify(self, blocks: Sequence[Block]) -> Verified:

@@ -211,9 +211,10 @@ class Loop:
     def _start_profile(self) -> None:
         if self._wants_profile and self._profile is None and not self._paused:
             self._wants_profile = False
+            reporter = self._reporter
+            reporter.finish()
             with self.step.phase("profiling"):
-                self._profile = KernelProfile(self._parts.device, self._reporter.submitted)
-            self._reporter.interrupt()
+                self._profile = KernelProfile(self._parts.device, reporter.submitted, reporter.timing)
 
     def _validate(self) -> None:
         done = self._reporter.submitted

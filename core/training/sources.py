@@ -151,6 +151,7 @@ class _Samples(_Indexed):
         self.runs_user_code = type(samples) not in (list, tuple) or loading.collate_fn is not None
         self._dataset = _Collated(samples, loading)
         self._orders: list[tuple[int, int, list[int]]] = []
+        self._batches: Iterator[Any] = iter(())
         self._loader: DataLoader[Any] | None = None
         if loading.num_workers:
             self._loader = DataLoader(
@@ -187,6 +188,7 @@ class _Stream(Source):
         self, data: Iterable[Any], again: Callable[[], Iterable[Any]] | None, loading: Loading
     ) -> None:
         self._data: Iterable[Any] | None = data
+        self._batches: Iterator[Any] = iter(())
         self._again, self._loading = again if isinstance(data, Iterator) else None, loading
         self.repeats = again is not None or not isinstance(data, Iterator)
         if isinstance(data, DataLoader) and not isinstance(data.dataset, IterableDataset):
@@ -212,7 +214,7 @@ class _Stream(Source):
         return next(self._batches)
 
     def close(self) -> None:
-        self._batches = (batch for batch in ())
+        self._batches = iter(())
 
 
 def _groups(items: Iterator[Any], size: int, *, keep_short: bool) -> Iterator[list[Any]]:

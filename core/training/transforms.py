@@ -21,7 +21,8 @@ def use_float8(objective: Objective, device: torch.device, place: Place, publish
         from torchao.float8 import Float8LinearConfig, convert_to_float8_training
     except ImportError as error:
         raise ConfigError(place, f"float8 needs torchao.{install_hint('torchao')}") from error
-    left, converted = [], []
+    left: list[str] = []
+    converted: list[str] = []
 
     def eligible(module: nn.Module, name: str) -> bool:
         if not isinstance(module, nn.Linear):

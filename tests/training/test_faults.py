@@ -1,6 +1,5 @@
 """Each fault ends in a true status and a clear message, with the steps and the checkpoint before it kept."""
 
-import os
 import shutil
 import subprocess
 import sys
@@ -74,27 +73,34 @@ def test_running_out_of_memory_suggests_a_way_out(device):
     assert "smaller batch" in run(regression(), device, loss=greedy).state.status.cause
 
 
-class Dying(torch.utils.data.Dataset):
+class Noise(torch.utils.data.Dataset):
     def __len__(self):
-        return 64
+        return 32
 
     def __getitem__(self, index):
-        if index == 40:
-            os._exit(3)
         return torch.rand(2)
 
 
-def test_a_dead_loader_worker_is_an_error_and_no_hang():
-    source = source_of(Dying(), Loading(batch_size=8, num_workers=1))
-    with pytest.raises(RuntimeError, match="worker"):
-        source.open(0)
-        list(source)
-    source.close()
+def test_a_dead_loader_worker_fails_the_run_and_does_not_hang_it(tmp_path):
+    config = "model: {class_path: torch.nn.PReLU}\noptimizer: {class_path: torch.optim.SGD}\n"
+    config += "data: {class_path: dying.py:Data, batch_size: 8, num_workers: 1}\nstep: dying.py:step\n"
+    (tmp_path / "run.yaml").write_text(config)
+    (tmp_path / "dying.py").write_text(
+        "import os, torch\n"
+        "def step(model, x): return model(x).sum()\n"
+        "class Data:\n"
+        "    def __len__(self): return 64\n"
+        "    def __getitem__(self, index): return os._exit(3) if index == 40 else torch.rand(2)\n"
+    )
+    command = [sys.executable, "-m", "cgtop.tui", tmp_path / "run.yaml", "--headless"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 1 and "Traceback" not in done.stderr
+    assert "worker" in done.stdout + done.stderr
 
 
 def test_workers_give_the_same_random_batches_after_a_skip():
     def batches(skip):
-        source = source_of(torch.utils.data.Subset(Dying(), range(32)), Loading(batch_size=8, num_workers=2))
+        source = source_of(Noise(), Loading(batch_size=8, num_workers=2))
         source.open(1, skip)
         return torch.stack(list(source))
 

@@ -1,0 +1,93 @@
+"""Train for minutes under random commands, with viewers coming and going. No step may be lost, and memory
+must stay flat.
+
+python tests/benchmarks/soak.py demo_configs/mlp.yaml 300
+"""
+
+import json
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+import psutil
+import pynvml
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+from terminal import CGTOP, Terminal
+
+ACTIONS = ["eager", "graph", "graph", "recapture", "recapture", "pause", "checkpoint", "verify", "profile"]
+SAMPLES = 10
+
+
+def cgtop(*words):
+    return subprocess.run([CGTOP, *words], check=True, capture_output=True, text=True, timeout=120).stdout
+
+
+def device_bytes(pid):
+    try:
+        pynvml.nvmlInit()
+        cards = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+        users = [each for card in cards for each in pynvml.nvmlDeviceGetComputeRunningProcesses(card)]
+    except pynvml.NVMLError:
+        return 0
+    return sum(each.usedGpuMemory or 0 for each in users if each.pid == pid)
+
+
+def run_process(home):
+    ours = (
+        each for each in psutil.process_iter(["environ"]) if home in (each.info["environ"] or {}).values()
+    )
+    return max((each for each in ours if each.pid != os.getpid()), key=lambda each: each.memory_info().rss)
+
+
+def main(config, seconds, home):
+    choose, done, viewers = random.Random(0), Counter(), []
+    cgtop(config, "steps=2000000000", "--detach", "--name", "soak")
+    try:
+        while (
+            json.loads(cgtop("ls", "--json"))["mode"] != "graph"
+            or not json.loads(cgtop("ls", "--json"))["step"]
+        ):
+            time.sleep(0.5)
+        process, start = run_process(home), time.monotonic()
+        for sample in range(1, SAMPLES + 1):
+            while time.monotonic() < start + seconds * sample / SAMPLES:
+                done[action := choose.choice(ACTIONS)] += 1
+                cgtop("ctl", "soak", action)
+                if action == "pause":
+                    cgtop("ctl", "soak", "resume")
+                if len(viewers) > choose.randrange(4):
+                    viewers.pop(0).__exit__()  # killed; until then nobody read its screen
+                else:
+                    viewers.append(Terminal(CGTOP, "attach", "soak"))
+                    done["viewers"] += 1
+                time.sleep(choose.random())
+            cgtop("ctl", "soak", "recapture")  # always measure in the same state
+            time.sleep(1)
+            host, device = process.memory_info().rss, device_bytes(process.pid)
+            print(
+                f"{time.monotonic() - start:4.0f} s: host {host / 1e6:.0f} MB, device {device / 1e6:.0f} MB"
+            )
+    finally:
+        for viewer in viewers:
+            viewer.__exit__()
+        cgtop("ctl", "soak", "stop")
+    entry = json.loads(cgtop("ls", "--json"))
+    steps = [
+        int(line.partition(",")[0]) for line in cgtop("export", "soak", "--format", "csv").splitlines()[1:]
+    ]
+    whole = steps == list(range(1, entry["step"] + 1))
+    print(dict(done))
+    print(f"{entry['status']} after {entry['step']:,} steps; {'none' if whole else 'SOME'} lost or doubled")
+    return 0 if whole else 1
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["CGTOP_HOME"] = folder
+        sys.exit(main(sys.argv[1], float(sys.argv[2]), folder))
