@@ -7,11 +7,11 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.utils.data import TensorDataset
+from training_tools import Record
 
 from cgtop.core.config.loader import load_config
 from cgtop.core.graphs.backend import capturing
 from cgtop.core.training.launch import launch
-from training_tools import Record
 
 CONFIG = """
 model: {class_path: ranks_scenarios.Model}
@@ -49,7 +49,10 @@ def samples():
 
 SCENARIOS = {
     "ddp": (["parallel=ddp"], {}),
-    "switching": (["parallel=ddp"], {13: ["eager"], 15: ["pause"], 16: ["graph"], 18: ["recapture", "verify"]}),
+    "switching": (
+        ["parallel=ddp"],
+        {13: ["eager"], 15: ["pause"], 16: ["graph"], 18: ["recapture", "verify"]},
+    ),
     "failing": (["parallel=ddp", "model.init_args.breaks_on_rank=1", "graph.force=true"], {}),
     "stopped": (["parallel=ddp"], {6: ["stop"]}),
     "resumed": (["parallel=ddp"], {}),

@@ -33,6 +33,8 @@ class Schedule:
         self.on_plateau = isinstance(scheduler, ReduceLROnPlateau)
         self.per_step = per_step and scheduler is not None and not self.on_plateau
         self.per_epoch = scheduler is not None and not self.per_step and not self.on_plateau
+        name = "no scheduler" if scheduler is None else type(scheduler).__name__
+        self.kind = name + (" by epoch" if self.per_epoch else "")
         self._shadow = [group | {"lr": float(group.get("lr") or 0)} for group in optimizer.param_groups]
         self._baseline = [dict(group) for group in self._shadow]
         self._pairs = list(zip(self._shadow, self._baseline, strict=True))
@@ -113,6 +115,7 @@ class Schedule:
             return [{k: v for k, v in group.items() if k != "params" and _plain(v)} for group in groups]
 
         return {
+            "kind": self.kind,
             "applied": applied,
             "factor": self._factor,
             "advances": self._advances,

@@ -68,6 +68,7 @@ class Checkpoints:
             "skipped": totals.skipped,
             "graph_steps": totals.graph_steps,
             "validated": validated,
+            "optimizer_kind": type(parts.optimizer).__name__,
             "scaler": {"scale": self._scaler.scale.item(), "streak": self._scaler.streak.item()},
             "schedule": self._schedule.state_dict(applied),
             "ranks": self._peers.gather(own),
@@ -90,12 +91,25 @@ class Checkpoints:
             self._sink.publish(Rewound(0))
             return Totals(), 0
         path = saved[-1][1]
-        content = files.read(path)
+        try:
+            content = files.read(path)
+        except CheckpointError as error:
+            older = f" Move it away to go on from step {saved[-2][0]:,}." if len(saved) > 1 else ""
+            raise CheckpointError(f"{error}{older}") from error
         if (ranks := len(content["ranks"])) != self._peers.size or path.is_dir() != self._parts.sharded:
             raise CheckpointError(
                 f"{path} was written by {ranks} {'sharded ' * path.is_dir()}rank{'s' * (ranks > 1)}. "
                 "Resume it the same way, or start a new run with `init_from`."
             )
+        saved_kinds = content["optimizer_kind"], content["schedule"]["kind"]
+        for old, new in zip(
+            saved_kinds, (type(self._parts.optimizer).__name__, self._schedule.kind), strict=True
+        ):
+            if old != new:
+                raise CheckpointError(
+                    f"{path} was trained with {old}, and this run has {new}. "
+                    "To keep only the weights, start a new run with `init_from`."
+                )
         if self._parts.sharded:
             self._load_shards(path)
         else:

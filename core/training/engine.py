@@ -1,15 +1,18 @@
 """The engine as a library object."""
 
+import atexit
 import inspect
 import queue
+import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from torch import nn
 from torch.optim import Optimizer
 
 from ..config.schema import LossScale
+from ..protocol.commands import Command
 from ..protocol.driver import Sink
 from ..protocol.events import ENDED, Event, Status, StatusChanged
 from ..stepping.peers import Peers
@@ -20,6 +23,8 @@ from .objective import Objective
 from .options import Options
 from .parts import Parts, Validation, placed
 from .sources import Loading, Source, source_of
+
+_EXIT_SECONDS = 30
 
 
 class EventQueue:
@@ -39,6 +44,12 @@ class EventQueue:
 def _source(data: Any, loading: Loading) -> Source:
     again = data if inspect.isroutine(data) or (callable(data) and not hasattr(data, "__iter__")) else None
     return source_of(data if again is None else again(), loading, again)
+
+
+def _stop(reference: "weakref.ref[Engine]") -> None:
+    if (engine := reference()) is not None:
+        engine.send(Command("stop"))
+        engine.join(_EXIT_SECONDS)
 
 
 class Engine(Background):
@@ -90,6 +101,10 @@ class Engine(Background):
                 return Loop(parts, settings, self.sink, self.inbox, Peers(), resume=resume).run()
 
         super().__init__(job, sink or EventQueue(folder))
+
+    def start(self) -> Self:
+        atexit.register(_stop, weakref.ref(self))  # torch aborts if Python ends under a running thread
+        return super().start()
 
     def events(self) -> Iterator[Event]:
         """Each event as it comes, up to the status that ends the run. Only without a `sink` of your own."""

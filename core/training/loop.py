@@ -134,6 +134,8 @@ class Loop:
         self._schedule.show(self._applied())
         self.step.release()
         self._feeder.close()
+        if self._parts.validation is not None:
+            self._parts.validation.source.close()
 
     def _meet(self) -> int:
         """Apply every rank's commands at the same step. Gives the number of steps to fetch."""
@@ -185,6 +187,10 @@ class Loop:
                 self._checkpoint()
             case "lr":
                 self._set_lr(command.value)
+            case "verify" | "profile" if self._paused:
+                self._sink.publish(
+                    ev.Message(f"The run is paused. Resume it, then {command.action}.", "warning")
+                )
             case "verify":
                 self._verifying = True
             case "profile":

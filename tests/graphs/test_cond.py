@@ -4,11 +4,11 @@ from contextlib import nullcontext
 
 import pytest
 import torch
+from no_sync import no_sync
 
 from cgtop.core import cond
 from cgtop.core.graphs.backend import backend_for
 from cgtop.core.graphs.conditional import CondError, rehearsing
-from no_sync import no_sync
 
 
 def python_if(pred, true_fn, false_fn=lambda: None):

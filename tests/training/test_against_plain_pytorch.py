@@ -7,13 +7,14 @@ import pytest
 import torch
 from torch import nn, optim
 from torch.optim import lr_scheduler as schedulers
+from training_tools import assert_identical, assert_same_rows, plain_loop, regression, small_net, train
 
 from cgtop.core.config.schema import Graph, LossScale
 from cgtop.core.protocol.commands import Command
-from training_tools import assert_identical, assert_same_rows, plain_loop, regression, small_net, train
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*lr_scheduler.step")
 
+FROZEN = "frozen-hyperparameter"
 SCALE = LossScale(init=2.0**10, growth_interval=7)
 DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -104,11 +105,11 @@ def test_an_optimizer_of_ones_own_is_captured_again_when_its_lr_changes(device):
 @pytest.mark.parametrize(
     ("optimizer", "scheduler", "code"),
     [
-        (partial(SignDescent, lr=0.05), partial(schedulers.ExponentialLR, gamma=0.9), "frozen-hyperparameter"),
-        (partial(optim.Adam, lr=1), partial(schedulers.OneCycleLR, max_lr=0.02, total_steps=40), "frozen-hyperparameter"),
+        (partial(SignDescent, lr=0.05), partial(schedulers.ExponentialLR, gamma=0.9), FROZEN),
+        (partial(optim.Adam, lr=1), partial(schedulers.OneCycleLR, max_lr=0.02, total_steps=40), FROZEN),
         (partial(optim.Adagrad, lr=0.05, lr_decay=0.1), None, "uncapturable-optimizer"),
     ],
-)  # fmt: skip
+)
 def test_what_a_graph_would_freeze_trains_eagerly_and_says_so(device, optimizer, scheduler, code):
     record = both(device, optimizer, scheduler)
     assert record.replayed == 0

@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 import torch
 from torch import nn, optim
+from training_tools import regression, small_net, train
 
 from cgtop.core.config.schema import Checkpoint, Graph, LossScale
 from cgtop.core.protocol import events as ev
 from cgtop.core.training import checkpoint_files
 from cgtop.core.training.sources import Loading, source_of
-from training_tools import regression, small_net, train
 
 FIXTURE = Path(__file__).with_name("fixtures") / "checkpoint-format-1.pt"
 
@@ -165,6 +165,13 @@ def test_an_unreadable_checkpoint_is_refused_and_kept(write, words, tmp_path):
     assert path.exists()
 
 
+def test_resuming_with_another_scheduler_is_refused(tmp_path):
+    (tmp_path / "checkpoints").mkdir()
+    shutil.copy(FIXTURE, tmp_path / "checkpoints" / "step-6.pt")
+    cause = run(regression(), folder=tmp_path, resume=True).state.status.cause
+    assert "trained with StepLR, and this run has no scheduler" in cause
+
+
 @pytest.mark.gpu
 def test_a_device_side_assert_fails_the_run_with_advice():
     script = """
@@ -173,7 +180,8 @@ from training_tools import train
 model = torch.nn.Embedding(4, 2)
 batches = [(torch.tensor([9 if step == 30 else 1]), torch.ones(1, 2)) for step in range(200)]
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-print(train(model, optimizer, batches, loss=torch.nn.MSELoss(), steps=200, expect="failed").state.status.cause, flush=True)
+record = train(model, optimizer, batches, loss=torch.nn.MSELoss(), steps=200, expect="failed")
+print(record.state.status.cause, flush=True)
 """
     done = subprocess.run(
         [sys.executable, "-c", script], cwd=Path(__file__).parents[1], capture_output=True, text=True

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn, optim
 from torch.utils.data import TensorDataset
+from training_tools import Record, assert_identical, small_net, train
 
 from cgtop.core import Engine
 from cgtop.core.config.schema import Graph, LossScale
@@ -11,7 +12,6 @@ from cgtop.core.graphs._torch import check_and_unscale
 from cgtop.core.protocol import events as ev
 from cgtop.core.protocol.commands import Command
 from cgtop.core.stepping.scaler import Scaler
-from training_tools import Record, assert_identical, small_net, train
 
 pytestmark = pytest.mark.gpu
 

@@ -12,12 +12,12 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
-import torch
-
 import ranks_scenarios
+import torch
+from training_tools import Record, assert_identical, assert_same_rows
+
 from cgtop.core.protocol import events as ev
 from cgtop.core.training.checkpoint_files import read_weights
-from training_tools import Record, assert_identical, assert_same_rows
 
 pytestmark = pytest.mark.xdist_group("ranks")
 

@@ -10,13 +10,13 @@ import pytest
 import torch
 from torch import nn, optim
 from torch.utils.data import DataLoader, TensorDataset
+from training_tools import assert_identical, regression, small_net, train
 
 from cgtop.core import Engine
 from cgtop.core.config.schema import Checkpoint, Graph, LossScale
 from cgtop.core.graphs.backend import capturing
 from cgtop.core.protocol import events as ev
 from cgtop.core.training.checkpoints import export_weights
-from training_tools import assert_identical, regression, small_net, train
 
 
 def noisy_run(device, data=None, model=None, **options):

@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 import torch
+from training_tools import Record
 
 from cgtop.core.config.loader import load_config
 from cgtop.core.protocol import events as ev
 from cgtop.core.training.checkpoint_files import read_weights
 from cgtop.core.training.launch import launch
-from training_tools import Record
 
 CONFIG = """
 model: {class_path: net.py:Net}
