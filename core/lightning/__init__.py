@@ -1,1 +1,5 @@
-"""The Lightning driver."""
+"""Train an unchanged LightningModule by replay: `Trainer(callbacks=[GraphCallback()])`."""
+
+from .callback import GraphCallback
+
+__all__ = ["GraphCallback"]

@@ -30,6 +30,13 @@ _TAPE_FSDP = "FSDP frees and regrows its memory where the CPU tape cannot see it
 _MISSES_SHOWN = 4  # in a row: fewer come of a number that changes now and then
 
 
+def checked_settings(warmup: int, max_graphs: int, force: bool) -> Graph:
+    for name, value, least in (("warmup", warmup, 0), ("max_graphs", max_graphs, 1)):
+        if not isinstance(value, int) or value < least:
+            raise ValueError(f"`{name}` is a whole number from {least} up, not {value!r}")
+    return Graph(warmup=warmup, max_graphs=max_graphs, force=force)
+
+
 class GuestStep:
     """Gives results that stay valid, follows the numbers that the loop changes, and reports to `run`."""
 

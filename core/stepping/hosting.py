@@ -8,12 +8,12 @@ from itertools import count
 from ..runs.errors import BadRequest
 from ..runs.folder import runs_home
 from ..runs.host import RunHost
-from .watched import first_rank
+from .peers import rank
 
 
 def open_host(name: str | None) -> RunHost | None:
     """Only the first rank has one. A name that is taken gets a number, so that no run is overwritten."""
-    if not first_rank():
+    if rank():
         return None
     script = getattr(sys.modules["__main__"], "__file__", "")
     free = name

@@ -68,17 +68,10 @@ class GraphedOptimizer:
 
     @contextmanager
     def attached(self) -> Iterator[None]:
-        optimizer, before = self.optimizer, self._float_lrs()
+        optimizer = self.optimizer
         self.ready, self._pushed, self.attempts = True, [], []
         with overriding(vars(optimizer), step=partial(self._step, optimizer.step), **{TAKES_FOUND_INF: True}):
             yield
-        if self._follows_groups and (after := self._float_lrs()) != before:
-            self._report(
-                "frozen-hyperparameter",
-                f"the step itself changes the learning rate on the host (from {before} to {after}), "
-                "and replay does not run that code.",
-                "Call scheduler.step(), or assign group['lr'], outside the graphed function.",
-            )
 
     @property
     def takes_factor(self) -> bool:

@@ -15,6 +15,14 @@ T = TypeVar("T")
 _LOST = "Another rank has died or cannot be reached."
 
 
+def rank() -> int:
+    return dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+
+
 class PeerLost(TrainingError):
     pass
 
@@ -30,7 +38,7 @@ class Peers:
     @classmethod
     def of_world(cls, patience: float = 1800) -> "Peers":
         """Every rank must call this together. `patience` is how many seconds to wait for a rank."""
-        many = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+        many = world_size() > 1
         return cls(dist.new_group(backend="gloo", timeout=timedelta(seconds=patience)) if many else None)
 
     def gather(self, value: T) -> list[T]:

@@ -7,10 +7,12 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from ..protocol.events import STEP_COLUMNS, StepMode
+from ..protocol.events import STEP_COLUMNS, StepMode, Timing
 from ..protocol.state import Totals
 from ._torch import scale_of
 from .casebook import Publish
+from .peers import rank
+from .pinned import PinnedPool
 from .reporter import Reporter
 
 if TYPE_CHECKING:
@@ -24,11 +26,12 @@ Value = Tensor | float  # a tensor is a float32 scalar that nothing will change
 
 
 class Rows:
-    def __init__(self, publish: Publish, steps: int = 0) -> None:
+    def __init__(self, publish: Publish) -> None:
         self._publish = publish
         self._device = torch.device("cpu")
-        self._reporter = Reporter(self._device, publish, Totals(step=steps))
-        self.steps = steps  # that are closed
+        self._reporter = Reporter(self._device, publish, rank=rank())
+        self._pinned = PinnedPool()
+        self.steps = 0  # that are closed
         self.row: dict[str, Value] = {}  # the open step's
         self.guests: list[GuestStep] = []  # called in it
         self.updated: set[int] = set()  # optimizers, by id
@@ -43,7 +46,10 @@ class Rows:
         """The first GPU that is named carries the rows from then on."""
         if device.type == "cuda" and self._device.type != "cuda":
             self.finish()
-            self._device, self._reporter = device, Reporter(device, self._publish, self._reporter.totals)
+            self._device, self._reporter = (
+                device,
+                Reporter(device, self._publish, self._reporter.totals, rank()),
+            )
 
     def called(self, guest: "GuestStep", updated: frozenset[int]) -> None:
         step = guest.step
@@ -108,8 +114,12 @@ class Rows:
     def totals(self) -> Totals:
         return self._reporter.totals
 
+    @property
+    def timing(self) -> Timing | None:
+        return self._reporter.timing
+
     def restart(self, totals: Totals) -> None:
-        self._reporter, self.steps = Reporter(self._device, self._publish, totals), totals.step
+        self._reporter, self.steps = Reporter(self._device, self._publish, totals, rank()), totals.step
 
     def _infer_skip(self, row: dict[str, Value]) -> None:
         """The update was made outside any graph, and a scaler backs off exactly when it skips one."""
@@ -130,6 +140,7 @@ class Rows:
         if isinstance(values[0], Tensor):
             return torch.stack(values).to(self._device, non_blocking=True)  # type: ignore[arg-type]
         column = torch.tensor(values, dtype=torch.float32, device="cpu")
-        return (
-            column.pin_memory().to(self._device, non_blocking=True) if self._device.type == "cuda" else column
-        )
+        if self._device.type != "cuda":
+            return column
+        self._pinned.upload(column, copy := torch.empty_like(column, device=self._device))
+        return copy

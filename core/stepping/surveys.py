@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..doctor.explain import site_of_error
-from ..doctor.places import fenced
+from ..doctor.places import Site, fenced
 from ..doctor.sandbox import Patches, mute
 from ..doctor.snapshot import Snapshot
 from ..doctor.subject import Subject
@@ -21,7 +21,7 @@ from ..protocol.findings import Finding
 from .nesting import constants
 from .outcome import Outcome
 from .overrides import overriding
-from .spies import Formula, Question, Questions, Spy
+from .spies import Formula, Question, Questions, Spy, unforeseeable
 
 # A path earns a graph with this score. It gains 2 on each call that takes it and loses 1 on any other, so
 # a branch that runs every third call or less often, as logging does, stays eager and keeps its effects.
@@ -93,12 +93,16 @@ def take_survey(
                 holder, value = source.holder(), source.get()
                 stack.callback(holder.__setitem__, source.key, value)
                 holder[source.key] = Spy(value, source.get, source.label, questions)
+            placed = [source.get() for source in sources]
             for optimizer in subject.optimizers:
                 stack.enter_context(overriding(vars(optimizer), step=_no_update))
             mute(stack.enter_context(Patches()), lambda effect: None)
             for context in (torch.compiler.set_stance("force_eager"), all_branches(), undo):
                 stack.enter_context(context)
             outcome = fenced(call)
+            for source, spy in zip(sources, placed, strict=True):
+                if source.get() is not spy:
+                    questions.append(Question(unforeseeable, False, source.label, Site(), True))
         result, *deferred = outcome.node.children or ()
         spies = list(constants(result))
         for index, arguments in enumerate(deferred):
@@ -175,6 +179,9 @@ class Paths:
 
 
 def explained(question: Question) -> Finding:
+    if question.formula is unforeseeable and not question.site.file:
+        message = f"The step itself assigns `{question.label}`. While it does, it runs eagerly."
+        return question.site.finding("frozen-hyperparameter", message, fix="Assign it outside the step.")
     if question.whole:
         message = (
             f"This line uses the value of `{question.label}`. While that changes, the step runs eagerly."

@@ -10,14 +10,13 @@ from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
 import torch
-import torch.distributed as dist
 
 from ..protocol import events as ev
 from ..protocol.commands import Command
 from ..protocol.driver import Sink
 from ..protocol.findings import Finding
 from .failure import describe_failure
-from .peers import Peers
+from .peers import Peers, rank, world_size
 from .profile import KernelProfile
 from .rows import Rows
 
@@ -28,15 +27,19 @@ _NAP = 0.01
 _NO_STEP = "no graphed step has run yet"
 
 
-def first_rank() -> bool:
-    return not (dist.is_available() and dist.is_initialized()) or dist.get_rank() == 0
-
-
 class WatchedRun:
     """Only `commands.append` may be used from another thread."""
 
-    def __init__(self, sink: Sink | None, *, wants_graph: bool = True, tells_stderr: bool = True) -> None:
-        self._sink, self._tells_stderr = sink, tells_stderr
+    def __init__(
+        self,
+        sink: Sink | None,
+        take_commands: Callable[[], list[Command]] = list,
+        *,
+        wants_graph: bool = True,
+        tells_stderr: bool = True,
+    ) -> None:
+        """Commands are appended to `commands`, or fetched with `take_commands`."""
+        self._sink, self._take_commands, self._tells_stderr = sink, take_commands, tells_stderr
         self.commands: deque[Command] = deque()
         self.rows = Rows(self.publish)
         self.guests: list[GuestStep] = []
@@ -64,6 +67,10 @@ class WatchedRun:
         guest.step.set_mode(self.wants_graph)
         self.announce()
 
+    def dismiss(self, guest: "GuestStep") -> None:
+        guest.step.release()
+        self.guests.remove(guest)
+
     def announce(self) -> None:
         found = dict.fromkeys(each for guest in self.guests for each in guest.findings)
         findings = tuple(sorted(found, key=lambda each: each.severity != "error"))
@@ -80,6 +87,7 @@ class WatchedRun:
             self._tell(fallback)
 
     def has_commands(self) -> bool:
+        self.commands.extend(self._take_commands())
         return bool(self.commands)
 
     def attend(self, peers: Peers, *, between_steps: bool = True) -> None:
@@ -89,11 +97,12 @@ class WatchedRun:
         """
         if self._wants_profile or self._profile is not None:
             self._go_on_profiling()
-        if not (self.summoned if peers.size > 1 else self.commands):
+        if not (self.summoned if peers.size > 1 else self.has_commands()):
             return
         self.summoned = False
         while True:
-            own = [self.commands.popleft() for _ in range(len(self.commands) * between_steps)]
+            count = len(self.commands) if between_steps and self.has_commands() else 0
+            own = [self.commands.popleft() for _ in range(count)]
             for command in (each for theirs in peers.gather(own) for each in theirs):
                 self._obey(command, peers)
             if not self._paused or self.stopping:
@@ -111,7 +120,7 @@ class WatchedRun:
             self.publish(ev.Phase(outer or "training"))
 
     def finish(self, error: BaseException | None = None) -> ev.StatusChanged:
-        """Report the steps that were done. Gives the status that a run ending in `error` has."""
+        """Report the last steps and free the graphs. Gives the status that a run ending in `error` has."""
         failed = not (error is None or isinstance(error, KeyboardInterrupt) or _clean_exit(error))
         # The device may be lost, and a dead rank's collectives never finish.
         with suppress(RuntimeError):
@@ -119,6 +128,8 @@ class WatchedRun:
                 self._profile.abandon()
             if not failed or all(guest.peers.size == 1 for guest in self.guests):
                 self.rows.finish()
+                for guest in self.guests:
+                    guest.step.release()  # a graph that holds collectives would hang `destroy_process_group`
         if error is not None and failed:
             return ev.StatusChanged(
                 "failed", describe_failure(error), "".join(traceback.format_exception(error))
@@ -127,10 +138,7 @@ class WatchedRun:
 
     def _obey(self, command: Command, peers: Peers) -> None:
         action = command.action
-        alone = (
-            peers.size == 1 and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
-        )
-        if alone and action != "profile":
+        if peers.size < world_size() and action != "profile":
             self._decline(action, "it would reach this rank alone, as no graphed step uses DDP or FSDP")
         elif action in ("eager", "graph", "recapture"):
             self.wants_graph = action != "eager"
@@ -189,14 +197,14 @@ class WatchedRun:
         if self._profile is None:
             device = self.guests[0].subject.device if self.guests else torch.device("cpu")
             with self.phase("profiling"):
-                self._wants_profile, self._profile = False, KernelProfile(device, steps)
+                self._wants_profile, self._profile = False, KernelProfile(device, steps, self.rows.timing)
         elif self._profile.due(steps, self.rows.mode):
             profile, self._profile = self._profile, None
             with self.phase("profiling"):
                 self.publish(profile.finish(steps, self._sink.folder if self._sink else None))
 
     def _tell(self, fallback: str) -> None:
-        if self._tells_stderr and fallback not in self._told and first_rank():
+        if self._tells_stderr and fallback not in self._told and rank() == 0:
             self._told.add(fallback)
             fix = next((each.fix for each in self._findings if each.fix and each.message in fallback), "")
             print(f"cgtop: running eagerly. {fallback}", *filter(None, [fix]), sep="\n  ", file=sys.stderr)

@@ -8,6 +8,7 @@ from typing import Any, ParamSpec, TypeVar, overload
 from torch.optim import Optimizer
 
 from ..config.schema import Graph
+from ..stepping.guest import checked_settings
 from .own_loop_run import Run, Stop
 from .own_loop_step import OwnStep
 
@@ -55,9 +56,7 @@ def graphed(
     for each in listed:
         if not isinstance(each, Optimizer):
             raise TypeError(f"`optimizers` holds a {type(each).__name__}, which is no torch.optim.Optimizer")
-    if warmup < 0 or max_graphs < 1:
-        raise ValueError(f"`warmup` is 0 or more and `max_graphs` 1 or more, not {warmup} and {max_graphs}")
-    step = OwnStep(fn, listed, Graph(warmup=warmup, max_graphs=max_graphs, force=force))
+    step = OwnStep(fn, listed, checked_settings(warmup, max_graphs, force))
 
     # A real function, so that it binds as a method and the doctor can follow `__wrapped__`.
     @functools.wraps(fn, updated=())

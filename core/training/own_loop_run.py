@@ -122,11 +122,6 @@ class Run(Steering):
                 with suppress(RuntimeError):  # the device may be lost
                     self._close_step()
             self.watched.publish(self.watched.finish(error))
-            for guest in self.watched.guests:
-                if guest.peers.size > 1 and error is not None and not isinstance(error, Stop):
-                    continue  # releasing waits for the device, which may wait for a dead rank
-                with suppress(RuntimeError):
-                    guest.step.release()  # a graph that holds collectives would hang `destroy_process_group`
         finally:
             if self._host is not None:
                 self._host.close()

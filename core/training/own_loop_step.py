@@ -108,8 +108,7 @@ class OwnStep:
         ]
         device = next((tensor.device for tensor in tensors if tensor.is_cuda), torch.device("cpu"))
         if (old := self._guest) is not None:
-            old.step.release()
-            old.run.guests.remove(old)
+            old.run.dismiss(old)
             self._rebuilds += 1
         self._outdated = False
         return GuestStep(

@@ -77,7 +77,7 @@ def test_a_stock_scheduler_takes_effect(device, inside):
 
 
 @pytest.mark.filterwarnings("ignore:Detected call of")
-@pytest.mark.parametrize("use", ["read", "read after the scheduler", "scheduler first"])
+@pytest.mark.parametrize("use", ["read", "read after the scheduler", "scheduler first", "assigned"])
 def test_an_lr_that_a_graph_would_freeze_keeps_the_step_eager(device, use):
     def script(wrap, log):
         model = network(device)
@@ -90,6 +90,9 @@ def test_an_lr_that_a_graph_would_freeze_keeps_the_step_eager(device, use):
                 scheduler.step()
                 return update(model, optimizer, x, y)
             loss = update(model, optimizer, x, y)
+            if use == "assigned":
+                optimizer.param_groups[0]["lr"] *= 0.9
+                return loss
             if use == "read after the scheduler":
                 scheduler.step()
             return loss * optimizer.param_groups[0]["lr"]

@@ -1,0 +1,155 @@
+"""The callback: it opens a run, puts the graphed step in place for one fit, and takes it away again."""
+
+import inspect
+from contextlib import ExitStack
+from typing import Any, Literal
+
+import lightning.pytorch
+import pytorch_lightning
+
+from ..config.schema import Checkpoint, Graph
+from ..protocol import events as ev
+from ..protocol.driver import Sink
+from ..protocol.state import Totals
+from ..stepping.failure import TrainingError
+from ..stepping.guest import checked_settings
+from ..stepping.hosting import open_host
+from ..stepping.setup import setup_event
+from ..stepping.watched import WatchedRun
+from . import checkpoints
+from ._lightning import Internals
+from .seam import Seam
+from .shortcuts import take_shortcuts
+
+_PRECISIONS = {"32-true": "fp32", "16-mixed": "fp16", "bf16-mixed": "bf16"}
+
+
+class Fit:
+    """All that the callback holds between the start of training and its end."""
+
+    def __init__(self, trainer: Any, run: WatchedRun, sink: Sink | None, settings: Graph, keep: int) -> None:
+        self.run, self._trainer, self._sink, self._keep = run, trainer, sink, keep
+        self.undo = ExitStack()
+        self._internals = internals = Internals(trainer)
+        self.seam = Seam(trainer, internals, settings, run)
+        self.saved_at = -1
+
+    def start(self) -> None:
+        trainer, run = self._trainer, self.run
+        self.seam.install(self.undo)
+        take_shortcuts(trainer, self._internals, self.undo)
+        run.checkpoint = self.save
+        precision = _PRECISIONS.get(trainer.precision, trainer.precision)
+        device, module = trainer.strategy.root_device, trainer.lightning_module
+        run.publish(setup_event(device, precision, [module], self._total_steps(), trainer.world_size))
+        run.publish(ev.StatusChanged("running"))
+
+    def save(self) -> None:
+        if self.seam.guest is not None:
+            self.saved_at = self.run.rows.steps
+            checkpoints.save(self._internals.checkpoint(), self.seam.guest, self._sink, self._keep)
+
+    def report_validation(self) -> None:
+        metrics = {
+            name: float(value)
+            for name, value in self._internals.validation_metrics().items()
+            if value.numel() == 1
+        }
+        names = sorted((name for name in metrics if "loss" in name), key=len)
+        if names and "loss" not in metrics:  # `val_loss` is drawn over the training loss
+            metrics = {"loss": metrics.pop(names[0]), **metrics}
+        if metrics:
+            self.run.publish(ev.Validated(self.run.rows.steps, metrics))
+
+    def _total_steps(self) -> int | None:
+        trainer = self._trainer
+        if trainer.num_training_batches == float("inf") or trainer.max_epochs in (None, -1):
+            return trainer.max_steps if trainer.max_steps > 0 else None
+        return int(trainer.estimated_stepping_batches)
+
+
+class GraphCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # type: ignore[misc]
+    """Replays each training batch as one graph, and publishes the fit as a run to attach to.
+
+    `warmup` batches run eagerly first. With `mode="eager"` nothing is captured until a viewer asks.
+    """
+
+    def __init__(
+        self,
+        name: str | None = None,
+        *,
+        warmup: int = Graph.warmup,
+        mode: Literal["graph", "eager"] = "graph",
+        max_graphs: int = Graph.max_graphs,
+        force: bool = False,
+    ) -> None:
+        if mode not in ("graph", "eager"):
+            raise ValueError(f"`mode` is graph or eager, not {mode!r}")
+        self._name, self._wants_graph = name, mode == "graph"
+        self._settings = checked_settings(warmup, max_graphs, force)
+        self._fit: Fit | None = None
+        self.run_name: str | None = None  # of the latest fit, on the first rank
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if stage != "fit":
+            return
+        if "dataloader_iter" in inspect.signature(pl_module.training_step).parameters:
+            raise TrainingError(
+                f"{type(pl_module).__name__}.training_step takes `dataloader_iter`, and a graph cannot fetch "
+                "its own data. Take `batch` instead."
+            )
+        if (device := trainer.strategy.root_device).type not in ("cuda", "cpu"):
+            raise TrainingError(f"GraphCallback works on CUDA and on the CPU, not on {device.type}.")
+        if sum(isinstance(each, GraphCallback) for each in trainer.callbacks) > 1:
+            raise TrainingError("A Trainer takes one GraphCallback, and this one has several.")
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        self._fit = self._open(trainer)
+        self._fit.start()
+
+    def on_train_batch_end(
+        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        fit = self._fit
+        if fit is not None and fit.seam.between_steps and fit.seam.guest is not None:
+            fit.run.attend(fit.seam.guest.peers)
+            if fit.run.stopping:
+                trainer.should_stop = True
+
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        if self._fit is not None:
+            self._fit.run.rows.finish()
+            self._fit.run.publish(ev.Phase("validating"))
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._fit is not None:
+            self._fit.report_validation()
+            self._fit.run.publish(ev.Phase("training"))
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        self._close(None)
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self._close(exception)
+
+    def _open(self, trainer: Any) -> Fit:
+        Internals(trainer)  # a Lightning that will not do leaves no run behind
+        host = open_host(self._name)
+        run = WatchedRun(host, wants_graph=self._wants_graph)
+        fit = Fit(trainer, run, host, self._settings, Checkpoint.keep)
+        if trainer.global_step:
+            run.rows.restart(Totals(trainer.global_step))
+            run.publish(ev.Rewound(trainer.global_step))
+        if host is not None:
+            self.run_name, host.on_command = host.name, run.commands.append
+            fit.undo.callback(host.close)
+        return fit
+
+    def _close(self, error: BaseException | None) -> None:
+        fit, self._fit = self._fit, None
+        if fit is not None:
+            with fit.undo:
+                self._ended(fit, fit.run.finish(error))
+
+    def _ended(self, fit: Fit, status: ev.StatusChanged) -> None:
+        fit.run.publish(status)

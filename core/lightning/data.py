@@ -1,0 +1,66 @@
+"""A config's data, as a Trainer takes it."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from ..config.errors import ConfigError
+from ..config.objects import build
+from ..config.schema import Data
+from ..stepping.peers import Peers
+from ..training.sources import Loading, Source, source_of
+
+_END = object()
+
+
+class Epochs:
+    """A Source as a loader that resumes in the middle of an epoch, where a DataLoader starts it again."""
+
+    def __init__(self, source: Source, trainer: Any | None) -> None:
+        """Without `trainer` every pass is the same one, as validation's are."""
+        self.source, self._trainer = source, trainer
+        self._resumed: tuple[int, int] | None = None
+
+    def __len__(self) -> int:
+        if self.source.batches is None:
+            raise NotImplementedError  # how Lightning's own loaders say that they have no length
+        return self.source.batches
+
+    def __iter__(self) -> Iterator[Any]:
+        epoch, skip = self._resumed or (0 if self._trainer is None else self._trainer.current_epoch, 0)
+        self._resumed = None
+        self.source.open(epoch, skip)
+        while (batch := next(self.source, _END)) is not _END:
+            yield batch
+
+    def state_dict(self) -> dict[str, int]:
+        assert self._trainer is not None
+        trainer = self._trainer
+        if trainer.is_last_batch:
+            return {"epoch": trainer.current_epoch + 1, "batches": 0}
+        return {"epoch": trainer.current_epoch, "batches": trainer.fit_loop.epoch_loop.batch_idx + 1}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self._resumed = state["epoch"], state["batches"]
+
+
+def loader_for(data: Data, seed: int, package: Any, trainer: Any | None, peers: Peers) -> Any:
+    """A LightningDataModule or a plain DataLoader stays as it is."""
+    built = build(data.source)
+    collate = None if data.collate_fn is None else build(data.collate_fn)
+    loading = Loading(data.batch_size, data.shuffle, data.num_workers, collate, data.drop_last, data.pad)
+    if isinstance(built, package.LightningDataModule) and loading != Loading():
+        raise ConfigError(
+            data.source.place,
+            "a LightningDataModule makes its own loaders: give it `batch_size` and the like in `init_args`.",
+        )
+    if isinstance(built, package.LightningDataModule | DataLoader) and loading == Loading():
+        return built
+    loading = replace(loading, seed=seed, rank=peers.rank, ranks=peers.size)
+    try:
+        return Epochs(source_of(built, loading, partial(build, data.source)), trainer)
+    except TypeError as error:
+        raise ConfigError(data.source.place, f"{error}.") from None
