@@ -22,6 +22,11 @@ def one_line(text: str) -> str:
     return plain(text).replace("\n", " ")
 
 
+def shorten_paths(text: str, folder: str) -> str:
+    """Paths under `folder` lose its name."""
+    return re.sub(rf"(?<!\S){re.escape(folder)}/", "", text) if folder.strip("/") else text
+
+
 def count(value: float) -> str:
     """412,300"""
     return f"{value:,.0f}"
@@ -106,7 +111,9 @@ def _describe(event: ev.Event, on_tape: bool) -> str | None:
                 f"{size(event.memory)}, in {seconds(event.seconds)}"
             )
         case ev.Findings():
-            return "\n".join(_finding(finding) for finding in event.findings) or None
+            return "\n".join(_finding(finding) for finding in event.new) or None
+        case ev.Verified(compared=False):
+            return event.message
         case ev.Verified():
             verdict = "verified" if event.same else "verify failed"
             return f"{verdict} at step {count(event.step)}: {event.message}"
@@ -132,7 +139,7 @@ def _describe(event: ev.Event, on_tape: bool) -> str | None:
 
 def _setup(setup: ev.Setup) -> str:
     parts = [f"training on {setup.device_name} ({setup.device})", setup.precision]
-    if setup.backend == "cpu tape":
+    if setup.on_tape:
         parts.append("graphs are a cpu tape")
     if setup.parameters:
         parts.append(counted(setup.parameters, "parameter"))

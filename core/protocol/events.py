@@ -53,6 +53,10 @@ class Setup(Event, frozen=True):
     gpu_uuid: str = ""  # as NVML spells it
     ranks: int = 1
 
+    @property
+    def on_tape(self) -> bool:
+        return self.backend == "cpu tape"
+
 
 class Phase(Event, frozen=True):
     """What the run is busy with: importing, building, warmup, compiling, diagnosing, capturing,
@@ -137,6 +141,15 @@ class Findings(Event, frozen=True):
 
     step: int
     findings: tuple[Finding, ...]
+    repeated: tuple[int, ...] = ()  # indices of those that the event before had too; the host fills this in
+
+    def after(self, known: tuple[Finding, ...]) -> "Findings":
+        repeated = tuple(index for index, each in enumerate(self.findings) if each in known)
+        return Findings(self.step, self.findings, repeated, time=self.time)
+
+    @property
+    def new(self) -> list[Finding]:
+        return [each for index, each in enumerate(self.findings) if index not in self.repeated]
 
 
 class Verified(Event, frozen=True):

@@ -110,6 +110,10 @@ class RunState:
         return self.status.status in ev.ENDED
 
     @property
+    def on_tape(self) -> bool:
+        return self.setup is not None and self.setup.on_tape
+
+    @property
     def ran_as(self) -> Literal["graph", "eager"]:
         """The mode in which the last step really ran."""
         return "graph" if self.totals.mode == ev.StepMode.GRAPH else "eager"
@@ -157,6 +161,7 @@ class RunState:
             case ev.Started():
                 self.started, self.status = event, ev.StatusChanged("starting", time=event.time)
                 self.phases.clear()
+                self.findings, self.verified = (), None  # the code may have been edited since
             case ev.Setup():
                 self.setup = event
             case ev.StatusChanged():

@@ -145,8 +145,10 @@ def _wait_for_other_host(folder: Path) -> None:
 
 def _make_named(name: str, reuse: bool) -> Path:
     folder = runs_home() / name
+    # A typo in the config must not cost the name. The journal is added to, so nothing is lost.
+    before = read_summary(folder)
     try:
-        folder.mkdir(0o700, exist_ok=reuse)
+        folder.mkdir(0o700, exist_ok=reuse or (before.status, before.step) == ("failed", 0))
     except FileExistsError:
         raise BadRequest(
             f"a run named `{name}` exists. Choose another name, go on with --resume, or `cgtop rm` it."

@@ -184,6 +184,8 @@ class RunHost:
     def _keep(self, event: ev.Event) -> list[ev.Event]:
         if not isinstance(event, ev.Steps | ev.Output):
             event = as_received(event)  # a field of the wrong type would make the whole state unreadable
+        if isinstance(event, ev.Findings):
+            event = event.after(self.state.findings)
         before = self.state.totals
         shown = fold(self.state, event)
         self._journal.add(event, before)

@@ -5,6 +5,7 @@ import ctypes
 import faulthandler
 import fcntl
 import os
+import re
 import select
 import subprocess
 import sys
@@ -18,6 +19,10 @@ from .folder import LAST_WORDS
 MAX_LINE = 4000  # characters; a longer line is wrapped
 _PIPE_BYTES = 1 << 20
 _LINE_BUFFERED = 1
+# torch's profiler says this when it starts, stops, or is first used off the thread that imported it.
+_PROFILER_CHATTER = re.compile(
+    r"(USDT|STAGE):\d{4}-\d\d-\d\d |ERROR: External init callback must run in same thread"
+)
 
 # Waits on a pipe that only the run process holds. If that closes with no goodbye, the process has died,
 # and what it wrote last (an abort's message, a fault's stack) is still unread in the stderr pipe, fd 1 here.
@@ -46,6 +51,7 @@ class _Stream:
         return [
             Output(line[start : start + MAX_LINE], self._name)
             for line in shown
+            if not _PROFILER_CHATTER.match(line)
             for start in range(0, len(line) or 1, MAX_LINE)
         ]
 

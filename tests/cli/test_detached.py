@@ -8,6 +8,7 @@ import sys
 import pytest
 from run_helpers import entry, finish, invoke, strict_json, wait_for, wait_for_steps
 
+from cgtop.core.runs.listing import list_runs
 from cgtop.core.runs.reading import read_state
 
 
@@ -62,6 +63,31 @@ def test_a_killed_run_is_failed_even_while_its_worker_lives(shell):
     resumed = shell.run("a.yaml", "--resume", "--name=a", "steps=10", "model.init_args.act=null", "--json")
     assert resumed.returncode == 0 and '"failed"' not in resumed.stdout
     assert re.search(r"failed: .* was killed.*finished", invoke("logs", "a").stdout, re.DOTALL)
+
+
+INTERRUPTED = """
+import os, signal, sys
+event, name = sys.argv.pop(1), sys.argv.pop(1)
+def interrupt(happened, arguments):
+    if happened == event and str(arguments[0]).startswith(name):
+        os.kill(os.getpid(), signal.SIGINT)
+signal.signal(signal.SIGINT, signal.default_int_handler)
+from cgtop.tui.__main__ import main
+sys.addaudithook(interrupt)
+main()
+"""
+
+
+@pytest.mark.parametrize(
+    ("moment", "statuses"),
+    [(["import", "click"], []), (["import", "ruamel"], []), (["subprocess.Popen", ""], ["stopped"])],
+)
+def test_ctrl_c_in_the_first_moments_is_quiet_and_leaves_nothing_running(shell, moment, statuses):
+    command = [sys.executable, "-c", INTERRUPTED, *moment]
+    result = shell.run(shell.scripted(importing="never"), "--detach", command=command)
+    assert (result.returncode, result.stdout, result.stderr) == (130, "", "")
+    shell.assert_no_process_left()
+    assert [each.status for each in list_runs()] == statuses
 
 
 def test_viewers_never_import_torch(shell):

@@ -1,6 +1,7 @@
 """`cgtop CONFIG` in the foreground, with the scripted driver."""
 
 import json
+import re
 import signal
 
 import pytest
@@ -30,7 +31,8 @@ def test_json_is_strict_ends_with_the_summary_and_holds_every_print(shell):
         "from python \x1b]0;title\x07 [/x] \\udcff",
         *("100%", "from c", "c is done", "from a child", "from a fork", "no newline"),
     ]
-    assert ("stderr", "to stderr") in printed and printed.count(("stdout", "filler")) == 12_000
+    assert [text for stream, text in printed if stream == "stderr"] == ["to stderr"]
+    assert printed.count(("stdout", "filler")) == 12_000
     assert next(each["name"] for each in events if each["type"] == "phase") == "importing"
     assert result.returncode == 0 and result.stderr.endswith("at exit\n")
     shell.assert_no_process_left()
@@ -53,6 +55,12 @@ def test_a_failure_gives_its_cause_and_exit_status(shell, act, status, said):
     assert (result.returncode, strict_json(result.stdout)[-1]["status"]) == (status, "failed")
     assert said in result.stderr and "Traceback" not in result.stderr
     assert ("Traceback" in invoke("logs", "a").stdout) == (act == "fail")
+
+
+def test_a_name_is_free_again_if_its_run_failed_before_the_first_step(shell):
+    assert shell.run(shell.scripted(steps=10, unknown=1), "--name", "b").returncode == 1
+    assert [shell.run(shell.scripted(steps=10), "--name", "b").returncode for _ in range(2)] == [0, 2]
+    assert re.search(r"failed: .*unknown.*finished", invoke("logs", "b").stdout, re.DOTALL)
 
 
 def test_a_bad_config_makes_no_run(shell):

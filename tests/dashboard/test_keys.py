@@ -84,6 +84,29 @@ async def test_verify_shows_its_verdict_and_only_a_failure_stays(same, title):
 
 
 @piloted
+async def test_a_verify_that_could_not_run_is_no_failure():
+    script = runs.trained()
+    async with watching(script) as user:
+        await user.press("v")
+        script.add(ev.Verified, 7, False, "Not verified: too early.", compared=False)
+        assert "Nothing was compared" in user.look() and "failed" not in user.text
+        script.now += 60
+        assert "Nothing was compared" not in user.look()
+
+
+@pytest.mark.parametrize("host", ["", "box"])
+@piloted
+async def test_only_this_machines_paths_are_shortened(host, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    file = tmp_path / "model.py"
+    async with watching(runs.fallen_back(Link("live", host=host), file=str(file)), (240, 40)) as user:
+        shown = str(file) if host else "model.py"
+        assert f" {shown}:31: error" in await user.press("o")
+        assert f"· {shown}:31" in await user.press("d") and f" {shown}:40 in step" in user.text
+        assert (f"Edit {file}:31 on box" in await user.press("e")) == bool(host)
+
+
+@piloted
 async def test_profile_waits_for_each_mode():
     script = runs.trained()
     async with watching(script) as user:
@@ -102,6 +125,8 @@ async def test_stopping_waits_for_the_run_to_end():
         assert "Stop the run" not in await user.press("q", "escape")
         assert "stopping" in top(await user.press("q", "s"))
         assert script.sent == ["stop"] and user.app.return_code is None
+        script.add(ev.Phase, "checkpointing")
+        assert "stopping after checkpointing" in top(user.look())
         script.add(ev.StatusChanged, "stopped")
         user.app.tick()
         assert user.app.return_code == 0

@@ -17,7 +17,7 @@ import sys, scripted_run
 from cgtop.tui.dashboard.app import run_dashboard
 script = scripted_run.fallen_back(file=sys.argv[1])
 outcome = run_dashboard(script)
-print("left running", outcome.left_running, "signal", outcome.signal, "torch", "torch" in sys.modules)
+print("left running", not outcome.state.ended, "signal", outcome.signal, "torch", "torch" in sys.modules)
 """
 STREAMED = """
 import scripted_run

@@ -1,14 +1,16 @@
 import os
 import random
+import re
 import socket
 import stat
 
 import psutil
 import pytest
-from run_helpers import Viewer, entry, steps, wait_for
+from run_helpers import Viewer, entry, invoke, steps, wait_for
 
 from cgtop.core.protocol import events as ev
 from cgtop.core.protocol.commands import Command
+from cgtop.core.protocol.findings import Finding
 from cgtop.core.protocol.frames import Decoder, encode
 from cgtop.core.protocol.state import Reset, RunState
 from cgtop.core.runs import folder, local
@@ -17,6 +19,7 @@ from cgtop.core.runs.folder import Claim, find_run
 from cgtop.core.runs.host import RunHost
 from cgtop.core.runs.listing import remove_run
 from cgtop.core.runs.local import LocalFeed
+from cgtop.core.runs.reading import read_state
 from cgtop.core.runs.sockets import connect
 
 
@@ -53,6 +56,17 @@ def test_early_late_and_finished_viewers_all_get_the_whole_run(host, view):
         assert (records["count"].sum(), records["high"][0, 0]) == (30_000, 1)
         assert not viewer.feed.send(Command("stop"))
     assert (host.folder / "journal").stat().st_size < 18 * 30_000
+
+
+def test_each_finding_is_logged_once_and_a_resume_forgets_them(host):
+    first, second = (Finding("error", code, "why") for code in ("first", "second"))
+    for findings in [(first,), (second, first), (first,), (first, second)]:
+        host.publish(ev.Findings(3, findings))
+    host.close()
+    assert re.findall(r"\[(\w+)\]", invoke("logs", "a").stdout) == ["first", "second", "second"]
+    assert read_state(host.folder)[0].findings == (first, second)
+    RunHost(Claim.existing(host.folder)).close()
+    assert read_state(host.folder)[0].findings == ()
 
 
 def test_commands_wait_for_a_driver_and_garbage_is_ignored(host, view):

@@ -44,15 +44,24 @@ def show_dashboard(feed: "Feed", target: str) -> int:
 
     with closing(feed):
         outcome = run_dashboard(feed)
-    state = outcome.state
+    state, link, target = outcome.state, outcome.link, shlex.quote(one_line(target))
+    status = exit_status(state.status)
     if state.ended and not state.status.bad_config:
         click.echo(closing_line(state))
     if state.status.status == "failed":
-        click.echo(failure(state), err=True)
-    elif not state.ended:
-        target = shlex.quote(one_line(target))
-        click.echo(f"Still training. Watch: cgtop attach {target}    Stop: cgtop ctl {target} stop")
-    return 128 + outcome.signal if outcome.signal else exit_status(state.status)
+        click.echo(failure(state, link.host), err=True)
+    elif state.ended:
+        pass
+    elif link.state == "ended":
+        click.echo(one_line(link.detail or "the run was lost"), err=True)
+        status = 1
+    elif outcome.stopping:
+        click.echo(f"The run is stopping.\n  Watch it: cgtop attach {target}")
+    else:
+        click.echo(
+            f"The run goes on.\n  Watch it: cgtop attach {target}\n  Stop it:  cgtop ctl {target} stop"
+        )
+    return 128 + outcome.signal if outcome.signal else status
 
 
 def _print_lines(feed: "Feed", as_json: bool) -> int:
@@ -64,7 +73,7 @@ def _print_lines(feed: "Feed", as_json: bool) -> int:
             link = feed.link
             report.show(feed.poll())
             if report.state.ended:
-                return report.finish()
+                return report.finish(link.host)
             if link.state == "ended":
                 report.warn(link.detail)
                 return 1

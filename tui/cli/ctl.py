@@ -15,7 +15,6 @@ from ...core.runs.feed import Feed
 from .. import text
 from .attach import open_feed
 from .options import run_argument, ssh_options
-from .report import on_tape
 
 _ANSWERS: dict[Action, type | tuple[type, ...]] = {
     "checkpoint": ev.Checkpointed,
@@ -103,7 +102,7 @@ def _await_effect(feed: Feed, state: RunState, action: Action) -> None:
             if answers or isinstance(event, ev.Message):
                 if isinstance(event, ev.Verified) and not event.same:
                     raise RunError(text.describe(event))
-                click.echo(text.describe(event, on_tape(state.setup)))
+                click.echo(text.describe(event, state.on_tape))
                 # A driver that cannot do what was asked says so in a message.
                 if answers or action == "lr" or (action != "stop" and getattr(event, "level", "") != "info"):
                     return

@@ -5,6 +5,8 @@ import os
 import signal
 import subprocess
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from ...core.config.schema import Config
 from ...core.runs.errors import RunError
@@ -42,14 +44,32 @@ def claim_run(config: Config, overrides: tuple[str, ...], name: str | None, resu
     return Claim.new(name, str(config.path), identity, reuse=resume)
 
 
-def spawn(claim: Claim, config: Config, overrides: tuple[str, ...], resume: bool) -> subprocess.Popen[bytes]:
-    """The lock passes to the new process, so the run never looks dead in between."""
+@contextmanager
+def spawned(
+    claim: Claim, config: Config, overrides: tuple[str, ...], resume: bool
+) -> Iterator[subprocess.Popen[bytes]]:
+    """The run process. Ctrl-C stops it, for until a dashboard has the keyboard, nobody knows of it."""
     flags = ["--resume"] if resume else []
     command = own_command(
         "host", *flags, "--", str(claim.folder), str(claim.lock), str(config.path), *overrides
     )
-    # The child inherits the mask, and holds these signals back until it can handle them.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+    process = None
+    try:
+        # The child inherits the mask, and holds these signals back until it can handle them.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+        try:
+            process = _start(command, claim)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        yield process
+    except KeyboardInterrupt:
+        if process:
+            process.terminate()
+        raise
+
+
+def _start(command: list[str], claim: Claim) -> subprocess.Popen[bytes]:
+    """The lock passes to the new process, so the run never looks dead in between."""
     try:
         errors = os.open(claim.folder / LAST_WORDS, os.O_CREAT | os.O_WRONLY | os.O_APPEND, 0o600)
         with open(errors, "wb") as stderr:
@@ -65,4 +85,3 @@ def spawn(claim: Claim, config: Config, overrides: tuple[str, ...], resume: bool
         raise RunError(f"cannot start the run process: {error}") from None
     finally:
         claim.release()
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)

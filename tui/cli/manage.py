@@ -10,7 +10,7 @@ from ...core.runs.errors import BadRequest
 from .options import complete_run, json_option, run_argument
 
 if TYPE_CHECKING:
-    from ...core.protocol.events import Event, Gpu, Setup
+    from ...core.protocol.events import Event, Gpu
     from ...core.runs.listing import RunEntry
 
 _NO_RUNS = "No runs yet. Start one with `cgtop CONFIG`, or try `cgtop demo`. `cgtop --help` says more."
@@ -26,12 +26,13 @@ def run_table(entries: list["RunEntry"]) -> list[str]:
     rows = [("NAME", "STATUS", "STEP", "MODE", "LOSS", "HOST", "UPDATED")]
     for entry in entries:
         age = time.time() - entry.updated
+        tape = " (cpu tape)" if (entry.mode, entry.backend) == ("graph", "cpu tape") else ""
         rows.append(
             (
                 text.one_line(entry.name),
                 entry.status,
                 text.count(entry.step) + (f"/{text.count(entry.total_steps)}" if entry.total_steps else ""),
-                entry.mode + (" (cpu tape)" if (entry.mode, entry.backend) == ("graph", "cpu tape") else ""),
+                entry.mode + tape if entry.step else "-",
                 "-" if entry.loss is None else text.number(entry.loss),
                 text.one_line(entry.host),
                 "-" if not entry.updated else "now" if age < 3 else f"{text.seconds(round(age))} ago",
@@ -83,26 +84,26 @@ def logs(run: str, follow: bool) -> None:
     from ...core.runs.reading import JournalReader, final_state, is_over
 
     folder = find_run(run)
-    reader, ended, setup = JournalReader(folder), False, None
+    reader, ended, on_tape = JournalReader(folder), False, False
     while True:
         over = is_over(folder)
         for event in reader.read():
-            setup = event if isinstance(event, Setup) else setup
-            _print_event(event, setup)
+            on_tape = event.on_tape if isinstance(event, Setup) else on_tape
+            _print_event(event, on_tape)
             if isinstance(event, Started | StatusChanged):
                 ended = isinstance(event, StatusChanged) and event.status in ENDED
         if over and not ended:
-            _print_event(final_state(folder).status, setup)
+            _print_event(final_state(folder).status, on_tape)
         if over or not follow:
             return
         time.sleep(0.2)
 
 
-def _print_event(event: "Event", setup: "Setup | None") -> None:
+def _print_event(event: "Event", on_tape: bool) -> None:
     from ..text import plain
     from .report import log_line
 
-    if (line := log_line(event, setup)) is not None:
+    if (line := log_line(event, on_tape)) is not None:
         click.echo(line)
     if details := getattr(event, "traceback", ""):
         click.echo(plain(details).rstrip())

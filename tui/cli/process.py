@@ -18,7 +18,7 @@ from ...core.protocol.commands import Command
 from ...core.protocol.driver import Driver, Sink
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
-_START_UP_GRACE = 3.0  # seconds for a driver that has not trained yet to obey `stop`
+_START_UP_GRACE = 1.0  # seconds for a driver that has not trained yet to obey `stop`
 
 
 def launch_driver(config: Config, sink: Sink, resume: bool) -> Driver:

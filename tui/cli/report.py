@@ -1,6 +1,7 @@
 """A run as plain lines or JSON lines."""
 
 import json
+import math
 import os
 import select
 import shlex
@@ -23,16 +24,12 @@ def json_line(fields: dict[str, Any]) -> str:
     return json.dumps(strict(fields), allow_nan=False)
 
 
-def on_tape(setup: ev.Setup | None) -> bool:
-    return setup is not None and setup.backend == "cpu tape"
-
-
-def log_line(event: ev.Event, setup: ev.Setup | None) -> str | None:
+def log_line(event: ev.Event, on_tape: bool) -> str | None:
     """The event with its time, and each further line of it indented."""
     if isinstance(event, ev.Phase):
         said: str | None = text.plain(f"{event.name}: {event.detail}" if event.detail else event.name)
     else:
-        said = text.describe(event, on_tape(setup))
+        said = text.describe(event, on_tape)
     if said is None:
         return None
     return time.strftime("%H:%M:%S ", time.localtime(event.time)) + said.replace("\n", "\n" + " " * 9)
@@ -69,7 +66,7 @@ def _metrics(state: RunState) -> dict[str, float]:
 
 
 def _graph_label(state: RunState) -> str:
-    return "graph (cpu tape)" if on_tape(state.setup) else "graph"
+    return "graph (cpu tape)" if state.on_tape else "graph"
 
 
 def _progress(state: RunState) -> str:
@@ -84,7 +81,7 @@ def _progress(state: RunState) -> str:
     if rate:
         parts.append(f"{text.number(rate, 3)} steps/s")
     if rate and total and total > totals.step:
-        parts.append(f"ETA {text.seconds((total - totals.step) / rate)}")
+        parts.append(f"ETA {text.seconds(math.ceil((total - totals.step) / rate))}")
     return time.strftime("%H:%M:%S ") + "  ".join(parts)
 
 
@@ -105,11 +102,13 @@ def closing_line(state: RunState) -> str:
     return ", ".join(parts)
 
 
-def failure(state: RunState) -> str:
-    """The cause, and where to read more."""
+def failure(state: RunState, host: str = "") -> str:
+    """The cause, and where to read more. `host` is where the run is, if that is not here."""
     status = state.status
-    more = f"\nDetails: cgtop logs {shlex.quote(_name(state))}" if status.traceback and state.started else ""
-    return text.plain(status.cause or "the run failed") + ("" if status.bad_config else more)
+    said = status.cause or "the run failed"
+    if status.traceback and state.started and not status.bad_config:
+        said += f"\nDetails{f', on {host}' if host else ''}: cgtop logs {shlex.quote(_name(state))}"
+    return text.plain(said)
 
 
 class Report:
@@ -147,24 +146,24 @@ class Report:
     def warn(self, line: str) -> None:
         self._write(self._err, text.plain(line))
 
-    def finish(self) -> int:
+    def finish(self, host: str = "") -> int:
         """Print the last line, and return the exit status."""
         state = self.state
         summary = {"type": "summary", "status": state.status.status, **_figures(state)}
         self._write(self._out, json_line(summary) if self._as_json else closing_line(state))
         if state.status.status == "failed":
-            self._write(self._err, failure(state))
+            self._write(self._err, failure(state, host))
         return exit_status(state.status)
 
     def _show_event(self, event: ev.Event) -> None:
         if self._as_json:
-            if isinstance(event, ev.Findings) or log_line(event, self.state.setup) is not None:
+            if isinstance(event, ev.Findings) or log_line(event, self.state.on_tape) is not None:
                 self._write(self._out, json_line(msgspec.to_builtins(event)))
         elif isinstance(event, ev.Output):
             self._write(self._out if event.stream == "stdout" else self._err, text.plain(event.text))
         elif isinstance(event, ev.StatusChanged) and event.status in ev.ENDED and not self._in_history:
             pass  # `finish` says it
-        elif line := log_line(event, self.state.setup):
+        elif line := log_line(event, self.state.on_tape):
             self._write(self._out, line)
 
     def _show_progress(self) -> None:

@@ -41,7 +41,7 @@ def run(
       torchrun --nproc-per-node 2 -m cgtop.tui model.yaml parallel=ddp
     """
     from ...core.config.loader import load_config
-    from .launching import PARENT_RUN, claim_run, own_rank, spawn
+    from .launching import PARENT_RUN, claim_run, own_rank, spawned
     from .process import Supervisor
 
     rank, supervisor = own_rank(), Supervisor()
@@ -51,8 +51,8 @@ def run(
     loaded = load_config(config, overrides)
     if not foreground:
         claim = claim_run(loaded, overrides, name, resume)
-        process = spawn(claim, loaded, overrides, resume)
-        sys.exit(_announce(process, claim.folder, as_json) if detach else _watch(process, claim.folder))
+        with spawned(claim, loaded, overrides, resume) as process:
+            sys.exit(_announce(process, claim.folder, as_json) if detach else _watch(claim.folder))
 
     supervisor.take_signals()
     if rank or (rank == 0 and PARENT_RUN in os.environ):
@@ -67,15 +67,11 @@ def run(
     sys.exit(host_run(supervisor, claim, loaded, overrides, resume, Report(as_json, past=False)))
 
 
-def _watch(process: "Popen[bytes]", folder: Path) -> int:
-    try:
-        from ...core.runs.local import LocalFeed
-        from .attach import show_dashboard
+def _watch(folder: Path) -> int:
+    from ...core.runs.local import LocalFeed
+    from .attach import show_dashboard
 
-        return show_dashboard(LocalFeed(folder), folder.name)
-    except KeyboardInterrupt:  # before the dashboard took the keyboard
-        process.terminate()
-        raise
+    return show_dashboard(LocalFeed(folder), folder.name)
 
 
 def _announce(process: "Popen[bytes]", folder: Path, as_json: bool) -> int:

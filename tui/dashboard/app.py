@@ -9,7 +9,7 @@ from textual import events
 from textual.timer import Timer
 
 from ...core.protocol.state import RunState
-from ...core.runs.feed import Feed
+from ...core.runs.feed import Feed, Link
 from .controls import Controls
 from .frame import Frame
 from .pages import Overview
@@ -23,7 +23,8 @@ _CPU_SHARE = 0.06  # of a core; a huge terminal or a slow machine gets fewer fra
 @dataclass(frozen=True)
 class Outcome:
     state: RunState
-    left_running: bool
+    link: Link
+    stopping: bool  # the user asked the run to stop
     signal: int | None = None  # set if a signal or a hang-up closed the dashboard
 
 
@@ -59,9 +60,8 @@ class Dashboard(TerminalApp[None]):
         pause = min(max((self._cpu_time - before) / _CPU_SHARE, _FRAME), _SLOW_FRAME)
         if self._timer:
             self._timer.stop()
-        self._timer = self.set_timer(
-            _QUICK_FRAME if time.monotonic() < self._quick_until else pause, self._frame
-        )
+        quick = time.monotonic() < self._quick_until or "stop" in self.view.awaited
+        self._timer = self.set_timer(_QUICK_FRAME if quick else pause, self._frame)
 
     def tick(self) -> None:
         view = self.view
@@ -79,4 +79,4 @@ def run_dashboard(feed: Feed) -> Outcome:
     """Show `feed` until the user leaves. A run that fails for its config closes the dashboard by itself."""
     app = Dashboard(feed)
     app.take_terminal()
-    return Outcome(app.view.state, left_running=not app.view.over, signal=app.signal)
+    return Outcome(app.view.state, app.view.link, "stop" in app.view.awaited, app.signal)

@@ -6,10 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 from rich.style import Style
 
-from ..text import count, counted, plain, seconds, tally
+from ..text import count, counted, plain, seconds, shorten_paths, tally
 from . import ink
 from .ink import BOLD, CYAN, GREEN, RED, YELLOW, Line, line
-from .log import shorten_paths
 from .view import View
 
 _STUCK = 50  # steps; a fresh loss scale halves its way down in fewer
@@ -23,9 +22,9 @@ class Banner:
     text: str
     keys: tuple[tuple[str, str], ...] = ()
 
-    def draw(self, width: int, most: int) -> list[Line]:
+    def draw(self, folder: str, width: int, most: int) -> list[Line]:
         """At most `most` rows of text, in a frame."""
-        rows = ink.wrap(shorten_paths(plain(self.text[:2000])).strip(), width - 4)
+        rows = ink.wrap(shorten_paths(plain(self.text[:2000]), folder).strip(), width - 4)
         if len(rows) > most:
             rows[most - 1 :] = [line(ink.clip(rows[most - 1], width - 6), " …")]
         foot = line(" ", ink.hints(self.keys, width - 6), " ") if self.keys else []
@@ -67,7 +66,10 @@ def _verdict(view: View) -> Iterator[Banner]:
         return
     fresh = view.verified_at is not None and view.clock() - view.verified_at < _VERDICT_SECONDS
     still_replayed = view.ran == "graph" and graph is not None and graph.time <= verified.time
-    if verified.same and fresh:
+    if not verified.compared:
+        if fresh:
+            yield Banner(YELLOW, "Nothing was compared", verified.message)
+    elif verified.same and fresh:
         yield Banner(GREEN, f"Verified at step {count(verified.step)}", verified.message)
     elif not verified.same and (fresh or still_replayed):
         yield Banner(RED, f"Verify failed at step {count(verified.step)}", verified.message)

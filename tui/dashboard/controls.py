@@ -92,9 +92,9 @@ class Controls:
             case ev.StatusChanged(status="running"):
                 self._settle("resume")
             case ev.Captured() if self._answers("recapture"):
-                self._report(describe(event, view.on_tape) or "", GREEN)
+                self._report(describe(event, view.state.on_tape) or "", GREEN)
             case ev.Checkpointed() if self._answers("checkpoint"):
-                self._report(describe(event, view.on_tape) or "", GREEN)
+                self._report(describe(event) or "", GREEN)
             case ev.Profiled():
                 self._answers("profile")
             case ev.Verified() if self._answers("verify"):

@@ -7,10 +7,9 @@ from pathlib import PurePosixPath
 from rich.console import Console
 
 from ...core.protocol.findings import Finding
-from ..text import one_line, plain
+from ..text import one_line, plain, shorten_paths
 from . import ink
 from .ink import BLUE, BOLD, CYAN, DIM, GREEN, RED, Line, line
-from .log import shorten_paths
 
 _LABEL = 9
 
@@ -44,14 +43,14 @@ def listing(findings: list[Finding], selected: int, width: int, height: int) -> 
     return rows
 
 
-def title(finding: Finding) -> Line:
+def title(finding: Finding, folder: str) -> Line:
     rank = "" if finding.rank is None else f"rank {finding.rank}"
-    place = (shorten_paths(one_line(finding.place)), CYAN)
+    place = (shorten_paths(one_line(finding.place), folder), CYAN)
     return ink.joined([(one_line(finding.code), _colour(finding) + BOLD), rank, place])
 
 
 @lru_cache(16)
-def detail(finding: Finding, width: int, context: int) -> list[Line]:
+def detail(finding: Finding, folder: str, width: int, context: int) -> list[Line]:
     """`context` is the most lines of source to show on each side of the finding's."""
 
     def field(label: str, text: str, style: ink.Style = ink.PLAIN) -> list[Line]:
@@ -67,9 +66,8 @@ def detail(finding: Finding, width: int, context: int) -> list[Line]:
         *field("tensors", "\n".join(f"{name.ljust(names)}  {kind}" for name, kind in finding.tensors)),
     ]
     for index, frame in enumerate(finding.stack):
-        facts += field(
-            "" if index else "stack", shorten_paths(f"{frame.file}:{frame.line} in {frame.function}")
-        )
+        place = shorten_paths(f"{frame.file}:{frame.line}", folder)
+        facts += field("" if index else "stack", f"{place} in {frame.function}")
         facts += field("", f"  {frame.code.strip()}" if frame.code else "", DIM)
     return [*rows, [], *facts] if facts else rows
 

@@ -5,13 +5,12 @@ from collections.abc import Sequence
 from textual.app import ComposeResult
 from textual.screen import Screen
 
-from ..text import plain
+from ..text import plain, shorten_paths
 from . import ink
 from .canvas import Canvas
 from .controls import Controls
 from .header import header
 from .ink import REVERSE, Line, line
-from .log import shorten_paths
 from .view import Notice, View
 
 Keys = Sequence[tuple[str, str]]
@@ -43,7 +42,7 @@ class Frame(Screen[None], inherit_bindings=False):
         rows = ink.block([*top, *self.body(width, room, tiny)], width, len(top) + room)
         if notice := self.view.notice:
             margin = 0 if tiny else 2
-            toast = _toast(notice, width - 2 * margin)[: max(min(room - 2, 3), 1)]
+            toast = _toast(notice, self.view.folder, width - 2 * margin)[: max(min(room - 2, 3), 1)]
             rows = ink.overlay(rows, toast, margin, len(rows) - len(toast))
         optional, always = self.keys()
         last = ink.hints(always)
@@ -56,8 +55,8 @@ class Frame(Screen[None], inherit_bindings=False):
             self.app.pop_screen()
 
 
-def _toast(notice: Notice, width: int) -> list[Line]:
+def _toast(notice: Notice, folder: str, width: int) -> list[Line]:
     style = notice.style + REVERSE
-    rows = ink.wrap(shorten_paths(plain(notice.text[:1000])), width - 2, style)
+    rows = ink.wrap(shorten_paths(plain(notice.text[:1000]), folder), width - 2, style)
     widest = max(map(ink.length, rows))
     return [line((" ", style), row, (" " * (widest - ink.length(row) + 1), style)) for row in rows]

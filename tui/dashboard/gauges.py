@@ -152,7 +152,7 @@ def _replayed(view: View) -> Line:
 
 
 def _nodes(view: View, graph: ev.Captured) -> str:
-    return counted(graph.nodes, "op" if view.on_tape else "node")
+    return counted(graph.nodes, "op" if view.state.on_tape else "node")
 
 
 def _captures(view: View) -> Line:

@@ -36,7 +36,7 @@ def badges(view: View) -> Line:
         parts.append(line((f" {status.upper()} ", style + REVERSE + BOLD)))
     if state.totals.step and status != "starting":
         style = MODE_STYLES[view.ran] + BOLD
-        text = view.ran.upper() + (" cpu tape" if view.ran == "graph" and view.on_tape else "")
+        text = view.ran.upper() + (" cpu tape" if view.ran == "graph" and view.state.on_tape else "")
         parts.append(line((f" {text} ", style + REVERSE) if status == "running" else (text, style)))
     return ink.joined(parts, gap=" ")
 
@@ -64,10 +64,11 @@ def _activity(view: View) -> Line:
     state = view.state
     if view.over:
         return []
-    if "stop" in view.awaited:
-        return line((f"{spinner(view)} stopping", YELLOW))
-    asked = [action for action in ("pause", "resume", "eager", "graph") if action in view.awaited]
     phase = state.phases[-1] if state.phases else None
+    if "stop" in view.awaited:
+        behind = f" after {one_line(phase.name)}" if phase and phase.name != "training" else ""
+        return line((f"{spinner(view)} stopping{behind}", YELLOW))
+    asked = [action for action in ("pause", "resume", "eager", "graph") if action in view.awaited]
     if phase and phase.name != "training" and state.status.status != "paused":
         took = view.now - phase.time
         clock = f" {seconds(int(took))}" if took >= 1 else ""

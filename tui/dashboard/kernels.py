@@ -59,7 +59,7 @@ def _summary(view: View, profiles: list[Profiled]) -> list[Line]:
 
 
 def _noun(view: View) -> str:
-    return "op" if view.on_tape else "kernel"
+    return "op" if view.state.on_tape else "kernel"
 
 
 def _table(view: View, profile: Profiled, width: int) -> list[Line]:

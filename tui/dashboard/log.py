@@ -1,7 +1,5 @@
 """The run's events and the user's own prints, as lines."""
 
-import os
-import re
 import time
 from collections.abc import Iterable
 from functools import lru_cache
@@ -10,18 +8,12 @@ from rich.style import Style
 
 from ...core.protocol import events as ev
 from ...core.protocol.state import LOG_LENGTH
-from ..text import describe, plain
+from ..text import describe, plain, shorten_paths
 from . import ink
 from .ink import BLUE, CYAN, DIM, GREEN, MAGENTA, PLAIN, RED, YELLOW, Line, line
 from .view import View
 
 _LONGEST = 20_000  # characters of one entry
-
-
-def shorten_paths(text: str) -> str:
-    """Paths under the working folder lose its name."""
-    folder = os.environ.get("PWD", "").rstrip("/")
-    return re.sub(rf"(?<!\S){re.escape(folder)}/", "", text) if folder else text
 
 
 def tail(view: View, width: int, height: int) -> list[Line]:
@@ -57,9 +49,9 @@ def _wrapped(label: tuple, text: str, width: int, style: Style) -> list[Line]:
 
 
 def _text(view: View, event: ev.Event) -> str | None:
-    if (text := describe(event, view.on_tape)) is None:
+    if (text := describe(event, view.state.on_tape)) is None:
         return None
-    return text[:_LONGEST] if isinstance(event, ev.Output) else shorten_paths(text[:_LONGEST])
+    return text[:_LONGEST] if isinstance(event, ev.Output) else shorten_paths(text[:_LONGEST], view.folder)
 
 
 def _label(event: ev.Event) -> Line:
@@ -88,10 +80,10 @@ def _mark(event: ev.Event) -> tuple[str, Style]:
 
 def _ink(event: ev.Event) -> Style:
     match event:
+        case ev.Message(level="warning") | ev.Verified(compared=False):
+            return YELLOW
         case ev.Message(level="error") | ev.StatusChanged(status="failed") | ev.Verified(same=False):
             return RED
-        case ev.Findings() if any(finding.severity == "error" for finding in event.findings):
+        case ev.Findings() if any(finding.severity == "error" for finding in event.new):
             return RED
-        case ev.Message(level="warning"):
-            return YELLOW
     return PLAIN

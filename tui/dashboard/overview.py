@@ -18,7 +18,7 @@ def overview(view: View, width: int, height: int) -> list[Line]:
     window = Window.of(view.state.history.series(), view.span)
     top: list[Line] = []
     for banner in banners(view):
-        rows = banner.draw(width, 2 if height < 28 else 4)
+        rows = banner.draw(view.folder, width, 2 if height < 28 else 4)
         if not top or len(top) + len(rows) <= height // 3:
             top += rows
     ranks = gauges.ranks(view, width, 2 if height < 28 else 4)

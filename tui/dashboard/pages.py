@@ -253,8 +253,9 @@ class Findings(Sheet):
         title = ink.joined([("findings", BOLD), tally(state.findings)])
         note = (f"{self._selected + 1} of {len(state.findings)}", DIM)
         top = listed if tiny else ink.box(listed, width, title=title, note=note)
-        detail = findings.detail(chosen, width - 4, context=max((height - len(top) - 12) // 2, 2))
-        return [*top, *self.scrolled(findings.title(chosen), detail, width, height - len(top), tiny)]
+        room, folder = height - len(top), self.view.folder
+        detail = findings.detail(chosen, folder, width - 4, context=max((room - 12) // 2, 2))
+        return [*top, *self.scrolled(findings.title(chosen, folder), detail, width, room, tiny)]
 
 
 class Quit(Frame):

@@ -1,6 +1,7 @@
 """All that the dashboard draws from: the run's state, the link, and what the user has chosen."""
 
 import math
+import os
 import time
 from collections import deque
 from collections.abc import Callable
@@ -70,8 +71,12 @@ class View:
         return max(self.clock(), self.state.updated)
 
     @property
-    def on_tape(self) -> bool:
-        return self.state.setup is not None and self.state.setup.backend == "cpu tape"
+    def folder(self) -> str:
+        """What paths are shown relative to. Those of another host stay whole."""
+        try:
+            return "" if self.link.host else os.getcwd()
+        except OSError:  # it was deleted
+            return ""
 
     @property
     def ran(self) -> str:
@@ -79,7 +84,7 @@ class View:
         return self.state.totals.mode.name.lower()
 
     def mode_label(self, mode: str) -> str:
-        return "cpu tape" if mode == "graph" and self.on_tape else mode
+        return "cpu tape" if mode == "graph" and self.state.on_tape else mode
 
     def step_time(self, mode: str | None = None) -> float | None:
         """The median of the last few timings, in `mode` or the current one."""

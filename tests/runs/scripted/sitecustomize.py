@@ -93,6 +93,8 @@ def chatter(driver, ev):
 
     print("from python \x1b]0;title\x07 [/x] \udcff")
     print("to stderr", file=sys.stderr)
+    print("USDT:2026-01-02 03:04:05 7:8 SyncActivityProfilerHandler.cpp:52] profiler_start", file=sys.stderr)
+    print("ERROR: External init callback must run in same thread as registerClient (1 != 2)", file=sys.stderr)
     print("10%\r50%\r100%")
     # PyDLL keeps the GIL, and this is more than a pipe holds by default.
     ctypes.PyDLL(None).puts(b"from c\n" + b"filler\n" * 12_000 + b"c is done")

@@ -1,0 +1,30 @@
+"""What the command says, and exits with, once the dashboard has closed."""
+
+import pytest
+import scripted_run
+
+from cgtop.core.protocol import events as ev
+from cgtop.core.protocol.state import RunState
+from cgtop.core.runs.feed import Link
+from cgtop.tui.cli.attach import show_dashboard
+from cgtop.tui.dashboard import app
+
+RUNNING, FAILED = ev.StatusChanged("running"), ev.StatusChanged("failed", "boom", "Traceback")
+
+
+@pytest.mark.parametrize(
+    ("status", "link", "stopping", "exit_status", "said"),
+    [
+        (RUNNING, Link("live"), False, 0, "cgtop ctl 'my run' stop"),
+        (RUNNING, Link("live"), True, 0, "The run is stopping"),
+        (RUNNING, Link("ended", "box: there is no run"), False, 1, "box: there is no run"),
+        (FAILED, Link("ended"), False, 1, "boom\nDetails: cgtop logs 'my run'"),
+        (FAILED, Link("ended", host="box"), True, 1, "Details, on box: cgtop logs"),
+    ],
+)
+def test_the_last_word_is_true(monkeypatch, capsys, status, link, stopping, exit_status, said):
+    state = RunState(started=ev.Started("my run", "box", 1), status=status)
+    monkeypatch.setattr(app, "run_dashboard", lambda feed: app.Outcome(state, link, stopping))
+    assert show_dashboard(scripted_run.Script(), "my run") == exit_status
+    output = "".join(capsys.readouterr())
+    assert said in output and ("goes on" in output) == ("ctl" in said)
