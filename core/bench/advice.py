@@ -23,7 +23,7 @@ def advise(report: Report) -> str:
         return f"The fastest of these rows is {min(timed.values(), key=lambda r: r.seconds).label}."
     if (replayed := ours.totals.replayed) is not None and replayed < 0.9:
         return f"cgtop replayed only {replayed:.0%} of its steps: `cgtop check` names the line to change."
-    gain = report.ratio("eager", ours.name) or report.ratio("cgtop-eager", ours.name)
+    gain = report.speedup(ours.name)
     lead = f"{ours.label} is {gain:.1f}x as fast as eager" if gain else f"{ours.label} replays this step"
     fused = report.ratio("cgtop", "cgtop-compile")
     if (ours.totals.data_wait or 0) > 0.8 * ours.seconds:

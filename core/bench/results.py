@@ -86,6 +86,10 @@ class Report:
         first, second = (r.seconds if r and r.losses_agree is not False else None for r in pair)
         return first / second if first and second else None
 
+    def speedup(self, name: str) -> float | None:
+        """Over plain eager PyTorch or, without that row, over the engine's eager mode."""
+        return self.ratio("eager" if "eager" in self.timed else "cgtop-eager", name)
+
 
 def loss_difference(losses: tuple[float, ...], reference: tuple[float, ...], noisy: bool = False) -> float:
     """The mean gap as a share of the reference's mean size. A step that overflowed in both is left out.

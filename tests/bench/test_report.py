@@ -80,6 +80,10 @@ def test_only_compiled_dropout_may_stray_and_only_by_chance(row, losses, draws_r
     assert report.losses_agree is agree
 
 
+def test_the_engines_eager_mode_stands_in_for_a_plain_loop():
+    assert report_of({"cgtop": 30, "cgtop-eager": 600}).speedup("cgtop") == pytest.approx(20)
+
+
 def test_a_graph_is_not_compared_with_itself():
     assert report_of({"graph": 9, "bare": 3}).losses_agree is None
 
