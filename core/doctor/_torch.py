@@ -31,6 +31,11 @@ def newest_node() -> int:
     return private("torch._C._autograd", "_get_sequence_nr")() - 1
 
 
+def has_storage(tensor: Tensor) -> bool:
+    wrapped = private("torch._C._functorch", "is_functorch_wrapped_tensor")
+    return not wrapped(tensor) and private("torch._C", "_has_storage")(tensor)
+
+
 def gradient_hooks(tensor: Tensor) -> tuple[Any, Any]:
     return tensor._backward_hooks, tensor._post_accumulate_grad_hooks
 

@@ -19,9 +19,11 @@ def extreme_states(state: Any) -> list[Any]:
     runs = [0] * _RIGGED, [top] * _RIGGED, [top - index * (2**31 // _RIGGED) for index in range(_RIGGED)]
     if isinstance(state, tuple):
         return [(state[0], (*_twister(outputs), 0), None) for outputs in runs]
+    tails = [2**31 + 256] * _RIGGED  # numpy makes its largest normal draws from uniform ones near a half
     if state.get("bit_generator") == "MT19937":
-        keys = (np.array(_twister(outputs), np.uint32) for outputs in runs[:2])
-        return [state | {"state": {"key": key, "pos": 0}} for key in keys]
+        keys = (np.array(_twister(outputs), np.uint32) for outputs in (*runs[:2], tails))
+        spare = {"has_gauss": 0} if "has_gauss" in state else {}
+        return [state | spare | {"state": {"key": key, "pos": 0}} for key in keys]
     if state.get("bit_generator") == "PCG64":
         outputs = 0x0000100000001000, 0xFFFFEFFFFFFFEFFF
         return [state | {"state": _pcg(output), "has_uint32": 0} for output in outputs]
@@ -58,7 +60,7 @@ def rig(name: str, args: tuple[Any, ...], result: Any, high: bool) -> None:
     name = name.removesuffix("_").removesuffix("_like")
     numbers = [one for one in args if isinstance(one, (int, float))]
     if name in ("rand", "uniform"):
-        low, top = [*numbers, *[0.0, 1.0][len(numbers) :]]
+        low, top = (numbers or [0.0])[0], (numbers[1:] or [1.0])[0]
         result.fill_(top - (top - low) * 2**-20 if high else low)
     elif name in ("randint", "random") and numbers:
         result.fill_(numbers[-1] - 1 if high else (0, *numbers)[-2])

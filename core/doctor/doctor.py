@@ -60,6 +60,12 @@ class Doctor:
 
     def examine(self, call: Callable[[], object], inputs: Sequence[Tensor]) -> Diagnosis:
         """Probe `call`, which runs one whole step on `inputs`. Nothing is left changed."""
+        try:
+            return self._examine(call, inputs)
+        except Exception as error:  # the user's objects may raise when they are merely looked at
+            return Diagnosis((self._unexamined(error),))
+
+    def _examine(self, call: Callable[[], object], inputs: Sequence[Tensor]) -> Diagnosis:
         placement = self._placed()
         prober = Prober(self._subject, placement, call, inputs, self._reads)
         promotions = placement.promotions

@@ -3,9 +3,8 @@
 A value is a fault only if some probe shows that it changes the device's work.
 """
 
-import heapq
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterable
 from contextlib import suppress
 from itertools import product
 from typing import Any
@@ -16,10 +15,11 @@ from torch import Tensor
 from ..graphs.undo import storage_id, tensors_in
 from ..protocol.findings import Finding
 from . import dice
-from .futures import Questions, Trend, first_change, plain, track, trend
+from .candidates import DISTANT, candidates
+from .futures import Questions, Trend, plain, track, trend
 from .places import Site
 from .probe import Outcome, Prober, State
-from .reading import awaits_one_draw, only_reports
+from .reading import awaits_one_draw, only_counts, only_reports, readers
 from .trace import Difference
 from .variables import Contents, HostValues, RandomState, Variable
 from .wording import Suspect, When, Wording
@@ -27,13 +27,8 @@ from .wording import Suspect, When, Wording
 # The search ends after this many probes, or ops, whichever is more. A step that will not capture gets less.
 _BUDGET, _BLOCKED_BUDGET = (64, 30_000), (12, 10_000)
 _NEXT_STEPS = 3  # always run one after the other
-_UNSTEADY_STEPS = 12  # for state that follows no trend
-_MOST_CANDIDATES = 24  # steps that one search probes because an answer changes there
-_FOLLOW_UPS = 3  # of those, for one place in the code
-# Arithmetic that a tracked number cannot follow is caught by looking at distant steps, and around a count
-# that most periods divide.
-_DISTANT = (20, 300, 5_000)
-_ROUND_COUNT = 2**7 * 3**2 * 5**4 * 7
+# Then the steps are run one by one: as many as this many ops allow, within these bounds.
+_WALK_OPS, WALK_STEPS = 8_000, (12, 100)
 
 
 class Exploration:
@@ -48,6 +43,7 @@ class Exploration:
         probes, ops = _BLOCKED_BUDGET if self._blocked else _BUDGET
         self._budget = min(max(probes, ops // max(base.ops, 1)), 4 * probes)
         self._failures = 0
+        self._searched: set[frozenset[Variable]] = set()
 
     def run(self) -> list[Finding]:
         self._meet(self._base, {}, steady=True)
@@ -59,12 +55,13 @@ class Exploration:
             if not self._blocked:
                 self._report([], again, difference, When(1))
         elif any(map(self._matters, self.suspects)):
-            self._next_steps()
+            latest = self._next_steps()
             self._rare_draws(steady=True)
             self._later_steps()
             self._rare_draws(steady=False)
             if self._spent and not self._blocked and not self._guilty:
                 self._add(self._wording.unfinished())
+            self._walk(latest)
         for variable, suspect in self.suspects.items():
             if self._is_hyperparameter(variable):
                 self._add(self._wording.hyperparameter(self._located(suspect)))
@@ -129,11 +126,9 @@ class Exploration:
                     self._add(self._wording.rebound(suspect))
 
     def _differs(self, outcome: Outcome) -> Difference | None:
-        return (
-            None
-            if outcome.error is not None or self._prober.spoiled
-            else self._base.trace.difference(outcome.trace)
-        )
+        if outcome.error is not None or self._prober.spoiled:
+            return None
+        return self._base.trace.difference(outcome.trace)
 
     def _innocent(self, state: State) -> dict[Variable, Any]:
         return {variable: value for variable, value in state.items() if variable not in self._guilty}
@@ -189,10 +184,15 @@ class Exploration:
         self._implicated.update(suspect.origin if suspect else ())
         value = plain(state[group[0]]) if state and group else None
         self._add(self._wording.frozen(suspect, value, difference, decision, when))
+        if suspect is not None and decision is None:
+            self._add(
+                self._wording.passed_on(suspect, outcome.lines.log[: difference.moment], difference.site)
+            )
 
-    def _next_steps(self) -> None:
+    def _next_steps(self) -> Outcome:
         """The first few steps all run before any is judged, so that a finding can list the values."""
         outcome = self._base
+        state: State
         ahead: list[tuple[State, Outcome]] = []
         while len(ahead) < _NEXT_STEPS and outcome.error is None:
             state, outcome = outcome.state, self._prober.run(outcome.state)
@@ -206,24 +206,34 @@ class Exploration:
                 self._judge(state, outcome, When(steps))
             elif state := self._innocent(state):
                 self._try(state, When(steps))
-        for steps in range(_NEXT_STEPS + 1, _UNSTEADY_STEPS + 1):
-            unsteady = (one for one in self.suspects if self._matters(one) and not self._is_steady(one))
-            if outcome.error is not None or self._spent or not any(unsteady):
-                return
+        return outcome
+
+    def _walk(self, outcome: Outcome) -> None:
+        """Goes on step by step, which follows any logic at all, if not far."""
+        least, most = WALK_STEPS
+        last = min(max(_WALK_OPS // max(self._base.ops, 1), least), most)
+        known, lines = len(self.suspects), set(self._base.lines.log)
+        for steps in range(_NEXT_STEPS + 1, last + 1):
+            if steps > least and (
+                self._blocked or any(f.severity == "error" for f in self._findings.values())
+            ):
+                break  # the step will run eagerly in any case
+            open_ = (one for one in self.suspects.values() if self._matters(one.variable))
+            if outcome.error is not None or not any(self._is_used(one, lines) for one in open_):
+                break
             state = self._innocent(outcome.state)
             self._meet(outcome := self._try(state, When(steps)), state, steady=False)
+        if len(self.suspects) > known:
+            self._budget += self._prober.probes
+            self._later_steps()
 
-    def _is_steady(self, variable: Variable) -> bool:
-        values = self.suspects[variable].values
-        future = self._trend(variable)
-        if future is None or variable is self._prober.luck_variable:
+    def _is_used(self, suspect: Suspect, lines: set[Site]) -> bool:
+        """False for what is only counted up, appended to or printed."""
+        if suspect.site is not None and only_reports(suspect.site, lines):
             return False
-        last = future(len(values) - 1)
-        if isinstance(last, list):
-            return len(last) == len(values[-1])
-        return variable.same(last, values[-1]) or (
-            isinstance(last, float) and last == _near(values[-1], last)
-        )
+        if suspect.site is None or not only_counts(suspect.site):
+            return True
+        return any(site.place != suspect.site.place for site in readers(lines, suspect.variable.label))
 
     def _trend(self, variable: Variable) -> Trend | None:
         if variable is self._prober.luck_variable or isinstance(variable, RandomState):
@@ -240,7 +250,7 @@ class Exploration:
             if not extremes:
                 continue
             # The draw may matter only once a counter has passed some mark.
-            later = self._state_at(list(self.suspects), _DISTANT[-1], Questions())
+            later = self._state_at(list(self.suspects), DISTANT[-1], Questions())
             for others, extreme in product((suspect.origin, later) if later else (suspect.origin,), extremes):
                 if variable not in self._guilty and not self._spent:
                     state = {variable: extreme} | self._innocent(others) | {variable: extreme}
@@ -261,7 +271,7 @@ class Exploration:
             self._try(self._innocent(outcome.state), When(None))
 
     def _later_steps(self) -> None:
-        searched: set[frozenset[Variable]] = set()
+        searched = self._searched
         while not self._spent:
             moving = [one for one in self.suspects if self._trend(one) is not None or self._growth(one)]
             # The clock keeps no pace with the counters. One value out of its range would hide the others.
@@ -284,7 +294,8 @@ class Exploration:
     def _search(self, group: list[Variable]) -> None:
         """Ends at the first fault: the caller searches again without the guilty."""
         timed = all(self.suspects[variable].steady for variable in group)
-        for steps, exact, questions in self._candidates(group):
+        histories = [self.suspects[variable].values for variable in group]
+        for steps, exact, questions in candidates(self._prober.snapshot.inventory, histories):
             state = self._state_at(group, steps, questions)
             state |= {one: self._prober.start[one] for one in group if one not in state}
             length = self._length(group, state, steps, questions)
@@ -298,42 +309,10 @@ class Exploration:
             if (future := self._trend(variable)) is not None:
                 with suppress(OverflowError):
                     state[variable] = _tracked(future, steps, questions)
-        for tensor in tensors_in([value for value in state.values() if isinstance(value, Tensor)]):
-            self._prober.placement.put_on_host(tensor)
+        for value in state.values():
+            if isinstance(value, Tensor):
+                self._prober.placement.put_on_host(value)
         return state
-
-    def _candidates(self, group: list[Variable]) -> Iterator[tuple[int, bool, Questions]]:
-        """Steps to probe, and whether an answer changes just there. Each probe's questions add more."""
-        keys = self._keys()
-        queue, tried, uses = [0], set[int](), Counter[object]()
-        while queue and len(tried) < _MOST_CANDIDATES:
-            steps = heapq.heappop(queue)
-            if steps in tried:
-                continue
-            tried.add(steps)
-            yield steps, True, (questions := Questions(keys))
-            for place, answer in questions:
-                change = first_change(answer) if uses[place] < _FOLLOW_UPS + len(keys) else None
-                if change is not None and steps + change not in queue:
-                    uses[place] += 1
-                    heapq.heappush(queue, steps + change)
-        for steps in sorted({*_DISTANT, *self._round_steps(group)} - tried):
-            yield steps, False, Questions()
-
-    def _round_steps(self, group: list[Variable]) -> list[int]:
-        for variable in group:
-            values = self.suspects[variable].values
-            if all(getattr(one, "ndim", 0) == 0 and hasattr(one, "__float__") for one in values[:2]):
-                first, step = float(values[0]), float(values[1]) - float(values[0])
-                if step >= 1 and step.is_integer() and first < _ROUND_COUNT:
-                    return [int(_ROUND_COUNT - first / step) + offset for offset in (-1, 0)]
-        return [_ROUND_COUNT]
-
-    def _keys(self) -> list[int]:
-        """Whole numbers in small dicts and sets, such as a schedule's milestones."""
-        tables = (table.container for table in self._prober.snapshot.inventory.tables if not table.library)
-        small = (one for one in tables if type(one) in (dict, set) and len(one) <= 32)
-        return sorted({key for one in small for key in one if type(key) is int})[:32]
 
     def _length(self, group: list[Variable], state: State, steps: int, questions: Questions) -> Any:
         """A `len` that knows how the group's containers grow."""
@@ -351,10 +330,6 @@ class Exploration:
             return track(now, lambda later: max(now + growth * later, 0), questions)
 
         return length if growing else None
-
-
-def _near(value: Any, other: float) -> float:
-    return other if isinstance(value, float) and abs(value - other) <= 1e-6 * abs(other) else value
 
 
 def _tracked(future: Trend, steps: int, questions: Questions) -> Any:

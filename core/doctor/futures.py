@@ -5,6 +5,7 @@ arithmetic. Wherever the code compares or rounds it, a question is logged, whose
 for any step without running the model. The steps at which answers change are the ones worth a probe.
 """
 
+import copy
 import math
 import operator
 import sys
@@ -129,9 +130,9 @@ def _unary(compute: Callable[..., Any], rounds: bool) -> Callable[..., Any]:
     return method
 
 
-for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "divmod"):
-    setattr(Tracked, f"__{_name}__", _arithmetic(getattr(operator, _name, divmod), swapped=False))
-    setattr(Tracked, f"__r{_name}__", _arithmetic(getattr(operator, _name, divmod), swapped=True))
+for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "divmod", "and_", "rshift"):
+    setattr(Tracked, f"__{_name.rstrip('_')}__", _arithmetic(getattr(operator, _name, divmod), swapped=False))
+    setattr(Tracked, f"__r{_name.rstrip('_')}__", _arithmetic(getattr(operator, _name, divmod), swapped=True))
 for _name in ("lt", "le", "eq", "ne", "gt", "ge"):
     setattr(Tracked, f"__{_name}__", _comparison(getattr(operator, _name)))
 for _compute in (operator.neg, abs, int, round, math.floor, math.ceil, math.trunc):
@@ -159,12 +160,16 @@ def first_change(answer: Trend) -> int | None:
 
 
 def trend(values: Sequence[Any]) -> Trend | None:
-    """Continues the values of consecutive steps, if they are numbers, arrays or a list of changing length."""
+    """Continues the values of consecutive steps: numbers, arrays, records of them, and growing sequences."""
     first, second = values[:2]
     if type(first) is not type(second) and {type(first), type(second)} != {int, float}:
         return None
-    if isinstance(first, (list, deque)):
-        return _list_trend(list(first), list(second))
+    if isinstance(first, (list, deque, tuple, str)) and len(first) != len(second):
+        items = _list_trend(list(first), list(second))
+        rebuild: Any = "".join if isinstance(first, str) else tuple if isinstance(first, tuple) else list
+        return lambda steps: rebuild(items(steps))
+    if isinstance(first, (list, tuple, dict)):
+        return _record_trend(first, second)
     if isinstance(first, (Tensor, np.ndarray)):
         if first.shape != second.shape or "bool" in str(first.dtype) or first.dtype == object:
             return None
@@ -178,11 +183,26 @@ def trend(values: Sequence[Any]) -> Trend | None:
     return lambda steps: first + step * steps
 
 
-def _list_trend(first: list[Any], second: list[Any]) -> Trend | None:
+def _record_trend(first: Any, second: Any) -> Trend | None:
+    keys = first.keys() if isinstance(first, dict) else range(len(first))
+    if isinstance(first, dict) and keys != second.keys():
+        return None
+    numbers = (key for key in keys if type(first[key]) in (int, float) and first[key] != second[key])
+    fields = {key: future for key in numbers if (future := trend((first[key], second[key]))) is not None}
+
+    def at(steps: int) -> Any:
+        record = copy.copy(first) if isinstance(first, dict) else list(first)
+        for key, future in fields.items():
+            record[key] = future(steps)
+        return getattr(type(first), "_make", tuple)(record) if isinstance(first, tuple) else record
+
+    return at if fields else None
+
+
+def _list_trend(first: list[Any], second: list[Any]) -> Trend:
     if added := second[len(first) :]:
         return lambda steps: first + added * min(steps, MOST_GROWTH // len(added))
-    if not (taken := len(first) - len(second)):
-        return None
+    taken = len(first) - len(second)
     if all(map(operator.is_, first, second)) and not all(map(operator.is_, first[taken:], second)):
         return lambda steps: first[: max(len(first) - taken * steps, 0)]
     return lambda steps: first[taken * steps :]

@@ -3,6 +3,7 @@
 import random
 import sys
 import threading
+from array import array
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -28,7 +29,7 @@ from torch.utils.data import DataLoader, Dataset
 from ._torch import MODULE_TABLES, gradient_hooks, is_compiled, moves_own_attributes
 from .names import globals_in, imports_in, names_in
 from .places import author_of_class, author_of_file, author_of_module
-from .variables import ArrayValues, Attribute, Memory, RandomState, Variable
+from .variables import ArrayValues, Attribute, BufferValues, Memory, RandomState, Variable
 
 MOST_OBJECTS = 500_000
 MOST_ITEMS = 10_000  # a longer container is saved, but what is in it is not looked into
@@ -145,6 +146,9 @@ class Inventory:
             self._function(thing, path)
         elif issubclass(kind, type):
             self._class(thing)
+        elif issubclass(kind, (array, bytearray)):
+            if len(thing) <= MOST_ITEMS:
+                self.variables.append(BufferValues(thing, None, path.label))
         elif issubclass(kind, np.ndarray):
             if thing.flags.writeable and thing.nbytes <= MOST_ARRAY_BYTES:
                 self.variables.append(ArrayValues(thing, None, path.label))
@@ -249,8 +253,10 @@ class Inventory:
         if author == "user":
             self.files.add(code.co_filename)
             self._table(Table(vars(function), function.__name__, named=True), Path(""))
-            for defaults in (function.__defaults__, function.__kwdefaults__):
-                self._follow(defaults, Path(f"the defaults of {function.__name__}"))
+            for name in ("__defaults__", "__kwdefaults__"):
+                if defaults := getattr(function, name):
+                    self.variables.append(Attribute(function, name, label := f"{function.__name__}.{name}"))
+                    self._follow(defaults, Path(label))
             names = names_in(code)
             self._named_globals(function.__globals__, "", globals_in(code), names)
             for name in imports_in(code):

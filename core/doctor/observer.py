@@ -92,6 +92,7 @@ class Ops(Undo):
         self.own_generators: dict[int, tuple[torch.Generator, Site]] = {}
         self._scene = scene
         self._draws = 0
+        self._seeded: set[int] = set()  # host generators that the step seeds itself: luck plays no part
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
@@ -148,20 +149,18 @@ class Ops(Undo):
         scene = self._scene
         draws = torch.Tag.nondeterministic_seeded in func.tags
         generator = _generator_in(args, kwargs) or torch.default_generator if draws else None
-        if (
-            generator is not None
-            and isinstance(scene.luck, int)
-            and scene.luck
-            and not self._reseeded(generator)
-        ):
+        if generator is not None and self._reseeded(generator):
+            self._seeded.add(identity(generator))
+        luck = 0 if generator is None or identity(generator) in self._seeded else scene.luck
+        if generator is not None and isinstance(luck, int) and luck:
             self._draws += 1
-            generator.manual_seed(scene.luck * 1000 + self._draws)
+            generator.manual_seed(luck * 1000 + self._draws)
         result = super().run(func, args, kwargs)
         if generator is not None:
             self.host_draw = self.host_draw or site
             self._remember(generator)
-            if isinstance(scene.luck, str):
-                dice.rig(name, args, result, scene.luck == "high")
+            if isinstance(luck, str):
+                dice.rig(name, args, result, luck == "high")
         for tensor in tensors(result):
             scene.placement.put_on_host(tensor)
         self.host_read.update(storage_id(tensor) for tensor in tensors(args, kwargs))

@@ -9,13 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
 
 from ..graphs.opaque import in_opaque
 from ..graphs.undo import storage_id
-from ._torch import plain_parts
+from ._torch import has_storage, plain_parts
 from .leaves import tensors
-from .places import blamed, frames_inside, is_user, statement_at
+from .places import is_user, statement_at
 from .subject import Subject
 
 # These take a tensor or a list, and give a tensor that may live somewhere else.
@@ -24,7 +26,10 @@ MOVERS = frozenset(("to", "cpu", "cuda", "type", "type_as"))
 
 
 def is_plain(tensor: Tensor) -> bool:
-    return tensor.layout == torch.strided and not hasattr(tensor, "__tensor_flatten__")
+    """Whether it has memory of its own. The tensors that torch.func passes around have none."""
+    if is_lazy(tensor) or hasattr(tensor, "__tensor_flatten__"):
+        return False
+    return tensor.layout == torch.strided and has_storage(tensor)
 
 
 def name_of(func: Any) -> str:
@@ -44,6 +49,8 @@ class Placement:
         self.promotions = 0
         self._host: dict[int, StorageWeakRef] = {}  # the weak reference keeps the id from being reused
         self._host_devices: dict[int, torch.device] = {}
+        # On the CPU, a copy to the device shares the host tensor's memory.
+        self._moved = WeakIdKeyDictionary()
         if self.simulated:
             self._take_stock(subject)
 
@@ -59,7 +66,9 @@ class Placement:
     def is_host(self, tensor: Tensor) -> bool:
         if not self.simulated:
             return tensor.is_cpu
-        return is_plain(tensor) and storage_id(tensor) in self._host
+        if not self._host or not is_plain(tensor) or storage_id(tensor) not in self._host:
+            return False
+        return tensor not in self._moved
 
     def put_on_host(self, tensor: Tensor) -> None:
         if self.simulated and is_plain(tensor):
@@ -70,7 +79,17 @@ class Placement:
         for part in plain_parts(tensor):
             self.promotions += self._host.pop(storage_id(part), None) is not None
 
+    def moved(self, tensor: Tensor) -> Tensor:
+        """A tensor for the same memory that counts as on the device."""
+        alias = tensor.view_as(tensor)
+        self._moved[alias] = None
+        return alias
+
     def tidy(self) -> None:
+        """After a step. What it moved to the device and kept is there for good."""
+        for tensor in list(self._moved):
+            self.promote(tensor)
+        self._moved.clear()
         self._host = {key: reference for key, reference in self._host.items() if not reference.expired()}
         self._host_devices.clear()
 
@@ -145,23 +164,15 @@ class Tracking(TorchFunctionMode):
             for tensor in tensors(result):
                 if is_plain(tensor) and storage_id(tensor) not in given:
                     self.placement.put_on_host(tensor)
+        elif name in ("_pack_padded_sequence", "_pad_packed_sequence"):  # the lengths stay on the host
+            self.placement.put_on_host(result[1])
         return result
 
     def call(
         self, name: str, host: bool, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         result = func(*args, **kwargs)
-        moved = name in MOVERS and not host and isinstance(result, Tensor) and self.placement.is_host(result)
-        if moved and _keeps_result():
-            self.placement.promote(result)  # on the CPU, `.to` gave the same tensor back
-        return result
-
-
-def _keeps_result() -> bool:
-    """True on a line such as `self.mask = self.mask.to(x.device)`."""
-    frame = blamed(frames_inside(sys._getframe(1)))
-    statement = frame and statement_at(frame.f_code.co_filename, frame.f_lineno)
-    if isinstance(statement, ast.Assign):
-        targets = statement.targets
-        return isinstance(statement.value, ast.Call) and not any(isinstance(t, ast.Name) for t in targets)
-    return isinstance(statement, ast.Expr) and "register_buffer" in ast.unparse(statement)
+        if host or not isinstance(result, Tensor) or not self.placement.is_host(result):
+            return result
+        moves = name in MOVERS or name in MAKERS or all(result is not one for one in tensors(args, kwargs))
+        return self.placement.moved(result) if moves else result

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
+from operator import is_
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ from ..protocol.findings import Finding
 from . import rules
 from ._torch import RUN_BACKWARD, without_function_modes
 from .futures import plain
-from .inventory import Reads
+from .inventory import MOST_ITEMS, Reads
 from .lines import Abandoned, Atlas, Lines
 from .observer import Calls, Luck, Ops, Scene
 from .placement import Placement, is_plain
@@ -74,7 +75,7 @@ class Prober:
         self.spoiled = False  # later probes could not be compared with the first
         self.clock = Clock()
         self.luck: Luck = 0
-        self.luck_variable = Attribute(self, "luck", "torch's generator on the host")
+        self.luck_variable = Attribute(self, "luck", "a torch generator")
         self.start: dict[Variable, Any] = {self.clock.variable: 0.0, self.luck_variable: 0}
         self._subject, self._call = subject, call
         self._report: Report
@@ -88,17 +89,25 @@ class Prober:
             placement.promote(tensor)
 
     def _make_standins(self) -> dict[Variable, Any]:
-        standins: dict[Variable, Any] = {}
-        for variable, value in self._bindings:
-            if (iterator := iterator_in(value)) is not None:
-                if id(iterator) not in self._rehearsals:
-                    self._rehearsals[id(iterator)] = Rehearsal(iterator, variable.label, self._stuck)
-                rehearsal = self._rehearsals[id(iterator)]
-                standins[variable] = rehearsal if value is iterator else rehearsal.__next__
-                self.start[rehearsal.variable] = 0
-            elif is_writer(value):
-                standins[variable] = Muted(value, self._written)
-        return standins
+        pairs = (
+            (variable, value, self._standin(value, variable.label)) for variable, value in self._bindings
+        )
+        return {variable: standin for variable, value, standin in pairs if standin is not value}
+
+    def _standin(self, value: Any, label: str) -> Any:
+        """The value itself, unless it is or holds something that a probe must not touch."""
+        if (iterator := iterator_in(value)) is not None:
+            if id(iterator) not in self._rehearsals:
+                self._rehearsals[id(iterator)] = Rehearsal(iterator, label, self._stuck)
+            rehearsal = self._rehearsals[id(iterator)]
+            self.start[rehearsal.variable] = 0
+            return rehearsal if value is iterator else rehearsal.__next__
+        if type(value) is tuple and len(value) <= MOST_ITEMS:
+            items = tuple(self._standin(item, label) for item in value)
+            return value if all(map(is_, items, value)) else items
+        if type(value) is partial and (arguments := self._standin(value.args, label)) is not value.args:
+            return partial(value.func, *arguments, **value.keywords)
+        return Muted(value, self._written) if is_writer(value) else value
 
     def _stuck(self, label: str) -> None:
         if not only_reports(site := self._report.here()):

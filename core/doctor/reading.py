@@ -17,7 +17,7 @@ _DRAW = re.compile(r"(randint|randrange|integers|getrandbits|choice)\(")
 def only_reports(site: Site, others: Iterable[Site] = ()) -> bool:
     """True for a statement that prints, logs or saves, and for an `if` that does nothing else.
 
-    Appending counts too, if none of the `others` lines mentions the list.
+    Keeping a value counts too, if none of the `others` lines does more with it than report it.
     """
     statement = statement_at(*site.place)
     return statement is not None and _reports(statement, others)
@@ -26,16 +26,31 @@ def only_reports(site: Site, others: Iterable[Site] = ()) -> bool:
 def _reports(statement: ast.stmt, others: Iterable[Site]) -> bool:
     if isinstance(statement, ast.If):
         return all(_reports(inner, others) for inner in statement.body + statement.orelse)
-    if not (isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call)):
-        return False
     if any(isinstance(node, ast.NamedExpr) for node in ast.walk(statement)):
         return False
-    receiver, _, name = ast.unparse(statement.value.func).rpartition(".")
-    if name == "append":
-        own = range(statement.lineno, (statement.end_lineno or statement.lineno) + 1)
-        texts = [linecache.getline(*other.place) for other in others if other.line not in own]
-        return bool(texts) and not any(receiver.rpartition(".")[2] in text for text in texts)
-    return _REPORTS.fullmatch(name) is not None
+    if isinstance(statement, ast.Assign) and len(statement.targets) == 1:
+        target = statement.targets[0]
+        return isinstance(target, (ast.Name, ast.Attribute)) and _is_unused(target, statement, others)
+    if not (isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call)):
+        return False
+    callee = statement.value.func
+    if isinstance(callee, ast.Attribute) and callee.attr == "append":
+        return _is_unused(callee.value, statement, others)
+    return _REPORTS.fullmatch(ast.unparse(callee).rpartition(".")[2]) is not None
+
+
+def _is_unused(target: ast.expr, statement: ast.stmt, others: Iterable[Site]) -> bool:
+    uses = readers(others, ast.unparse(target))
+    return bool(others) and all(statement_at(*site.place) is statement for site in uses)
+
+
+def readers(sites: Iterable[Site], label: str) -> Iterator[Site]:
+    """The lines that name the end of a path such as `Model.block.rate`, other than to report it."""
+    return (site for site in _mentions(sites, label) if not only_reports(site))
+
+
+def only_counts(site: Site) -> bool:
+    return isinstance(statement_at(*site.place), ast.AugAssign)
 
 
 def awaits_one_draw(site: Site) -> bool:
@@ -73,7 +88,10 @@ def last_seeding(log: list[Site]) -> Site | None:
 
 
 def first_mention(sites: Iterable[Site], label: str) -> Site:
-    """The first of the user's lines that names the end of a path such as `Model.block.rate`."""
+    return next(_mentions(sites, label), Site())
+
+
+def _mentions(sites: Iterable[Site], label: str) -> Iterator[Site]:
     names = re.findall(r"[A-Za-z_]\w*", label)
-    pattern = re.compile(rf"\b{names[-1]}\b" if names else "$^")
-    return next((site for site in sites if pattern.search(linecache.getline(*site.place))), Site())
+    pattern = re.compile(rf"\b{names[-1]}\b" if names else "")
+    return (site for site in sites if pattern.search(linecache.getline(*site.place)))

@@ -53,6 +53,9 @@ _PRINT = Verdict(
 _CALLS = {"__repr__": _PRINT, "__format__": _PRINT, "__bool__": _TEST, "tolist": READ}
 _CALLS |= dict.fromkeys(("numpy", "__array__", "__dlpack__"), DOWNLOAD)
 
+# The sizes of their results are in their second argument, which they read without an op.
+_HOST_ARGUMENTS = frozenset(("_pack_padded_sequence", "tensor_split"))
+
 # The CPU kernels of these check their arguments' values. The CUDA ones do not.
 _CHECKED_ON_CPU_ONLY = frozenset(("one_hot", "quantile", "nanquantile"))
 
@@ -92,6 +95,8 @@ def judge_call(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], is_host
     """For a torch function, as the user calls it."""
     if name in _CALLS and not is_host(args[0]):
         return _CALLS[name]
+    if name in _HOST_ARGUMENTS and isinstance(given := (*args, None)[1], Tensor) and not is_host(given):
+        return Verdict("dynamic-shape", _SIZED, "Pad to a fixed size, and mask.")
     if name in MAKERS:
         source = source_of(name, args, kwargs)
         if isinstance(source, (list, tuple)) and not all(map(is_host, tensors_in(source))):

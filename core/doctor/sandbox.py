@@ -85,6 +85,11 @@ def mute(patches: Patches, effect: Callable[[str], None]) -> None:
         record.getMessage()  # formatting a tensor reads it
         effect("logs")
 
+    def enqueue(original: Any, *args: Any, **kwargs: Any) -> None:
+        if "tensorboard" in sys._getframe(2).f_code.co_filename:
+            return effect("logs")
+        return original(*args, **kwargs)  # the step may wait for an answer
+
     def warn(original: Any, *args: Any, **kwargs: Any) -> None:
         return None
 
@@ -102,7 +107,7 @@ def mute(patches: Patches, effect: Callable[[str], None]) -> None:
         patches.wrap(os, name, dropped("changes files"))
     patches.wrap(shutil, "rmtree", dropped("changes files"))
     patches.wrap(torch, "save", dropped("writes a file"))
-    patches.wrap(queue.Queue, "put", dropped("hands work to another thread"))
+    patches.wrap(queue.Queue, "put", enqueue)
     patches.wrap(time, "sleep", dropped("sleeps"))
 
 

@@ -143,6 +143,19 @@ class ArrayValues(Variable):
         return one.tobytes() == other.tobytes()
 
 
+class BufferValues(Variable):
+    """Of an `array.array` or a bytearray."""
+
+    def get(self) -> Any:
+        return self.holder[:]
+
+    def put(self, value: Any) -> None:
+        self.holder[:] = value
+
+    def same(self, one: Any, other: Any) -> bool:
+        return bytes(one) == bytes(other)
+
+
 class HostValues(Variable):
     """What is in a tensor that lives on the host."""
 

@@ -12,9 +12,10 @@ from ..protocol.findings import Finding
 from .codes import CODES, OUTSIDE_THE_STEP
 from .places import Site, author_of_file
 from .probe import Outcome, Prober, State
+from .reading import readers
 from .standins import Rehearsal
 from .trace import Difference, Operand
-from .variables import Contents, HostValues, Memory, RandomState, Variable
+from .variables import Contents, Entry, HostValues, Memory, RandomState, Variable
 
 _CLOCK_FIX = "Count steps in a device buffer, and keep the clock out of the maths."
 _HOST_TENSOR_FIX = "Register it as a buffer, so that it moves to the device with the model."
@@ -70,18 +71,11 @@ class Wording:
             yield suspect.trigger.finding("frozen-branch", f"{message} A graph would not follow.")
         if variable is self._prober.clock.variable:
             when = When(None)
-        if decision is not None or difference.values is None:
-            code, effect = (
-                "frozen-branch",
-                f"This line goes another way {when}, and a graph would not follow.",
-            )
-        else:
-            now, then = difference.values
+        code, effect = "frozen-branch", f"This line goes another way {when}, and a graph would not follow."
+        if decision is None and difference.values is not None:
+            code, (now, then) = "frozen-value", difference.values
             op = difference.op.removeprefix("aten.").partition(".")[0]
-            code, effect = (
-                "frozen-value",
-                f"`{op}` gets {now} now and {then} {when}; a graph would keep the first.",
-            )
+            effect = f"`{op}` gets {now} now and {then} {when}; a graph would keep the first."
         if suspect is None:
             cause = "The cause is on the host, out of the doctor's sight."
             yield use.finding(code, f"{effect} {cause}", fix=_UNKNOWN_FIX, op=difference.op)
@@ -97,6 +91,18 @@ class Wording:
         if suspect.site is not None and suspect.site.place != use.place:
             yield suspect.site.finding(
                 source, f"{cause} Replay does not run this line, and {use} needs it.", fix=fix
+            )
+
+    def passed_on(self, suspect: Suspect, log: list[Site], use: Site) -> Iterator[Finding]:
+        """For the line that computes something from the variable, when the op that gets it is on another."""
+        name = suspect.variable.label
+        reader = next(readers(reversed(log), name), None) if isinstance(suspect.variable, Entry) else None
+        if reader is not None and suspect.site and reader.place not in (use.place, suspect.site.place):
+            message = (
+                f"This line computes a value from `{name}`, which changes on the host, and {use} uses it."
+            )
+            yield reader.finding(
+                "frozen-value", f"{message} A graph would keep the first.", fix=self._fix(suspect)
             )
 
     def rebound(self, suspect: Suspect, use: Site | None = None) -> Iterator[Finding]:

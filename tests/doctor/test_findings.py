@@ -269,6 +269,20 @@ def test_randomness_from_the_system_is_an_error():
     assert (found.code, source_line(found)[:24]) == ("host-random", "if np.random.default_rng")
 
 
+class Scrambled(Base):
+    def forward(self, x, y):
+        self.calls += 1
+        if str(self.calls) == "77":
+            x = -x
+        return self.loss(x, y)
+
+
+def test_logic_that_cannot_be_followed_is_run_step_by_step():
+    found = errors(Patient(Scrambled(), batches(), "cpu").diagnose())[0]
+    assert (found.code, source_line(found)) == ("frozen-branch", 'if str(self.calls) == "77":')
+    assert "73 steps later" in found.message
+
+
 class FailsOnTheFourthCall(Base):
     def forward(self, x, y):
         self.calls += 1

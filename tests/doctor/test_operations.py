@@ -113,6 +113,8 @@ SOUND = [
     "F.one_hot(labels, 8) * h",
     "h.repeat_interleave(2, 0)",
     "h.repeat_interleave(torch.ones_like(labels), 0, output_size=16)",
+    "torch.vmap(torch.sin)(h) + torch.func.grad(lambda v: v.square().sum())(h)",
+    "nn.utils.rnn.pad_packed_sequence(nn.utils.rnn.pack_padded_sequence(h.view(4, 4, 8), [4, 3, 2, 2]))[0]",
     "h.topk(2).values.sum() + h.sort().values + h.max() + h.amax(1, keepdim=True)",
     "h.median() + h.median(1).values + h.kthvalue(2).values",
     "h.quantile(0.5)",
@@ -158,7 +160,7 @@ class Model(nn.Module):
         source = f"lambda h, mask, labels, square, device: {expression}\n"
         self.file = f"<ipython-input-{abs(hash(expression))}>"
         linecache.cache[self.file] = len(source), None, [source], self.file
-        names = {"torch": torch, "F": nn.functional, "np": np, "put": put}
+        names = {"torch": torch, "nn": nn, "F": nn.functional, "np": np, "put": put}
         self.expression = eval(compile(source, self.file, "eval"), names)
 
     def forward(self, x, y):

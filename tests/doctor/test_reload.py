@@ -69,11 +69,14 @@ def edit(tmp_path):
         ([("return 3", "return 1")], "Model.factor", 24),
         ([("x + offset", "x * offset")], "make_closure.<locals>.<lambda>", 120),
         ([("GAIN = 2", "GAIN = 1")], "GAIN", 36),
-        ([("import torch\n", "import math\nimport torch\n"), ("return 3", "return math.floor(1.5)")], "math", 24),
-        ([("    @property", "    def one(self):\n        return 1\n\n    @property"), ("n 3", "n self.one()")],
-         "Model.one", 24),
+        ([("GAIN = 2", "GAIN = 2\nimport math"), ("return 3", "return math.floor(1.5)")], "math", 24),
+        (
+            [("    @property", "    def one(self): return 1\n    @property"), ("n 3", "n self.one()")],
+            "Model.one",
+            24,
+        ),
     ],
-)  # fmt: skip
+)
 def test_an_edit_takes_effect_and_can_be_undone(edit, replacements, changed, value):
     reloaded = edit(*replacements)
     assert (changed in reloaded.changed, reloaded.problems, edit.model(1)) == (True, [], value)

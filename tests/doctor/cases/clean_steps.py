@@ -1,6 +1,7 @@
 """Steps that look like faults and replay faithfully."""
 
 import collections
+import functools
 import itertools
 import logging
 import random
@@ -325,3 +326,32 @@ class ChecksUnlessCapturing(Base):
 class DeviceBranch(Base):
     def forward(self, x, y):
         return self.loss(cond(x.sum() > 0, lambda: x.sin(), lambda: x.cos()), y)
+
+
+@functools.cache
+def reversed_rows(count, device):
+    return torch.arange(count).flip(0).to(device)
+
+
+class CachedOnDevice(Base):
+    def forward(self, x, y):
+        return self.loss(x[reversed_rows(len(x), x.device)], y)
+
+
+class SeededOnHost(Base):
+    def forward(self, x, y):
+        scale = torch.rand((), generator=torch.Generator().manual_seed(0)).item()
+        return self.loss(x * scale * random.Random(0).random(), y)
+
+
+class ReportInAHelper(Base):
+    def report(self, loss):
+        value = loss.item()  # <- here
+        print(f"{self.calls}: {value}")
+
+    def forward(self, x, y):
+        self.calls += 1
+        loss = self.loss(x, y)
+        if self.calls % 500 == 0:
+            self.report(loss)
+        return loss

@@ -225,3 +225,9 @@ class RareGuard(Base):
         if random.random() < 1e-3:
             assert x.isfinite().all()  # <- here
         return self.loss(x, y)
+
+
+class PackedByTheData(Base):
+    def forward(self, x, y):
+        lengths = (x[:4, 0] < 99).long() * 4
+        return self.loss(nn.utils.rnn.pack_padded_sequence(x.view(4, 4, 8), lengths.cpu()).data, y)  # <- here

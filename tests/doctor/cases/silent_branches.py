@@ -452,3 +452,58 @@ class RingOfLabels(Base):
         if self.calls == 640:  # <- here
             x = x + 1
         return self.loss(x, y)
+
+
+def number(counter=itertools.count()):  # noqa: B008
+    return next(counter)
+
+
+class IteratorAsDefault(Base):
+    def forward(self, x, y):
+        if number() > 20:  # <- here
+            x = x + 1
+        return self.loss(x, y)
+
+
+class Rotated(Base):
+    def setup(self):
+        self.turns = collections.deque([False] * 20 + [True])
+
+    def forward(self, x, y):
+        self.turns.rotate(-1)
+        if self.turns[0]:  # <- here
+            x = x + 1
+        return self.loss(x, y)
+
+
+class HostTensorEquals(Base):
+    def setup(self):
+        self.count = torch.tensor(0)
+
+    def forward(self, x, y):
+        self.count += 1
+        if self.count.item() == 23:  # <- here
+            x = x + 1
+        return self.loss(x, y)
+
+
+Progress = collections.namedtuple("Progress", "steps rows")
+
+
+class Record(Base):
+    def setup(self):
+        self.progress = Progress(0, 0)
+
+    def forward(self, x, y):
+        self.progress = Progress(self.progress.steps + 1, self.progress.rows + len(x))
+        if self.progress.steps > 1_000:  # <- here
+            x = x + 1
+        return self.loss(x, y)
+
+
+class GradientsLater(Base):
+    def forward(self, x, y):
+        self.calls += 1
+        with torch.set_grad_enabled(self.calls > 15):  # <- here
+            h = self.net[0](x)
+        return (self.net[2](h) - y).square().mean()

@@ -311,3 +311,20 @@ class HookOnEveryStep(Base):
     def forward(self, x, y):
         self.net[2].weight.register_hook(lambda grad: grad * 0.9)  # <- here
         return self.loss(x, y)
+
+
+class ThroughAModule(Base):
+    def setup(self):
+        self.norm = nn.BatchNorm1d(8)
+
+    def forward(self, x, y):
+        self.calls += 1  # <- here
+        self.norm.momentum = 1 / self.calls  # <- here
+        return self.loss(self.norm(x), y)  # <- here
+
+
+class NormalTail(Base):
+    def forward(self, x, y):
+        if abs(np.random.randn()) > 4:  # <- here
+            x = x * 0
+        return self.loss(x, y)
