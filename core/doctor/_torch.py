@@ -1,7 +1,6 @@
 """The private torch names that only the doctor uses. Checked against torch 2.11 and 2.13."""
 
 from contextlib import AbstractContextManager
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +11,8 @@ from ..graphs._torch import private
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 # The calls that a module makes around `forward`.
 MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+# Where a tensor keeps its hooks.
+GRADIENT_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 # Where `backward` and `grad` enter the autograd engine.
 RUN_BACKWARD = "_engine_run_backward"
 private("torch.autograd", RUN_BACKWARD)
@@ -34,10 +35,6 @@ def newest_node() -> int:
 def has_storage(tensor: Tensor) -> bool:
     wrapped = private("torch._C._functorch", "is_functorch_wrapped_tensor")
     return not wrapped(tensor) and private("torch._C", "_has_storage")(tensor)
-
-
-def gradient_hooks(tensor: Tensor) -> tuple[Any, Any]:
-    return tensor._backward_hooks, tensor._post_accumulate_grad_hooks
 
 
 def is_compiled(thing: object) -> bool:

@@ -1,8 +1,9 @@
 """The doctor: why a step will not capture, or would replay wrongly."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from itertools import islice
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,8 +17,9 @@ from .inventory import Reads
 from .placement import Placement, Tracking
 from .places import Site, author_of_file, fenced
 from .probe import Outcome, Prober
+from .reading import readers
 from .subject import Subject
-from .variables import NUMBERS
+from .variables import Entry, Variable
 
 T = TypeVar("T")
 
@@ -35,6 +37,13 @@ class Diagnosis:
     generators: tuple[torch.Generator, ...] = ()
 
 
+class _Examined(NamedTuple):
+    """For one kind of batch: the lines that ran, and the variables that they change."""
+
+    lines: set[Site]
+    writes: dict[Variable, Site | None]
+
+
 class Doctor:
     def __init__(self, subject: Subject) -> None:
         self._subject = subject
@@ -46,6 +55,7 @@ class Doctor:
         """The code was edited. Where the tensors live is still true."""
         self._reads = Reads()
         self._sites: list[Site] = []
+        self._examined: list[_Examined] = []
 
     def watch(self, call: Callable[[], T]) -> T:
         """Run one real step. Without a GPU, learn which of the tensors that it keeps would be on the host."""
@@ -78,8 +88,12 @@ class Doctor:
             exploration = Exploration(prober, base)
             blocked = {found.place for found in findings if found.severity == "error"}
             findings += [found for found in exploration.run() if found.place not in blocked]
-            changed = exploration.suspects.items()
-            self._reads.changed.update(one for one, its in changed if not isinstance(its.values[0], NUMBERS))
+            self._reads.changed.update(exploration.suspects)
+            writes = {variable: suspect.site for variable, suspect in exploration.suspects.items()}
+            examined = _Examined(set(base.lines.log), writes)
+            for earlier in self._examined:
+                findings += (*_across_batches(earlier, examined), *_across_batches(examined, earlier))
+            self._examined.append(examined)
         elif not any(found.severity == "error" for found in findings):
             findings.append(self._unexamined(base.error))
         self._reads.host_tensors |= base.host_read
@@ -106,6 +120,17 @@ class Doctor:
             return found
         site = site_of_error(error, self._subject.paths(self._subject.inventory()))
         return site.finding("unexamined", f"The step raised while the doctor probed it ({summary(error)}).")
+
+
+def _across_batches(writer: _Examined, reader: _Examined) -> Iterator[Finding]:
+    """State that one kind of batch changes, and that only another kind reads."""
+    places = {site.place for site in writer.lines}
+    lines = sorted((site for site in reader.lines if site.place not in places), key=lambda site: site.place)
+    for variable, site in writer.writes.items():
+        if site is not None and isinstance(variable, Entry) and variable not in reader.writes:
+            for use in islice(readers(lines, variable.label), 1):
+                message = f"This line reads `{variable.label}`, which {site} changes for other batches."
+                yield use.finding("frozen-value", f"{message} A graph would keep one value.")
 
 
 def _registered(outcome: Outcome) -> list[Finding]:

@@ -9,12 +9,23 @@ from torch import Tensor, nn
 from ..graphs._torch import version
 from ..graphs.undo import storage_id
 from ..protocol.findings import Finding
-from ._torch import MODULE_HOOKS, MODULE_TABLES
+from ._torch import GRADIENT_HOOKS, MODULE_HOOKS, MODULE_TABLES
 from .inventory import Inventory, Reads, Table
 from .places import Site
 from .reading import first_mention
 from .subject import Subject
-from .variables import MISSING, ArrayValues, Attribute, Contents, Entry, Memory, Variable, same_value, show
+from .variables import (
+    MISSING,
+    NUMBERS,
+    ArrayValues,
+    Attribute,
+    Contents,
+    Entry,
+    Memory,
+    Variable,
+    same_value,
+    show,
+)
 
 MOST_ITEMS = 256  # of one container; a longer one is guarded by its length
 _MOST_ARRAY_BYTES = 4096
@@ -33,7 +44,7 @@ class _Column:
     def change(self) -> tuple[str, str] | None:
         try:
             now = list(map(self.read, *self.arguments))
-        except (ValueError, AttributeError):
+        except (ValueError, AttributeError, IndexError):
             return "a variable of the step", "was deleted"
         if all(map(is_, now, self.values)) or (not self.shown and now == self.values):
             return None
@@ -56,57 +67,63 @@ class Guard:
         groups = [group for optimizer in subject.optimizers for group in optimizer.param_groups]
         inventory = Inventory(subject.roots, reads, skipped=(*subject.optimizers, *groups))
         tables = [one for one in inventory.tables if Contents(one.container, None, "") not in reads.changed]
-        entries = [one for table in tables for one in _entries(table, reads) if one not in reads.changed]
-        variables = [one for one in inventory.variables if one not in reads.changed]
-        attributes = [one for one in variables if isinstance(one, Attribute) and one.get() is not MISSING]
-        cells = [one for one in attributes if not isinstance(one.holder, (Tensor, type))]
-        cells += [one for one in attributes if isinstance(one.holder, type) and _is_data(one.get())]
-        cells += [
-            one
-            for one in reads.properties
-            if one.key not in subject.followed and isinstance(one.get(), _PLAIN)
-        ]
-        tensors = [(one.label, one.holder) for one in variables if isinstance(one, Memory)]
-        self._columns = [
-            column
-            for column in (
-                _Column(
-                    dict.get, ((e.label, e.holder, e.key) for e in entries if isinstance(e.holder, dict))
-                ),
-                _Column(len, _sized(tables, inventory.modules), shown=False),
-                _Column(
-                    list.__getitem__,
-                    ((e.label, e.holder, e.key) for e in entries if isinstance(e.holder, list)),
-                ),
-                _Column(getattr, ((one.label, one.holder, one.key) for one in cells)),
-                _Column(
-                    attrgetter("requires_grad"),
-                    ((a.label, a.holder) for a in attributes if a.key == "requires_grad"),
-                ),
-                _Column(
-                    Tensor.data_ptr,
-                    (row for row in tensors if row[1].untyped_storage().nbytes()),
-                    shown=False,
-                ),
-                _Column(
-                    version, (row for row in tensors if storage_id(row[1]) in reads.host_tensors), shown=False
-                ),
-                _Column(bytes, _arrays(variables), shown=False),
-            )
-            if column.labels
-        ]
+        found = [*inventory.variables, *(one for table in tables for one in _entries(table, reads))]
+        variables = [one for one in found if one not in reads.changed]
+        properties = (one for one in reads.properties if one.key not in subject.followed)
+        variables += [one for one in properties if isinstance(one.get(), _PLAIN)]
+        columns = (
+            _Column(len, _sized(tables, inventory), shown=False),
+            *_value_columns(variables),
+            *_tensor_columns(variables, reads),
+            _Column(bytes, _arrays(variables), shown=False),
+        )
+        bound = (one for one in reads.changed if isinstance(one, (Entry, Attribute)))
+        counters = _value_columns([one for one in bound if isinstance(one.get(), (*NUMBERS, str))])
+        self._columns = [column for column in columns if column.labels]
+        self._with_counters = self._columns + [column for column in counters if column.labels]
 
-    def changed(self) -> Finding | None:
-        for column in self._columns:
+    def changed(self, after_step: bool = False) -> Finding | None:
+        """`after_step`: the step's Python has run since the guard was taken, and its counters have moved."""
+        for column in self._columns if after_step else self._with_counters:
             if (change := column.change()) is not None:
                 label, how = change
-                message = f"`{label}` {how} outside the step. A graph keeps what it was at the capture."
+                where = "in an eager step" if after_step else "outside the step"
+                message = f"`{label}` {how} {where}. A graph keeps what it was at the capture."
                 return first_mention(self._sites, label).finding("changed-outside", message)
         return None
 
 
-def _is_data(value: Any) -> bool:
-    return not hasattr(type(value), "__get__")
+def _value_columns(variables: list[Variable]) -> Iterable[_Column]:
+    def rows(kind: type, holder: type) -> Iterable[tuple[str, Any, Any]]:
+        chosen = (one for one in variables if isinstance(one, kind) and isinstance(one.holder, holder))
+        return ((one.label, one.holder, one.key) for one in chosen if _is_data(one))
+
+    yield _Column(dict.get, rows(Entry, dict))
+    yield _Column(list.__getitem__, rows(Entry, list))
+    yield _Column(getattr, (row for row in rows(Attribute, object) if not isinstance(row[1], Tensor)))
+
+
+def _tensor_columns(variables: list[Variable], reads: Reads) -> Iterable[_Column]:
+    leaves = [
+        (one.label, one.holder)
+        for one in variables
+        if one.key == "requires_grad" and isinstance(one.holder, Tensor)
+    ]
+    yield _Column(attrgetter("requires_grad"), leaves)
+    for name in GRADIENT_HOOKS:  # None until the first is registered
+        hooks = ((f"{label.removesuffix('.requires_grad')}.{name}", tensor) for label, tensor in leaves)
+        yield _Column(attrgetter(name), hooks, shown=False)
+    tensors = [(one.label, one.holder) for one in variables if isinstance(one, Memory)]
+    yield _Column(Tensor.data_ptr, (row for row in tensors if row[1].untyped_storage().nbytes()), shown=False)
+    yield _Column(version, (row for row in tensors if storage_id(row[1]) in reads.host_tensors), shown=False)
+
+
+def _is_data(variable: Variable) -> bool:
+    """Asking a class for one of its methods gives a new object each time."""
+    value = variable.get()
+    return value is not MISSING and not (
+        isinstance(variable.holder, type) and hasattr(type(value), "__get__")
+    )
 
 
 def _entries(table: Table, reads: Reads) -> Iterable[Variable]:
@@ -124,8 +141,11 @@ def _entries(table: Table, reads: Reads) -> Iterable[Variable]:
     return (Entry(container, key, table.label_of(key)) for key in keys)
 
 
-def _sized(tables: list[Table], modules: list[nn.Module]) -> Iterable[tuple[str, Any]]:
-    hooks = {id(vars(module).get(name)) for module in modules for name in MODULE_HOOKS}
+def _sized(tables: list[Table], inventory: Inventory) -> Iterable[tuple[str, Any]]:
+    hooks = {id(vars(module).get(name)) for module in inventory.modules for name in MODULE_HOOKS}
+    hooks |= {
+        id(getattr(held.tensor, name)) for held in inventory.tensors.values() for name in GRADIENT_HOOKS
+    }
     for table in tables:
         children = table.members and isinstance(next(iter(table.container.values()), None), nn.Module)
         if (

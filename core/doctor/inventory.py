@@ -26,7 +26,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset
 
-from ._torch import MODULE_TABLES, gradient_hooks, is_compiled, moves_own_attributes
+from ._torch import GRADIENT_HOOKS, MODULE_TABLES, is_compiled, moves_own_attributes
 from .names import globals_in, imports_in, names_in
 from .places import author_of_class, author_of_file, author_of_module
 from .variables import ArrayValues, Attribute, BufferValues, Memory, RandomState, Variable
@@ -65,7 +65,7 @@ class Reads:
     names: set[str] = field(default_factory=set)  # in those, and in the methods of libraries' modules
     properties: set[Attribute] = field(default_factory=set)
     host_tensors: set[int] = field(default_factory=set)  # by storage
-    changed: set[Variable] = field(default_factory=set)  # by the step itself, numbers aside
+    changed: set[Variable] = field(default_factory=set)  # by the step itself
 
 
 @dataclass
@@ -185,8 +185,8 @@ class Inventory:
         if tensor.is_leaf and (tensor.requires_grad or isinstance(tensor, nn.Parameter)):
             for name in ("requires_grad", "grad"):
                 self.variables.append(Attribute(tensor, name, f"{path.label}.{name}"))
-            for hooks in gradient_hooks(tensor):
-                self._follow(hooks, path._replace(label=f"the hooks of {path.label}"))
+            for name in GRADIENT_HOOKS:
+                self._follow(getattr(tensor, name), path._replace(label=f"{path.label}.{name}"))
 
     def _object(self, thing: Any, path: Path) -> None:
         kind: Any = type(thing)

@@ -283,6 +283,22 @@ def test_logic_that_cannot_be_followed_is_run_step_by_step():
     assert "73 steps later" in found.message
 
 
+class CountsLongBatches(Base):
+    def forward(self, x, y):
+        if len(x) < 16:
+            return self.loss(x, y) / (1 + self.calls)
+        self.calls += 1
+        return self.loss(x, y)
+
+
+@pytest.mark.parametrize("sizes", [(16, 4), (4, 16)])
+def test_a_counter_of_one_batch_shape_that_another_reads_is_an_error(sizes):
+    patient = Patient(CountsLongBatches(), [[t[:size] for t in batches()[0]] for size in sizes], "cpu")
+    assert not errors(patient.train(2, watched=True).examine().findings)
+    (found,) = errors(patient.train(1).examine().findings)
+    assert source_line(found).endswith("/ (1 + self.calls)")
+
+
 class FailsOnTheFourthCall(Base):
     def forward(self, x, y):
         self.calls += 1

@@ -99,7 +99,13 @@ def test_a_live_run_survives_bad_edits_and_replays_after_a_good_one(demo, device
         recapture(source.replace("y.abs()", "y.absolutely()"))
         until(Message, lambda event: "absolutely" in event.text)
         assert StepMode.GRAPH not in until(Steps).modes
-        recapture(fixed(source))
+        counting = (
+            'if not hasattr(self, "step"):\n'
+            '            self.register_buffer("step", torch.zeros((), device=x.device))\n'
+            "        self.step += 1\n"
+            "        usable ="
+        )
+        recapture(fixed(source).replace("usable =", counting))
         until(Steps, lambda event: event.modes[-1] == StepMode.GRAPH)
     finally:
         driver.send(Command("stop"))

@@ -24,6 +24,7 @@ class Configured(Base):
         self.temperature, self.array = torch.tensor(1.0), np.ones(2)
         self.register_buffer("centre", torch.zeros(8))
         self.epoch, self.history = 0, []
+        self.net[2].weight.register_hook(torch.clone)
 
     def forward(self, x, y):
         self.calls += 1
@@ -54,6 +55,8 @@ CHANGES = {
     "weight.data` changed": lambda model: setattr(model.net[0].weight, "data", model.net[0].weight.data * 2),
     "net.1`": lambda model: model.net.__setitem__(1, nn.ReLU()),
     "net` changed": lambda model: model.net.append(nn.ReLU()),
+    "bias._backward_hooks`": lambda model: model.net[0].bias.register_hook(torch.neg),
+    "weight._backward_hooks`": lambda model: model.net[2].weight.register_hook(torch.neg),
     "hooks` changed": lambda model: model.net[0].register_forward_hook(lambda *args: None),
 }
 
@@ -88,6 +91,14 @@ def test_other_changes_pass(patient):
     model.eval().train().centre.add_(1)
     patient.optimizer.param_groups[0]["lr"] = 0.01
     assert guard.changed() is None
+
+
+def test_after_a_step_its_own_counters_pass_and_nothing_else(patient):
+    guard = patient.doctor.guard()
+    patient.train(1)
+    assert guard.changed(after_step=True) is None
+    patient.model.weight = 2.0
+    assert "weight` changed from 1 to 2 in an eager step" in guard.changed(after_step=True).message
 
 
 class Annealed(lightning.LightningModule):
