@@ -21,9 +21,11 @@ _NEEDED = (
     "fit_loop.epoch_loop.manual_optimization.optim_step_progress",
     "fit_loop.epoch_loop._should_accumulate",
     "fit_loop.epoch_loop._should_check_val_fx",
+    "fit_loop.epoch_loop.val_loop._data_source.is_defined",
     "fit_loop.epoch_loop._build_kwargs",
     "fit_loop.epoch_loop._batches_that_stepped",
     "fit_loop.epoch_loop._results",
+    "fit_loop.on_iteration_done",
     "fit_loop._data_fetcher",
     "_logger_connector._first_loop_iter",
     "_logger_connector._callback_metrics",
@@ -121,11 +123,23 @@ class Internals:
         self._connector._current_fx = hook
         return True
 
+    def validation_due(self) -> bool:
+        return self._loop._should_check_val_fx(self._trainer.fit_loop._data_fetcher)
+
     def validation_metrics(self) -> Mapping[str, Tensor]:
         return self._loop.val_loop._results.metrics(on_step=False)["callback"]
 
     def checkpoint(self) -> dict[str, Any]:
         return self._trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
+
+    def start_epoch_afresh(self, epochs_done: int) -> None:
+        """After a checkpoint from between two epochs, on which Lightning would spend an empty one."""
+        fit_loop = self._trainer.fit_loop
+        for tracker in map(vars, (fit_loop.epoch_progress.total, fit_loop.epoch_progress.current)):
+            tracker.update(dict.fromkeys(tracker, epochs_done))
+        fit_loop.on_iteration_done()
+        fit_loop.restarting = False
+        self._loop.on_iteration_done()
 
     def shorten_loop(self, stack: ExitStack) -> None:
         """Spare each batch the look-ups that give the same answer all through a fit, and needless syncs."""
@@ -139,26 +153,31 @@ class Internals:
         stack.enter_context(overriding(vars(selector), get_instance=cache(selector.get_instance)))
         on_batch_end = partial(self._end_batch, connector.on_batch_end)
         stack.enter_context(overriding(vars(connector), on_batch_end=on_batch_end))
+        source = self._loop.val_loop._data_source
+        stack.enter_context(overriding(vars(source), is_defined=cache(source.is_defined)))
         if not trainer.loggers:
             stack.enter_context(overriding(vars(connector), update_train_step_metrics=lambda: None))
 
     def _end_batch(self, on_batch_end: Callable[[], None]) -> None:
-        """Lightning reads `prog_bar` values here. A bar that shows them asks again, so it can wait."""
-        shown = [each.meta for each in self._results.values() if each.meta.prog_bar]
-        loop, trainer = self._loop, self._trainer
-        if shown and (
-            loop._is_training_done
-            or trainer.should_stop
-            or loop._should_check_val_fx(trainer.fit_loop._data_fetcher)
-        ):
-            shown = []
-        for meta in shown:
-            meta.prog_bar = False
-        try:
-            on_batch_end()
-        finally:
-            for meta in shown:
-                meta.prog_bar = True
+        """As `on_batch_end`, but it reads no `prog_bar` value: a bar that shows one asks for it again.
+
+        Before validation and at an epoch's end it is too late to ask, so Lightning's own runs then.
+        """
+        connector, results, loop, trainer = self._connector, self._results, self._loop, self._trainer
+        for_the_bar = False
+        for metric in results.values():
+            meta, value = metric.meta, metric._forward_cache
+            if meta.on_step and not metric.has_reset and value is not None:
+                if not metric.is_tensor:
+                    return on_batch_end()
+                name, for_the_bar = meta.forked_name(True), for_the_bar or meta.prog_bar
+                connector._callback_metrics[meta.name] = connector._callback_metrics[name] = value
+                if meta.logger:
+                    connector._logged_metrics[name] = value
+        if for_the_bar and (loop._is_training_done or trainer.should_stop or self.validation_due()):
+            return on_batch_end()
+        results.batch = results.batch_size = None
+        return None
 
 
 class _Telling(dict[str, Any]):

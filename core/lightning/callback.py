@@ -5,7 +5,6 @@ from contextlib import ExitStack
 from typing import Any, Literal
 
 import lightning.pytorch
-import pytorch_lightning
 
 from ..config.schema import Checkpoint, Graph
 from ..protocol import events as ev
@@ -30,29 +29,31 @@ class Fit:
     def __init__(self, trainer: Any, run: WatchedRun, sink: Sink | None, settings: Graph, keep: int) -> None:
         self.run, self._trainer, self._sink, self._keep = run, trainer, sink, keep
         self.undo = ExitStack()
-        self._internals = internals = Internals(trainer)
+        self.internals = internals = Internals(trainer)
         self.seam = Seam(trainer, internals, settings, run)
         self.saved_at = -1
 
     def start(self) -> None:
         trainer, run = self._trainer, self.run
         self.seam.install(self.undo)
-        take_shortcuts(trainer, self._internals, self.undo)
+        take_shortcuts(trainer, self.internals, self.undo)
         run.checkpoint = self.save
         precision = _PRECISIONS.get(trainer.precision, trainer.precision)
         device, module = trainer.strategy.root_device, trainer.lightning_module
         run.publish(setup_event(device, precision, [module], self._total_steps(), trainer.world_size))
         run.publish(ev.StatusChanged("running"))
 
-    def save(self) -> None:
+    def save(self, epochs_done: int | None = None) -> None:
+        """`epochs_done` is given between two epochs."""
         if self.seam.guest is not None:
             self.saved_at = self.run.rows.steps
-            checkpoints.save(self._internals.checkpoint(), self.seam.guest, self._sink, self._keep)
+            content = self.internals.checkpoint() | {"epochs_done": epochs_done}
+            checkpoints.save(content, self.seam.guest, self._sink, self._keep)
 
     def report_validation(self) -> None:
         metrics = {
             name: float(value)
-            for name, value in self._internals.validation_metrics().items()
+            for name, value in self.internals.validation_metrics().items()
             if value.numel() == 1
         }
         names = sorted((name for name in metrics if "loss" in name), key=len)
@@ -68,7 +69,7 @@ class Fit:
         return int(trainer.estimated_stepping_batches)
 
 
-class GraphCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # type: ignore[misc]
+class GraphCallback(lightning.pytorch.Callback):
     """Replays each training batch as one graph, and publishes the fit as a run to attach to.
 
     `warmup` batches run eagerly first. With `mode="eager"` nothing is captured until a viewer asks.

@@ -61,6 +61,7 @@ class Saved:
             raise files.CheckpointError(f"{path} is not from a run of a LightningModule.")
         self.path = path
         self.totals = Totals(content["step"], content["skipped"], content["graph_steps"])
+        self.epochs_done: int | None = content["epochs_done"]
         self.lr_factors: list[float] = content["lr_factors"]
         self.generators: list[dict[str, Any]] = content["generators"]  # by rank
 

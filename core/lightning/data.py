@@ -10,8 +10,10 @@ from torch.utils.data import DataLoader
 from ..config.errors import ConfigError
 from ..config.objects import build
 from ..config.schema import Data
+from ..stepping.failure import TrainingError
 from ..stepping.peers import Peers
-from ..training.sources import Loading, Source, source_of
+from ..training.source import Loading, Source
+from ..training.sources import source_of
 
 _END = object()
 
@@ -23,6 +25,7 @@ class Epochs:
         """Without `trainer` every pass is the same one, as validation's are."""
         self.source, self._trainer = source, trainer
         self._resumed: tuple[int, int] | None = None
+        self._epoch = 0
 
     def __len__(self) -> int:
         if self.source.batches is None:
@@ -31,17 +34,21 @@ class Epochs:
 
     def __iter__(self) -> Iterator[Any]:
         epoch, skip = self._resumed or (0 if self._trainer is None else self._trainer.current_epoch, 0)
-        self._resumed = None
+        self._resumed, self._epoch = None, epoch
         self.source.open(epoch, skip)
+        empty = not skip
         while (batch := next(self.source, _END)) is not _END:
+            empty = False
             yield batch
+        if empty:  # Lightning would go from one empty epoch to the next for ever
+            raise TrainingError("The data has no batches.")
 
     def state_dict(self) -> dict[str, int]:
         assert self._trainer is not None
         trainer = self._trainer
         if trainer.is_last_batch:
-            return {"epoch": trainer.current_epoch + 1, "batches": 0}
-        return {"epoch": trainer.current_epoch, "batches": trainer.fit_loop.epoch_loop.batch_idx + 1}
+            return {"epoch": self._epoch + 1, "batches": 0}
+        return {"epoch": self._epoch, "batches": trainer.fit_loop.epoch_loop.batch_idx + 1}
 
     def load_state_dict(self, state: dict[str, int]) -> None:
         self._resumed = state["epoch"], state["batches"]

@@ -38,6 +38,7 @@ class _Configured(GraphCallback):
         super().__init__(mode=config.mode)
         self._config, self._settings, self._take_commands = config, config.graph, take_commands
         self._due = time.monotonic() + CHECKPOINT_SECONDS
+        self._owed = False  # a checkpoint
         self.sink = sink
         self.saved: Saved | None = None
         self.status: ev.Status = "finished"
@@ -48,13 +49,17 @@ class _Configured(GraphCallback):
             run.rows.restart(self.saved.totals)
         return Fit(trainer, run, self.sink, self._settings, self._config.checkpoint.keep)
 
-    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
-        if self.saved is not None and self._fit is not None:
-            saved, self.saved, guest = self.saved, None, self._fit.seam.current_guest()
-            for optimizer, factor in zip(guest.optimizers, saved.lr_factors, strict=True):
-                optimizer.factor = factor
-            if len(saved.generators) == guest.peers.size:
-                randomness.set_states(saved.generators[guest.peers.rank], guest.subject.device)
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        super().on_train_start(trainer, pl_module)
+        if (saved := self.saved) is None or self._fit is None:
+            return
+        guest, self._fit.saved_at = self._fit.seam.current_guest(), saved.totals.step
+        for optimizer, factor in zip(guest.optimizers, saved.lr_factors, strict=True):
+            optimizer.factor = factor
+        if len(saved.generators) == guest.peers.size:
+            randomness.set_states(saved.generators[guest.peers.rank], guest.subject.device)
+        if saved.epochs_done is not None:
+            self._fit.internals.start_epoch_afresh(saved.epochs_done)
 
     def on_train_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
@@ -65,24 +70,37 @@ class _Configured(GraphCallback):
         if every is None and trainer.is_global_zero and time.monotonic() > self._due:
             self._due = time.monotonic() + CHECKPOINT_SECONDS
             fit.run.commands.append(Command("checkpoint"))
+        more_follows = trainer.is_last_batch or fit.internals.validation_due()
         super().on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
-        steps, last_epoch = fit.run.rows.steps, trainer.current_epoch + 1 == trainer.max_epochs
-        # Saved later, the rest of this epoch would count as done.
-        last = fit.run.stopping or steps == self._config.steps or (last_epoch and trainer.is_last_batch)
-        if last or (every and steps % every == 0):
-            self._save(fit)
-        if steps == self._config.steps:  # under manual optimization, `max_steps` would count each update
-            trainer.should_stop |= not pl_module.automatic_optimization
+        steps = fit.run.rows.steps
+        last = fit.run.stopping or steps == self._config.steps
+        self._owed |= last or bool(every and steps % every == 0)
+        if not more_follows:
+            self._save_if_owed()
+            if fit.run.stopping:
+                trainer.limit_val_batches = 0  # Lightning would validate before it stops
+        if last and not pl_module.automatic_optimization:
+            trainer.should_stop = True  # under manual optimization, `max_steps` would count each update
+
+    # A resumed Trainer skips the rest of the saved batch's turn, so a checkpoint waits for that to be done.
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        super().on_validation_end(trainer, pl_module)
+        if not trainer.is_last_batch and self._fit is not None and self._fit.seam.between_steps:
+            self._save_if_owed()
+
+    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        self._save_if_owed(trainer.current_epoch)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        if self._fit is not None:
-            self._save(self._fit)
+        self._owed |= self._fit is not None and self._fit.saved_at != self._fit.run.rows.steps
+        self._save_if_owed(trainer.current_epoch)
         super().on_train_end(trainer, pl_module)
 
-    def _save(self, fit: Fit) -> None:
-        if fit.saved_at != fit.run.rows.steps:
-            with fit.run.phase("checkpointing"):
-                fit.save()
+    def _save_if_owed(self, epochs_done: int | None = None) -> None:
+        if self._owed and self._fit is not None:
+            self._owed = False
+            with self._fit.run.phase("checkpointing"):
+                self._fit.save(epochs_done)
 
     def _ended(self, fit: Fit, status: ev.StatusChanged) -> None:
         self.status = status.status
@@ -102,7 +120,7 @@ class _Diagnosing(_Configured):
         elif rows.mode == ev.StepMode.GRAPH:
             guest.verifying = self._verified = True
 
-    def _save(self, fit: Fit) -> None:
+    def _save_if_owed(self, epochs_done: int | None = None) -> None:
         pass
 
 
@@ -130,7 +148,7 @@ def _train(config: Config, module: Any, device: torch.device, callback: _Configu
     package, sink, peers = package_of(module), callback.sink, Peers()
     parallel = config.parallel is not None or int(os.environ.get("WORLD_SIZE", 1)) > 1
     with ExitStack() as stack:
-        _quiet(package, stack)
+        _quiet(stack)
         if parallel:
             sink.publish(ev.Phase("building", "joining the other ranks"))
             tell = sink.publish
@@ -168,10 +186,9 @@ def _latest(sink: Sink, peers: Peers) -> Saved | None:
     return saved
 
 
-def _quiet(package: Any, stack: ExitStack) -> None:
+def _quiet(stack: ExitStack) -> None:
     """Lightning's banners and tips are about a Trainer that the user did not write."""
-    fabric = "lightning.fabric" if package.__name__ == "lightning.pytorch" else "lightning_fabric"
-    for name in (package.__name__, fabric):
+    for name in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric"):
         logger = logging.getLogger(name)
         stack.callback(logger.setLevel, logger.level)
         logger.setLevel(logging.WARNING)

@@ -71,7 +71,7 @@ class Logs:
         if isinstance(value, Tensor):
             plain = value.dtype == torch.float32 and value.device == device and value.dim() == 0
             if value.dim() == 0:
-                rows.row[name] = value if plain else rows.scalar(value)
+                rows.row[name] = rows.owned(value)
         elif isinstance(value, int | float):
             rows.row[name] = float(value)
             # Lightning would copy the number to the device, which waits for it.

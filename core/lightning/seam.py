@@ -82,7 +82,7 @@ class Seam:
         loss, every = losses[0], self._trainer.accumulate_grad_batches
         if every > 1:
             loss = torch.stack(losses).mean() * every
-        return self._run.rows.scalar(loss)
+        return self._run.rows.owned(loss)
 
     def _build(self) -> GuestStep:
         trainer, internals = self._trainer, self._internals

@@ -52,14 +52,18 @@ class GraphedStep:
         optimizers: Sequence[GraphedOptimizer] | None = None,
         keeps_grads: bool = True,
         peers: Peers | None = None,
+        lockstep: bool = False,
         compiled: bool = False,
         review: Callable[[Finding], Finding] = lambda found: found,
     ) -> None:
         """`position` gives the steps done, for events. `keeps_grads=False` promises that `fn` starts and
-        ends with no gradients. With `peers`, every rank must make the same calls, with the same `variant`."""
+        ends with no gradients. With `peers`, all ranks must capture in the same call. `lockstep` sees to
+        that, if all make the same calls with the same `variant` and call `expect_changes` together."""
         self._fn, self._subject, self._settings = fn, subject, settings
         self._publish, self._position, self._keeps_grads = publish, position, keeps_grads
         self._peers, self._review = peers or Peers(), review
+        self._lockstep = self._peers if lockstep else Peers()
+        self._may_have_changed = True
         self._optimizers = optimizers or [
             GraphedOptimizer(each, subject.device) for each in subject.optimizers
         ]
@@ -187,13 +191,18 @@ class GraphedStep:
             return False
         if self._signatures.graphs and self._signatures.any_closed():
             self.release()
-        if self._signatures.graphs and (change := self._staleness.change()):
+        look, self._may_have_changed = self._may_have_changed, self._lockstep.size == 1
+        if self._signatures.graphs and look and (change := self._staleness.change(self._lockstep)):
             self.forget()
             if self._staleness.hopeless:
                 self.casebook.add([change], hard=True)
                 return False
             self._publish(Message(f"Capturing again: {change.message}"))
         return True
+
+    def expect_changes(self) -> None:
+        """The user's code has run. In lockstep, graphs are checked only after that, to spare meetings."""
+        self._may_have_changed = True
 
     def _start_over(self, warmup: int) -> None:
         self.generation += 1
@@ -221,13 +230,12 @@ class GraphedStep:
             result = self._doctor.watch(run) if warming else run()
         self._warmup_left -= warming
         self.interrupted |= compilations() != compiled
-        known.warm |= compilations() == compiled and all(each.ready for each in self._optimizers)
-        if self._signatures.graphs:
-            self._staleness.accept()
-            if compilations() != compiled:
-                self._publish(
-                    Message("torch.compile compiled the model again, for a batch with no graph yet.")
-                )
+        self.expect_changes()
+        if not known.warm:
+            settled = compilations() == compiled and all(each.ready for each in self._optimizers)
+            known.warm = all(self._lockstep.gather(settled))
+        if self._signatures.graphs and compilations() != compiled:
+            self._publish(Message("torch.compile compiled the model again, for a batch with no graph yet."))
         if self.casebook.wants_graph and (note := self._signatures.too_many()):
             self.casebook.add([note])
         return result

@@ -115,7 +115,7 @@ class GuestStep:
             switches = outcome.switches
         finally:
             parallel.set_switches(switches)
-        parallel.count_call()
+        parallel.count_call(self._switches)
         self.run.rows.called(self, outcome.updated)
         result, metrics = outcome.deliver(path.live if path and step.mode == StepMode.GRAPH else {})
         if metrics:

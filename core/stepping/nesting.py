@@ -105,6 +105,12 @@ def constants(node: Node) -> Iterator[Any]:
         yield from constants(child)
 
 
+def own_copy(tree: object) -> Any:
+    """With its own tensors and arrays."""
+    leaves, node = flatten(tree)
+    return unflatten(node, map(Tensor.clone, leaves), lambda x: x.copy() if isinstance(x, np.ndarray) else x)
+
+
 def first_foreign(node: Node) -> Foreign | None:
     if isinstance(node.keys, Foreign):
         return node.keys

@@ -21,6 +21,7 @@ _CAPTURABLE = (
     *(optim.Adam, optim.AdamW, optim.Adadelta, optim.Adamax, optim.ASGD),
     *(optim.NAdam, optim.RAdam, optim.RMSprop, optim.Rprop),
 )
+_PLAIN = frozenset((bool, int, float, type(None)))
 _UNCAPTURABLE = {
     optim.Adafactor: "reads its step size on the host",
     optim.Adagrad: "counts its steps on the host",
@@ -89,12 +90,14 @@ class GraphedOptimizer:
                 tensor.fill_(lr)
             self._pushed = lrs
 
-    def frozen(self) -> dict[str, object]:
+    def frozen(self) -> dict[Any, object]:
         """What a graph freezes. Tensors and `state` count by identity: `load_state_dict` replaces them."""
-        values: dict[str, object] = {"state": id(self.optimizer.state)}
+        values: dict[Any, object] = {"state": id(self.optimizer.state)}
         for index, group in enumerate(self.optimizer.param_groups):
             for key, value in group.items():
-                if isinstance(value, Tensor) and value.device == self._device:
+                if type(value) in _PLAIN and key != "lr":  # most are, and this runs before every replay
+                    pass
+                elif isinstance(value, Tensor) and value.device == self._device:
                     value = id(value)
                 elif key == "lr" and self._flags is not None:
                     continue
@@ -104,7 +107,7 @@ class GraphedOptimizer:
                     value = value.tolist()
                 elif isinstance(value, list | tuple):
                     value = [id(each) if isinstance(each, Tensor) else each for each in value]
-                values[f"param_groups[{index}][{key!r}]"] = value
+                values[index, key] = value
         return values
 
     def stepped(self) -> set[int]:
@@ -191,6 +194,15 @@ class GraphedOptimizer:
             else:
                 own = self._follows_groups and self._on_device(group["lr"])
                 group.update(flags, lr=group["lr"].float() if own else self._lrs[index])
+                if self._momentum_starts_late(group):
+                    group.update(fused=False, lr=float(group["lr"]))
+
+    def _momentum_starts_late(self, group: dict[str, Any]) -> bool:
+        """Fused SGD refuses a group in which only some parameters have had their first update."""
+        if type(self.optimizer) is not optim.SGD or not group["momentum"]:
+            return False
+        states = (self.optimizer.state.get(each, {}) for each in group["params"] if each.grad is not None)
+        return len({state.get("momentum_buffer") is None for state in states}) > 1
 
     def _notice_new_state(self) -> None:
         """State from before, or from a checkpoint, keeps its step counts on the host."""

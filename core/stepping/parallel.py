@@ -10,11 +10,14 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from ..graphs._torch import abandon_ddp_step
 from ._torch import rebuild_reducer
 from .graphed_step import DDP_WARMUP
 
 # `no_sync` turns the first off; each forward sets the second for the next.
 _SWITCHES = ("require_backward_grad_sync", "require_forward_param_sync")
+_BUCKETS_REBUILT = 2  # calls that reduce gradients
+_MOST_UNSYNCED = 1024  # after these, the calls that reduce are taken to be outside any graphed step
 
 
 @dataclass
@@ -35,6 +38,7 @@ class Parallel:
         self.sharded = fsdp is not None and any(isinstance(part, fsdp.FSDPModule) for part in parts)
         self.ddps = [part for part in parts if isinstance(part, DistributedDataParallel)]
         self._switches = [(vars(ddp), name) for ddp in self.ddps for name in _SWITCHES]
+        self._calls, self._has_synced, self._only_forward = 0, False, False
         self._stream = next((_models[ddp].stream for ddp in self.ddps if ddp in _models), None)
         if self._stream is None and self.ddps and device.type == "cuda":
             self._stream = torch.cuda.Stream(device)
@@ -63,13 +67,25 @@ class Parallel:
         self.set_switches(values)
         try:
             yield
+        except Exception:
+            for ddp in self.ddps:
+                abandon_ddp_step(ddp)
+            raise
         finally:
             self.set_switches(None)
 
     def warming(self, switches: Sequence[bool]) -> bool:
         """Whether a call must be eager for DDP's sake, which counts only calls that reduce gradients."""
-        return any(switches[::2]) and any(_models[ddp].synced < DDP_WARMUP for ddp in self.ddps)
+        if not self.ddps or self._only_forward:
+            return False
+        needed = DDP_WARMUP if any(switches[::2]) else _BUCKETS_REBUILT if self._calls < _MOST_UNSYNCED else 0
+        return any(_models[ddp].synced < needed for ddp in self.ddps)
 
-    def count_call(self) -> None:
+    def count_call(self, switches: Sequence[bool]) -> None:
+        """`switches` are those that the call began with."""
+        if self.ddps:
+            self._calls += 1
+            self._has_synced |= any(self.switches()[1::2])
+            self._only_forward = all(switches[::2]) and not self._has_synced
         for ddp in self.ddps:
             _models[ddp].synced += ddp.require_forward_param_sync

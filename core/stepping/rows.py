@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import TYPE_CHECKING
 
 import torch
@@ -74,6 +75,11 @@ class Rows:
             elif name == "skipped":
                 row[name] = value.clamp(min=row[name])
 
+    def owned(self, tensor: Tensor) -> Value:
+        """As `scalar`, for a tensor that nothing will change."""
+        fits = tensor.dtype == torch.float32 and tensor.device == self._device and not tensor.dim()
+        return tensor if fits else self.scalar(tensor)
+
     def scalar(self, tensor: Tensor) -> Value:
         """A copy of a tensor of one element, fit for a row."""
         if tensor.is_cpu:
@@ -132,9 +138,12 @@ class Rows:
             return
         first = block[0]
         names = (*(n for n in STEP_COLUMNS if n in first), *(n for n in first if n not in STEP_COLUMNS))
-        columns = [self._column([row.get(name, 0.0) for row in block]) for name in names or ["skipped"]]
+        names = names or ("skipped",)  # a step with no metrics still counts
         timed, self._block_timed = self._block_timed, True
-        self._reporter.submit(torch.stack(columns, 1), names or ("skipped",), self.mode, timed=timed)
+        # Events go to the current GPU, which the script need not have set.
+        with torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext():
+            columns = [self._column([row.get(name, 0.0) for row in block]) for name in names]
+            self._reporter.submit(torch.stack(columns, 1), names, self.mode, timed=timed)
 
     def _column(self, values: list[Value]) -> Tensor:
         if isinstance(values[0], Tensor):

@@ -114,5 +114,5 @@ for _name in ("lt", "le", "eq", "ne", "gt", "ge"):
     setattr(Spy, f"__{_name}__", _binary(getattr(operator, _name), tests=True))
 for _compute in (operator.neg, operator.pos, abs, round, math.floor, math.ceil):
     setattr(Spy, f"__{_compute.__name__}__", _derived(_compute))
-for _compute in (int, float, operator.index, math.trunc, divmod, hash, format, str, repr):
-    setattr(Spy, f"__{_compute.__name__}__", _revealing(_compute))
+for _convert in (int, float, operator.index, math.trunc, divmod, hash, format, str, repr):
+    setattr(Spy, f"__{_convert.__name__}__", _revealing(_convert))

@@ -6,6 +6,7 @@ from ..doctor.codes import finding
 from ..doctor.doctor import Doctor
 from ..protocol.findings import Finding
 from .optimizers import GraphedOptimizer
+from .peers import Peers
 
 # A change costs a capture. After this many in a row that each bought few replays, stay eager.
 PATIENCE = 3
@@ -22,8 +23,9 @@ class Staleness:
         self._guard = self._doctor.guard()
         self._frozen = [optimizer.frozen() for optimizer in self._optimizers]
 
-    def change(self) -> Finding | None:
-        changed = self._optimizer_change() or self._guard.changed()
+    def change(self, peers: Peers) -> Finding | None:
+        """The first change on any of `peers`."""
+        changed = next(filter(None, peers.gather(self._optimizer_change() or self._guard.changed())), None)
         if changed is None:
             self._replays += 1
         else:
@@ -44,5 +46,6 @@ class Staleness:
                 key = next(key for key in new | old if new.get(key) != old.get(key))
                 how = "was replaced" if key == "state" else f"changed from {old.get(key)} to {new.get(key)}"
                 name = type(optimizer.optimizer).__name__
-                return finding("frozen-hyperparameter", f"{name}'s {key} {how}, and a graph freezes it.")
+                what = key if key == "state" else "param_groups[{}][{!r}]".format(*key)
+                return finding("frozen-hyperparameter", f"{name}'s {what} {how}, and a graph freezes it.")
         return None

@@ -52,7 +52,9 @@ def graphed(
         )
     if not callable(fn):
         raise TypeError(f"graphed needs the step function first, not a {type(fn).__name__}")
-    listed = list(optimizers) if isinstance(optimizers, Iterable) else [optimizers] * (optimizers is not None)
+    listed = (
+        [] if optimizers is None else list(optimizers) if isinstance(optimizers, Iterable) else [optimizers]
+    )
     for each in listed:
         if not isinstance(each, Optimizer):
             raise TypeError(f"`optimizers` holds a {type(each).__name__}, which is no torch.optim.Optimizer")
