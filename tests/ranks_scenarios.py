@@ -1,12 +1,13 @@
 """Runs under torchrun: trains each scenario on two gloo ranks, and saves what each rank saw."""
 
+import itertools
 import sys
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.utils.data import TensorDataset
+from torch.utils.data import TensorDataset, default_collate
 from training_tools import Record
 
 from cgtop.core.config.loader import load_config
@@ -26,6 +27,16 @@ steps: 24
 """
 
 
+MEDDLING = [0]
+
+
+def collate_and_meddle(samples, calls=itertools.count()):  # noqa: B008
+    """Changes what the step reads, on the second rank alone."""
+    if next(calls) == 14 and dist.get_rank() == 1:
+        MEDDLING[0] = 1
+    return default_collate(samples)
+
+
 class Model(nn.Module):
     def __init__(self, breaks_on_rank=None):
         super().__init__()
@@ -36,7 +47,7 @@ class Model(nn.Module):
     def forward(self, x, y):
         if self.breaks and capturing(x.device):
             raise ArithmeticError("not on this rank")
-        return nn.functional.mse_loss(self.net(x), y)
+        return nn.functional.mse_loss(self.net(x), y) + MEDDLING[0] * 0
 
 
 def samples():
@@ -54,6 +65,7 @@ SCENARIOS = {
         {13: ["eager"], 15: ["pause"], 16: ["graph"], 18: ["recapture", "verify"]},
     ),
     "failing": (["parallel=ddp", "model.init_args.breaks_on_rank=1", "graph.force=true"], {}),
+    "stale": (["parallel=ddp", "data.collate_fn=ranks_scenarios.collate_and_meddle"], {}),
     "stopped": (["parallel=ddp"], {6: ["stop"]}),
     "resumed": (["parallel=ddp"], {}),
     "fsdp stopped": (["parallel=fsdp"], {6: ["stop"]}),

@@ -42,7 +42,7 @@ class PlainRows:
         if ROWS[name].compiled:
             objective.compile(dynamic=False, mode="reduce-overhead" if name == "reduce-overhead" else None)
         self._source = build_source(config.data, config.seed)
-        optimizer, self._scheduler = build_optimizer(config, objective.model)
+        optimizer, self._scheduler = build_optimizer(config, objective)
         # The scheduler keeps the first optimizer, so both share one list of groups.
         fast = tuned(optimizer, capturable=name == "graph")
         optimizer.param_groups = fast.param_groups

@@ -151,12 +151,14 @@ class TapeBackend:
     def capture(self, fn: Callable[[], T], generators: Sequence[torch.Generator] = ()) -> tuple[Tape, T]:
         # Recording executes, unlike a CUDA capture. A compiled model would stay uncompiled after it.
         recorder = _thread.recorder = Recorder()
+        # Libraries ask this before a shortcut that reads the data, such as dropping a mask of all ones.
+        asks, torch.cuda.is_current_stream_capturing = torch.cuda.is_current_stream_capturing, lambda: True
         try:
             with torch.compiler.set_stance("force_eager"), recorder:
                 outputs = fn()
             tape = Tape(recorder)
         finally:
-            _thread.recorder = None
+            _thread.recorder, torch.cuda.is_current_stream_capturing = None, asks
             recorder.restore()
         self.memory += recorder.memory
         return tape, outputs

@@ -25,6 +25,12 @@ def _plain(value: object) -> bool:
     return type(value) in (type(None), bool, int, float, str, torch.Tensor)
 
 
+def _bare(groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [
+        {key: each for key, each in group.items() if key != "params" and _plain(each)} for group in groups
+    ]
+
+
 class Schedule:
     """The scheduler steps on shadow groups: ahead of training if `per_step`, else when told to `advance`."""
 
@@ -37,12 +43,15 @@ class Schedule:
         self.kind = name + (" by epoch" if self.per_epoch else "")
         self._shadow = [group | {"lr": float(group.get("lr") or 0)} for group in optimizer.param_groups]
         self._baseline = [dict(group) for group in self._shadow]
+        self.origin = repr((_bare(self._shadow), self._scheduler_state()))  # the settings it began with
         self._pairs = list(zip(self._shadow, self._baseline, strict=True))
         self._rows: dict[int, list[float]] = {}  # lrs by applied updates, from the oldest still needed
         self._others: dict[int, list[dict[str, Any]]] = {}  # the rest, where the scheduler has changed it
         self._advances = 0
         self._failure: Exception | None = None
         self._factor = 1.0
+        self._drives_lr = scheduler is not None
+        self._moved_keys: set[str] = set()
         self._pinned = PinnedPool()
         self.moved = ""  # says which other hyperparameter the scheduler changes, once that is known
         groups = len(self._shadow)
@@ -91,12 +100,15 @@ class Schedule:
         self.show(0)
 
     def show(self, applied: int) -> None:
-        """Put the values for the next update into the optimizer's own groups."""
+        """Put the scheduled values for the next update into the optimizer's own groups.
+
+        Nothing else is touched: some optimizers keep their running state there.
+        """
         index = self._index(applied)
         others = self._others.get(index, self._baseline)
         for group, lr, rest in zip(self._optimizer.param_groups, self._rows[index], others, strict=True):
-            group.update({key: value for key, value in rest.items() if key not in ("lr", "params")})
-            if group.get("lr") is not None:
+            group.update({key: rest[key] for key in self._moved_keys if key in rest})
+            if self._drives_lr and group.get("lr") is not None:
                 group["lr"] = lr * self._factor
 
     def set_lr(self, lr: float, applied: int) -> bool:
@@ -108,21 +120,17 @@ class Schedule:
         return bool(scheduled)
 
     def state_dict(self, applied: int) -> dict[str, Any]:
-        state = self._scheduler.state_dict() if hasattr(self._scheduler, "state_dict") else None
         first = self._index(applied)
-
-        def bare(groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
-            return [{k: v for k, v in group.items() if k != "params" and _plain(v)} for group in groups]
-
         return {
             "kind": self.kind,
+            "origin": self.origin,
             "applied": applied,
             "factor": self._factor,
             "advances": self._advances,
-            "scheduler": state if _plain(state) else None,
-            "shadow": bare(self._shadow),
+            "scheduler": self._scheduler_state(),
+            "shadow": _bare(self._shadow),
             "rows": {index: row for index, row in self._rows.items() if index >= first},
-            "others": {index: bare(groups) for index, groups in self._others.items() if index >= first},
+            "others": {index: _bare(groups) for index, groups in self._others.items() if index >= first},
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -134,6 +142,7 @@ class Schedule:
                 self._step_scheduler(1)
         for group, saved in zip(self._shadow, state["shadow"], strict=True):
             group.update(saved)
+        self.origin = state["origin"]
         self._advances, self._rows, self._others = (
             state["advances"],
             dict(state["rows"]),
@@ -142,13 +151,19 @@ class Schedule:
         self.applied.fill_(state["applied"])
         self._upload(self._index(state["applied"]), self._advances + 1)
         self._set_factor(state["factor"])
-        self._notice_moved()
+        for groups in self._others.values():
+            self._notice_moved(groups)
         self.show(state["applied"])
+
+    def _scheduler_state(self) -> object:
+        state = self._scheduler.state_dict() if hasattr(self._scheduler, "state_dict") else None
+        return state if _plain(state) else None
 
     def _index(self, applied: int) -> int:
         return min(applied, self._advances) if self.per_step else self._advances
 
     def _set_factor(self, factor: float) -> None:
+        self._drives_lr |= factor != self._factor
         self._factor = factor
         self.multiplier.fill_(factor)
         self.look_up()
@@ -170,15 +185,14 @@ class Schedule:
             row.append(float(lr))
         if self._shadow != self._baseline:
             self._others[self._advances] = [dict(group) for group in self._shadow]
-            self._notice_moved()
+            self._notice_moved(self._shadow)
 
-    def _notice_moved(self) -> None:
-        if self.moved or not self._others:
-            return
-        for group, baseline in zip(next(iter(self._others.values())), self._baseline, strict=True):
-            for key, value in group.items():
-                if key not in ("lr", "params") and key in baseline and value != baseline[key]:
-                    self.moved = f"`{key}` (from {baseline[key]} to {value})"
+    def _notice_moved(self, groups: list[dict[str, Any]]) -> None:
+        for group, baseline in zip(groups, self._baseline, strict=True):
+            for key in group.keys() & baseline.keys() - self._moved_keys - {"lr", "params"}:
+                if group[key] is not baseline[key] and group[key] != baseline[key]:
+                    self._moved_keys.add(key)
+                    self.moved = self.moved or f"`{key}` (from {baseline[key]} to {group[key]})"
 
     def _upload(self, first: int, end: int) -> None:
         while first < end:

@@ -20,6 +20,7 @@ class _Field(NamedTuple):
     dtype: torch.dtype
     shape: tuple[int, ...]  # as stored
     channels_last: bool
+    requires_grad: bool
 
 
 class Layout(Constant):
@@ -32,7 +33,9 @@ class Layout(Constant):
         for leaf in leaves:
             permuted = channels_last and leaf.dim() == 4
             shape = tuple(leaf.permute(0, 2, 3, 1).shape if permuted else leaf.shape)
-            self._fields.append(_Field(start, start + leaf.nbytes, leaf.dtype, shape, permuted))
+            self._fields.append(
+                _Field(start, start + leaf.nbytes, leaf.dtype, shape, permuted, leaf.requires_grad)
+            )
             start += -(-leaf.nbytes // ALIGNMENT) * ALIGNMENT
         self.row_bytes = max(start, ALIGNMENT)
 
@@ -47,6 +50,8 @@ class Layout(Constant):
     def batches(self, row: Tensor) -> Any:
         # `.data` gives each its own version counter: changing one in place must not invalidate the others.
         leaves = [view.data for view in self.views(row)]
+        for leaf, field in zip(leaves, self._fields, strict=True):
+            leaf.requires_grad = field.requires_grad
         return unflatten(self.node, leaves, lambda thing: moved(thing, row.device))
 
 

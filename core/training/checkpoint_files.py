@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from ..stepping.failure import TrainingError
@@ -29,6 +30,20 @@ def listed_checkpoints(run_folder: Path) -> list[tuple[int, Path]]:
     names = os.listdir(folder) if folder.is_dir() else []
     matches = (re.fullmatch(r"step-(\d+)(\.pt)?", name) for name in names)
     return sorted((int(match[1]), folder / match[0]) for match in matches if match)
+
+
+def without_numpy(value: Any) -> Any:
+    """A `weights_only` load refuses numpy's numbers, which layer-wise lrs often are."""
+    if type(value) is dict:
+        return {key: without_numpy(each) for key, each in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(without_numpy, value))
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def unloadable(path: Path) -> list[str]:
+    """The classes in a checkpoint that a `weights_only` load refuses."""
+    return torch.serialization.get_unsafe_globals_in_checkpoint(path / RUN_FILE if path.is_dir() else path)
 
 
 def write_durably(content: object, path: Path) -> None:

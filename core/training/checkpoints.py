@@ -1,11 +1,7 @@
 """Save all that a run needs to go on bit for bit, and load it again."""
 
-import warnings
 from pathlib import Path
 from typing import Any
-
-import torch
-from torch import Tensor
 
 from ..graphs._torch import local_part
 from ..protocol.driver import Sink
@@ -15,11 +11,17 @@ from ..stepping.peers import Peers
 from ..stepping.scaler import Scaler
 from ..stepping.schedule import Schedule
 from . import checkpoint_files as files
-from . import randomness
+from . import randomness, shards
 from .checkpoint_files import CheckpointError
 from .feeder import Feeder
 from .parts import Parts
 from .weights import mismatch
+
+_OTHER_SETTINGS = (
+    "The optimizer's or scheduler's settings differ from the checkpoint's, and the checkpoint's are used. "
+    "To change them, use `cgtop ctl RUN lr VALUE`, or start a new run with `init_from`."
+)
+_OTHER_DATA = "An epoch has another number of batches than it had at the checkpoint, so this one starts over."
 
 
 def export_weights(run_folder: Path, output: Path) -> int:
@@ -83,6 +85,11 @@ class Checkpoints:
             self._warn(totals.step, str(error.__context__ or error).splitlines()[0])
         else:
             self._sink.publish(Checkpointed(totals.step, str(path)))
+            if self._peers.rank == 0 and (names := files.unloadable(path)):
+                text = (
+                    f"This checkpoint cannot be resumed: it holds {', '.join(names)}. Keep only tensors and "
+                )
+                self._sink.publish(Message(text + "plain values in the state dicts.", "warning"))
 
     def resume(self) -> tuple[Totals, int]:
         """Load the latest checkpoint, if there is one. Gives its totals, and the step last validated."""
@@ -111,92 +118,47 @@ class Checkpoints:
                     "To keep only the weights, start a new run with `init_from`."
                 )
         if self._parts.sharded:
-            self._load_shards(path)
+            shards.load(self._parts.objective, self._parts.optimizer, path, self._peers)
         else:
             self._load_whole(path, content)
         if self._scaler.enabled:
             self._scaler.scale.fill_(content["scaler"]["scale"])
             self._scaler.streak.fill_(content["scaler"]["streak"])
+        if content["schedule"]["origin"] != self._schedule.origin:
+            self._sink.publish(Message(_OTHER_SETTINGS, "warning"))
         self._schedule.load_state_dict(content["schedule"])
         own = content["ranks"][self._peers.rank]
-        self._feeder.load_state_dict(own["data"])
+        if not self._feeder.load_state_dict(own["data"]):
+            self._sink.publish(Message(_OTHER_DATA, "warning"))
         randomness.set_states(own["rng"], self._parts.device)
         counts = content["step"], content["skipped"], content["graph_steps"]
         self._sink.publish(Rewound(*counts))
         return Totals(*counts), content["validated"]
 
     def _write(self, content: dict[str, Any], partial: Path, path: Path) -> None:
-        first = self._peers.rank == 0
+        parts, first = self._parts, self._peers.rank == 0
         if first:
             partial.parent.mkdir(exist_ok=True)
             files.remove(partial)
-        if self._parts.sharded:
-            self._save_shards(partial)
+        if parts.sharded:
+            self._peers.gather(None)  # the first rank has cleared the folder
+            shards.save(parts.objective, parts.optimizer, partial, self._peers)
         else:
-            objective = self._parts.objective
-            content |= {
-                "model": objective.model.state_dict(),
-                "optimizer": self._parts.optimizer.state_dict(),
-            }
-            content["loss"] = (
-                objective.loss.state_dict() if isinstance(objective.loss, torch.nn.Module) else {}
-            )
+            content |= parts.objective.weights()
+            content["optimizer"] = files.without_numpy(parts.optimizer.state_dict())
         if first:
-            files.write_durably(content, partial / files.RUN_FILE if self._parts.sharded else partial)
+            files.write_durably(content, partial / files.RUN_FILE if parts.sharded else partial)
             files.commit(partial, path, self._keep)
 
     def _load_whole(self, path: Path, content: dict[str, Any]) -> None:
-        objective = self._parts.objective
-        if problem := mismatch(objective.model.state_dict(), content["model"]):
-            raise CheckpointError(f"{path} does not fit the model: {problem}.")
-        objective.model.load_state_dict(content["model"])
-        if isinstance(objective.loss, torch.nn.Module):
-            objective.loss.load_state_dict(content["loss"])
+        for name, expected in self._parts.objective.weights().items():
+            if problem := mismatch(expected, content[name]):
+                raise CheckpointError(f"{path} does not fit the {name}: {problem}.")
+        self._parts.objective.load_weights(content)
         try:
             self._parts.optimizer.load_state_dict(content["optimizer"])
         except ValueError as error:
             raise CheckpointError(f"{path} does not fit the optimizer: {error}.") from error
-
-    def _save_shards(self, folder: Path) -> None:
-        import torch.distributed.checkpoint as dcp
-
-        self._peers.gather(None)  # the first rank has cleared the folder
-        state = {"model": self._parts.objective.model.state_dict(), "optimizer": self._optimizer_state()}
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                dcp.save(state, checkpoint_id=folder, process_group=self._peers.group)
-        except dcp.CheckpointException as error:
-            raise RuntimeError(next(iter(error.failures.values()))[0]) from None
-
-    def _load_shards(self, path: Path) -> None:
-        import torch.distributed.checkpoint as dcp
-
-        model, optimizer = self._parts.objective.model, self._parts.optimizer
-        parameters = dict(model.named_parameters())
-        # Shards load into tensors that exist, and the optimizer has made none yet.
-        metadata: Any = dcp.FileSystemReader(path).read_metadata()
-        for key, place in metadata.planner_data.items():
-            if place[0] == "optimizer":
-                parameter, saved = parameters[place[1]], metadata.state_dict_metadata[key]
-                value = None
-                if hasattr(saved, "size"):
-                    dtype, alike = saved.properties.dtype, saved.size == parameter.shape
-                    value = (
-                        torch.zeros_like(parameter, dtype=dtype)
-                        if alike
-                        else torch.zeros(saved.size, dtype=dtype)
-                    )
-                optimizer.state[parameter][place[2]] = value
-        state = {"model": model.state_dict(), "optimizer": self._optimizer_state()}
-        with warnings.catch_warnings(action="ignore"):
-            dcp.load(state, checkpoint_id=path, process_group=self._peers.group)
-        model.load_state_dict(state["model"])
-        for name, values in state["optimizer"].items():
-            optimizer.state[parameters[name]].update(values)
-
-    def _optimizer_state(self) -> dict[str, dict[str, Tensor]]:
-        state, model = self._parts.optimizer.state, self._parts.objective.model
-        return {name: dict(state[each]) for name, each in model.named_parameters() if state.get(each)}
 
     def _warn(self, step: int, why: str) -> None:
         self._sink.publish(Message(f"No checkpoint at step {step:,}: {why}.", "warning"))

@@ -22,7 +22,8 @@ from .loop import Loop
 from .objective import Objective
 from .options import Options
 from .parts import Parts, Validation, placed
-from .sources import Loading, Source, source_of
+from .source import Loading, Source
+from .sources import source_of
 
 _EXIT_SECONDS = 30
 

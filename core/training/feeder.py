@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from ..stepping.failure import TrainingError
-from ..stepping.nesting import Node, first_foreign, flatten, unflatten
+from ..stepping.nesting import Node, first_foreign, flatten, own_copy, unflatten
 from ..stepping.pinned import PinnedPool
 from . import randomness
 from .blocks import Block, Layout
 from .options import Options
-from .sources import Source
+from .source import Source
 
 _LAYOUTS = 1024
 _GATHER_IN_PLACE_BYTES = 1 << 16
@@ -45,9 +45,10 @@ class Feeder:
         self._pinned = PinnedPool()
         self._open = False
         self._taken = 0  # batches of this epoch
-        self._epoch_rng: dict[str, Any] | None = None
+        self._bookmark: Any = None
         self._failure: Exception | None = None
         self.epoch = 0  # finished ones
+        self.steps_between_stops: int | None = None
         self.draws = False  # the data shares a generator with dropout, so it must not be fetched ahead
 
     @property
@@ -73,20 +74,25 @@ class Feeder:
         return blocks
 
     def state_dict(self) -> dict[str, Any]:
+        bookmark = self._bookmark if self._open else self._source.bookmark(self._device)
         return {
             "epoch": self.epoch,
             "taken": self._taken,
-            "epoch_rng": self._epoch_rng if self._open else None,
+            "batches": self._source.batches,
+            "bookmark": bookmark,
         }
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """May draw from the global generators: restore them afterwards."""
-        self.epoch, self._taken, self._epoch_rng = state["epoch"], state["taken"], state["epoch_rng"]
-        if self._epoch_rng is not None:
-            randomness.set_states(self._epoch_rng, self._device)
+    def load_state_dict(self, state: Mapping[str, Any]) -> bool:
+        """False if the data has changed, so the epoch starts over. It may draw from the global generators."""
+        same = state["batches"] == self._source.batches
+        self.epoch, self._taken = state["epoch"], state["taken"] if same else 0
+        self._bookmark = state["bookmark"] if same else None
+        if self._bookmark is not None:
+            self._source.rewind(self._bookmark, self.epoch, self._device)
         if self._taken:
             self._source.open(self.epoch, self._taken)
             self._open = True
+        return same
 
     def close(self) -> None:
         self._source.close()
@@ -96,9 +102,7 @@ class Feeder:
         accumulate = self._options.accumulate
         while room and not self.exhausted:
             if not self._open:
-                self._epoch_rng = (
-                    randomness.get_states(self._device) if self._source.replays_to_skip else None
-                )
+                self._bookmark = self._source.bookmark(self._device)
                 self._source.open(self.epoch)
                 self._open = True
             if bulk := self._source.indices(room * accumulate, accumulate):
@@ -112,13 +116,18 @@ class Feeder:
             elif not self._taken:
                 raise TrainingError(self._no_batches())
             else:
+                full = self._source.full_batches or self._taken - 1  # the last may be short
                 self.epoch, self._taken, self._open = self.epoch + 1, 0, False
                 if self._stop_at_epochs:
+                    self.steps_between_stops = max(1, full // accumulate)
                     return
 
     def _next_batches(self, count: int) -> tuple[Any, ...]:
         with torch.enable_grad():  # the user's code runs as it would in a plain loop
-            return tuple(islice(self._source, count))
+            batches = islice(self._source, count)
+            return tuple(
+                batches if count == 1 else map(own_copy, batches)
+            )  # a generator may refill its tensors
 
     def _no_batches(self) -> str:
         if self.epoch:
@@ -149,7 +158,7 @@ class Feeder:
     def _block_for(
         self, blocks: list[Block], room: int, leaves: list[Tensor], node: Node, steps: int = 1
     ) -> Block:
-        key = (node, tuple([(leaf.shape, leaf.dtype, leaf.is_cuda) for leaf in leaves]))
+        key = (node, tuple([(leaf.shape, leaf.dtype, leaf.is_cuda, leaf.requires_grad) for leaf in leaves]))
         if (layout := self._layouts.get(key)) is None:
             layout = Layout(node, leaves, self._options.channels_last)
             if not layout.foreign and len(self._layouts) < _LAYOUTS:

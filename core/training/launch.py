@@ -19,6 +19,7 @@ from .devices import choose_device, working_on
 from .loop import Loop
 from .options import Options
 from .parts import Parts, Validation, build_model, build_objective, build_optimizer, build_source
+from .randomness import derived_seed, seed_all
 from .ranks import joined, local_rank
 
 
@@ -87,10 +88,9 @@ def assembled(
             held_out = build_source(config.validate.data, config.seed)
             validation = Validation(held_out, config.validate.every, config.validate.batches)
         sink.publish(Phase("building", "the optimizer"))
-        optimizer, scheduler = build_optimizer(config, objective.model)
-        if peers.rank and device.type == "cuda":
-            # Dropout differs by rank. The host's generators do not, so all ranks shuffle alike.
-            torch.cuda.manual_seed(config.seed + peers.rank)
+        optimizer, scheduler = build_optimizer(config, objective)
+        if peers.rank:  # dropout and augmentation differ by rank; the order of the data has its own seed
+            seed_all(derived_seed(config.seed, peers.rank))
         per_step = config.scheduler is None or config.scheduler.interval == "step"
         parts = Parts(
             device, objective, trained, optimizer, source, scheduler, per_step, validation,

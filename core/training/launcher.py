@@ -80,6 +80,7 @@ class Launcher:
             )
         cuts = sorted({0, *(end for plan in plans for end in accumulate(count for count, _ in plan))})
         first = 0
+        self._step.expect_changes()
         for block in blocks:
             if block.layout.foreign and (problem := refusal(block.layout.node, (), self._device)):
                 self._step.report(problem)

@@ -3,6 +3,8 @@
 import time
 from typing import NamedTuple
 
+from torch import nn
+
 from ..doctor._torch import is_compiled
 from ..doctor.codes import finding
 from ..doctor.subject import Subject
@@ -50,8 +52,9 @@ class Loop:
         device, objective, validation = parts.device, parts.objective, parts.validation
         self._scaler = Scaler(options.loss_scale, device)
         self._schedule = schedule = Schedule(parts.optimizer, parts.scheduler, parts.per_step, device)
-        self._validates_epochs = validation is not None and validation.every is None
-        stop_at_epochs = schedule.per_epoch or self._validates_epochs
+        validates_epochs = validation is not None and validation.every is None
+        # A generator may begin each epoch by changing the model, as a curriculum does.
+        stop_at_epochs = schedule.per_epoch or validates_epochs or parts.source.runs_user_code
         self._feeder = Feeder(parts.source, options, device, stop_at_epochs)
         self._checkpoints = Checkpoints(
             parts, self._scaler, schedule, self._feeder, options.checkpoint.keep, sink, peers
@@ -78,13 +81,14 @@ class Loop:
             optimizers=[GraphedOptimizer(parts.optimizer, device, schedule.lrs)],
             keeps_grads=False,
             peers=peers,
+            lockstep=True,
             compiled=is_compiled(objective),
         )
         self._launcher = Launcher(parts, self.step, self._scaler, schedule, self._reporter, peers)
         self._periods = [each for each in (validation and validation.every, options.checkpoint.every) if each]
-        in_epoch = (parts.source.full_batches or 0) // options.accumulate if stop_at_epochs else 0
-        longest_run = min(filter(None, [*self._periods, in_epoch]), default=None)
-        self._pace = Pace(options.graph.unroll, device.type == "cuda", peers.size, longest_run)
+        self._pace = Pace(options.graph.unroll, device.type == "cuda", peers.size)
+        for period in self._periods:
+            self._pace.limit(period)
         self._first = totals
         self._checkpoint_due = time.monotonic() + CHECKPOINT_SECONDS
         self._paused = self._stopping = self._verifying = False
@@ -125,6 +129,8 @@ class Loop:
                 self._reporter.finish()
                 self._sink.publish(self._launcher.verify(blocks))
         self._launcher.train(blocks, self._pace.unroll, seconds / max(count, 1))
+        if self._feeder.epoch > epoch:
+            self._pace.limit(self._feeder.steps_between_stops)
         self._after(bool(blocks), self._feeder.epoch > epoch)
         return True
 
@@ -275,6 +281,13 @@ class Loop:
         return min(filter(None, [options.steps, by_epochs]), default=None)
 
     def _report_limits(self) -> None:
+        updated = {each for group in self._parts.optimizer.param_groups for each in group["params"]}
+        if isinstance(loss := self._parts.objective.loss, nn.Module) and any(
+            each.requires_grad and each not in updated for each in loss.parameters()
+        ):
+            self._sink.publish(
+                ev.Message("The loss has parameters that the optimizer does not train.", "warning")
+            )
         if self._scaler.no_kernels:
             self._sink.publish(
                 ev.Message(f"Loss scaling takes more kernels: {self._scaler.no_kernels}", "warning")

@@ -35,6 +35,16 @@ class Objective(nn.Module):
                 scalars[name] = torch.full((), float(value), dtype=torch.float32, device=loss.device)
         return scalars
 
+    def weights(self) -> dict[str, dict[str, Any]]:
+        """The state dicts of the model and of the loss."""
+        loss = self.loss.state_dict() if isinstance(self.loss, nn.Module) else {}
+        return {"model": self.model.state_dict(), "loss": loss}
+
+    def load_weights(self, weights: Mapping[str, Any]) -> None:
+        self.model.load_state_dict(weights["model"])
+        if isinstance(self.loss, nn.Module):
+            self.loss.load_state_dict(weights["loss"])
+
     def _call(self, batch: Any) -> Any:
         if self.step is not None:
             return self.step(self.model, batch)

@@ -16,15 +16,17 @@ class Pace:
     """With `auto`, the unroll grows until a launch is long enough. It takes a try or two, since the time
     of a short launch is mostly the host's."""
 
-    def __init__(
-        self, unroll: int | Literal["auto"], cuda: bool, ranks: int, longest_run: int | None
-    ) -> None:
-        """`longest_run` is the most steps that ever come without a stop between them."""
+    def __init__(self, unroll: int | Literal["auto"], cuda: bool, ranks: int) -> None:
         self._settled = unroll != "auto" or not cuda  # the tape gains nothing from unrolling
         self.unroll = 1 if unroll == "auto" else min(unroll, MAX_UNROLL)
-        self._ranks, self._longest_run = ranks, longest_run or MAX_UNROLL
+        self._ranks, self._longest_run = ranks, MAX_UNROLL
         self._since = 0
         self._fetch_seconds = self._row_bytes = 0.0
+
+    def limit(self, steps: int | None) -> None:
+        """No more than `steps` full-sized steps ever come without a stop between them."""
+        self._longest_run = min(self._longest_run, steps or MAX_UNROLL)
+        self.unroll = min(self.unroll, self._longest_run)
 
     def fetched(self, steps: int, seconds: float, row_bytes: int) -> None:
         self._fetch_seconds += 0.25 * (seconds / steps - self._fetch_seconds)

@@ -15,7 +15,8 @@ from ..config.objects import build, resolve
 from ..config.schema import Config, Data
 from .objective import Objective
 from .randomness import seed_all
-from .sources import Loading, Source, source_of
+from .source import Loading, Source
+from .sources import source_of
 from .weights import load_initial_weights
 
 
@@ -66,20 +67,24 @@ def placed(objective: Objective, device: torch.device, channels_last: bool) -> O
     objective.to(device)
     if channels_last:
         objective.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-    # Pretrained models load in eval mode. One that is in training mode keeps the parts it froze.
-    return objective if objective.model.training else objective.train()
+    # Pretrained models load in eval mode. One that is in training mode keeps the parts that it froze.
+    frozen = [each for each in objective.modules() if objective.model.training and not each.training]
+    objective.train()
+    for module in frozen:
+        module.training = False
+    return objective
 
 
-def build_optimizer(config: Config, model: nn.Module) -> tuple[Optimizer, Any]:
+def build_optimizer(config: Config, objective: Objective) -> tuple[Optimizer, Any]:
     """The optimizer, and its scheduler or None."""
     if config.optimizer is None:
         raise ConfigError(
             config.place("optimizer"), "`optimizer` is missing. Only a LightningModule needs none."
         )
     if _has_argument(resolve(config.optimizer), "model"):
-        optimizer = build(config.optimizer, offer={"model": model})
+        optimizer = build(config.optimizer, offer={"model": objective.model})
     else:
-        optimizer = build(config.optimizer, list(model.parameters()))
+        optimizer = build(config.optimizer, list(objective.parameters()))  # the loss's too
     if not isinstance(optimizer, Optimizer):
         got = type(optimizer).__name__
         raise ConfigError(config.optimizer.place, f"this must give a torch.optim.Optimizer, not a {got}.")

@@ -7,9 +7,14 @@ import numpy as np
 import torch
 
 
-def seed_all(seed: int) -> None:
+def seed_host(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)
+
+
+def seed_all(seed: int) -> None:
+    seed_host(seed)
     torch.manual_seed(seed)
 
 

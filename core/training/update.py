@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ..graphs._torch import local_part
+from ..graphs.undo import storage_id
 from ..protocol.events import STEP_COLUMNS
 from ..stepping.failure import TrainingError
 from ..stepping.scaler import Scaler
@@ -16,6 +17,7 @@ from ..stepping.schedule import Schedule
 from .blocks import Layout
 from .options import Options
 from .parts import Parts
+from .weights import some
 
 
 class Update:
@@ -25,6 +27,7 @@ class Update:
         self._parts, self._options, self._scaler, self._schedule = parts, options, scaler, schedule
         self._updated = [parameter for group in parts.optimizer.param_groups for parameter in group["params"]]
         self._all = list(dict.fromkeys([*parts.objective.parameters(), *self._updated]))
+        self._scalars = [each for each in self._all if not nn.parameter.is_lazy(each) and each.numel() == 1]
         self._needs_closure = isinstance(parts.optimizer, torch.optim.LBFGS)
         if self._needs_closure and (scaler.enabled or options.clip_grad_norm or parts.distributed):
             raise TrainingError("LBFGS works with neither loss scaling, nor clipping, nor several ranks.")
@@ -46,6 +49,8 @@ class Update:
     def _descend(self, batches: tuple[Any, ...]) -> dict[str, Tensor]:
         scaler, optimizer = self._scaler, self._parts.optimizer
         scalars = self._backward(batches)
+        if isinstance(self._parts.trained, DistributedDataParallel):
+            self._require_all_used()
         if scaler.enabled:
             scaler.unscale([local_part(p.grad) for p in self._updated if p.grad is not None])
         if self._parts.distributed:
@@ -83,11 +88,24 @@ class Update:
                 with self._options.autocast(device):
                     scalars = trained(batch)
                 scalars["loss"].backward(weight)
+            for parameter in self._scalars:  # one that is simply added to the loss is given `weight` itself
+                if parameter.grad is not None and storage_id(local_part(parameter.grad)) == storage_id(
+                    weight
+                ):
+                    parameter.grad = parameter.grad.clone()
             results.append(scalars | {"loss": scalars["loss"].detach()})
         if len(results) == 1:
             return results[0]
         names = dict.fromkeys(name for each in results for name in each)
         return {name: torch.stack([each[name] for each in results if name in each]).mean() for name in names}
+
+    def _require_all_used(self) -> None:
+        named = self._parts.objective.model.named_parameters()
+        if unused := [name for name, each in named if each.requires_grad and each.grad is None]:
+            raise TrainingError(
+                f"DDP needs a gradient for every parameter, and the loss does not depend on {some(unused)}. "
+                "Freeze them with requires_grad_(False), or use `parallel: fsdp`."
+            )
 
     def _agreed(self, scalars: dict[str, Tensor]) -> dict[str, Tensor]:
         """One collective gives the mean metrics, and makes any rank's overflow everyone's."""

@@ -32,6 +32,7 @@ def validate(parts: Parts, validation: Validation, options: Options) -> dict[str
                 sums[name] += value.double() * size
                 weights[name] += size
     finally:
+        parts.objective.train()  # an override of `train` may undo what `eval` did
         for module, training in modes.items():
             module.training = training
             if parts.sharded and callable(reshard := getattr(module, "reshard", None)):

@@ -23,9 +23,9 @@ def load_initial_weights(model: nn.Module, path: Path, place: Place) -> None:
 
 def mismatch(expected: Mapping[str, Any], given: Mapping[str, Any]) -> str:
     if missing := [key for key in expected if key not in given]:
-        return f"it lacks {_some(missing)}"
+        return f"it lacks {some(missing)}"
     if extra := [key for key in given if key not in expected]:
-        return f"the model has no {_some(extra)}"
+        return f"the model has no {some(extra)}"
     for key, tensor in expected.items():
         sized = isinstance(tensor, Tensor) and not nn.parameter.is_lazy(tensor)
         if sized and tensor.shape != given[key].shape:
@@ -33,5 +33,5 @@ def mismatch(expected: Mapping[str, Any], given: Mapping[str, Any]) -> str:
     return ""
 
 
-def _some(keys: list[str]) -> str:
+def some(keys: list[str]) -> str:
     return listed(keys[:3]) + (f" and {len(keys) - 3} more" if len(keys) > 3 else "")

@@ -14,7 +14,8 @@ from training_tools import regression, small_net, train
 from cgtop.core.config.schema import Checkpoint, Graph, LossScale
 from cgtop.core.protocol import events as ev
 from cgtop.core.training import checkpoint_files
-from cgtop.core.training.sources import Loading, source_of
+from cgtop.core.training.source import Loading
+from cgtop.core.training.sources import source_of
 
 FIXTURE = Path(__file__).with_name("fixtures") / "checkpoint-format-1.pt"
 

@@ -66,7 +66,7 @@ def plain():
     return np.array(rows, np.float32), model.state_dict()
 
 
-@pytest.mark.parametrize("name", ["ddp", "switching", "failing", "resumed", "fsdp resumed"])
+@pytest.mark.parametrize("name", ["ddp", "switching", "failing", "stale", "resumed", "fsdp resumed"])
 def test_two_ranks_match_one_process_on_the_joined_batches(runs, plain, name):
     record, (expected, weights) = runs[name], plain
     before = [runs[name.replace("resumed", "stopped")].rows] if "resumed" in name else []
@@ -87,6 +87,10 @@ def test_switches_and_resumes_change_no_bit(runs):
 def test_a_failed_capture_on_one_rank_keeps_both_eager_and_names_the_rank(runs):
     assert runs["failing"].replayed == 0
     assert [each.rank for each in runs["failing"].errors if "not on this rank" in each.message] == [1]
+
+
+def test_a_change_on_one_rank_makes_both_capture_again(runs):
+    assert "MEDDLING[0]" in runs["stale"].messages and len(runs["stale"].state.capture_steps) > 1
 
 
 def test_the_first_rank_reports_for_all(runs):

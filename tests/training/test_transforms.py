@@ -89,3 +89,30 @@ def test_the_cpu_emulates_float8_ignores_compile_and_says_both(run):
     assert record.replayed == 5
     np.testing.assert_array_equal(record.rows, run(*overrides, "mode=eager").rows)
     assert not np.array_equal(record.rows, run("device=cpu", "steps=8").rows)
+
+
+def test_ddp_names_a_parameter_that_the_loss_does_not_use(run, tmp_path):
+    (tmp_path / "spare.py").write_text(
+        NET + "        self.spare = nn.Parameter(self[1].bias.detach().clone())\n"
+    )
+    record = Record()
+    config = load_config(tmp_path / "run.yaml", ["model=spare.py:Net", "parallel=ddp", "device=cpu"])
+    assert "does not depend on `spare`" in record.run(launch(config, record), "failed").state.status.cause
+
+
+@pytest.mark.parametrize("parallel", ["null", "fsdp"])
+def test_a_loss_with_parameters_is_trained_and_resumed(run, tmp_path, parallel):
+    (tmp_path / "weighted.py").write_text(
+        "import torch\n"
+        "class Loss(torch.nn.Linear):\n"
+        "    def forward(self, out, y): return (out - y).square().mean() + self.weight.square().sum()\n"
+    )
+    overrides = (
+        "device=cpu",
+        f"parallel={parallel}",
+        "loss={class_path: weighted.py:Loss, init_args: [64, 9, false]}",
+    )
+    whole, folder = run(*overrides, "steps=12").rows, tmp_path / "run"
+    parts = run(*overrides, "steps=6", folder=folder), run(*overrides, "steps=12", folder=folder, resume=True)
+    np.testing.assert_array_equal(np.concatenate([each.rows for each in parts]), whole)
+    assert whole[-1, 0] < whole[0, 0] - 1
