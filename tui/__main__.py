@@ -1,10 +1,16 @@
 """The `cgtop` command. Also `python -m cgtop.tui`, which is how torchrun starts a rank."""
 
+import os
 import sys
 
 
 def main() -> None:
     try:
+        # A closed standard stream's number would go to the next file opened, such as the run's lock.
+        while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:
+            os.set_inheritable(spare, True)
+        os.close(spare)
+
         from . import cli
 
         cli.main(prog_name="cgtop")

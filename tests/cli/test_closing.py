@@ -18,13 +18,16 @@ RUNNING, FAILED = ev.StatusChanged("running"), ev.StatusChanged("failed", "boom"
         (RUNNING, Link("live"), False, 0, "cgtop ctl 'my run' stop"),
         (RUNNING, Link("live"), True, 0, "The run is stopping"),
         (RUNNING, Link("ended", "box: there is no run"), False, 1, "box: there is no run"),
-        (FAILED, Link("ended"), False, 1, "boom\nDetails: cgtop logs 'my run'"),
+        (FAILED, Link("ended"), False, 1, "Details: cgtop logs 'my run'"),
         (FAILED, Link("ended", host="box"), True, 1, "Details, on box: cgtop logs"),
     ],
 )
 def test_the_last_word_is_true(monkeypatch, capsys, status, link, stopping, exit_status, said):
-    state = RunState(started=ev.Started("my run", "box", 1), status=status)
+    state = RunState(
+        started=ev.Started("my run", "box", 1), status=status, checkpoint=ev.Checkpointed(1200, "")
+    )
     monkeypatch.setattr(app, "run_dashboard", lambda feed: app.Outcome(state, link, stopping))
     assert show_dashboard(scripted_run.Script(), "my run") == exit_status
     output = "".join(capsys.readouterr())
+    assert ("checkpoint is of step 1,200" in output) == (status is FAILED)
     assert said in output and ("goes on" in output) == ("ctl" in said)

@@ -36,6 +36,8 @@ def test_a_detached_run_is_listed_steered_stopped_and_removed(shell):
     assert after("pause") == ("my run", "paused", "graph")
     assert "checkpoint at step" in invoke("ctl", "my", "checkpoint").stdout
     assert after("lr", "0.25") == ("my run", "paused", "graph")
+    refused = invoke("ctl", "my", "verify")
+    assert (refused.exit_code, refused.stderr) == (1, "warning: nothing to verify\n")
     assert after("resume") == ("my run", "running", "graph")
     assert after("eager") == ("my run", "running", "eager")
     assert re.search(r"my run +running +[\d,]+ +eager", invoke("ls").stdout)

@@ -5,7 +5,7 @@ import re
 import signal
 
 import pytest
-from run_helpers import entry, finish, invoke, strict_json, wait_for, wait_for_steps
+from run_helpers import CGTOP, entry, finish, invoke, strict_json, wait_for, wait_for_steps
 
 from cgtop.core.runs.listing import list_runs
 
@@ -109,6 +109,17 @@ def test_training_outlives_the_reader_of_its_output(shell):
     process.stdout.close()
     assert (process.wait(60), process.stderr.read()) == (0, "")
     assert (entry("a").status, entry("a").step) == ("finished", 500)
+
+
+def test_closed_or_full_standard_streams_do_no_harm(shell):
+    def redirected(how, *arguments):
+        return shell.run(*arguments, command=["sh", "-c", f'exec "$@" {how}', "sh", *CGTOP])
+
+    assert redirected("<&- >&- 2>&-", shell.scripted(steps=10)).returncode == 0
+    trained, listed = redirected(">/dev/full", "a.yaml"), redirected(">/dev/full", "ls")
+    assert [each.status for each in list_runs()] == ["finished"] * 2
+    for result, status in ((trained, 0), (listed, 1)):
+        assert result.returncode == status and re.fullmatch(".*No space left on device\n", result.stderr)
 
 
 def test_a_crash_leaves_its_last_words(shell):

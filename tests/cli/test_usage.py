@@ -14,6 +14,7 @@ def test_version_and_help():
     assert invoke("--version").stdout == f"cgtop {version('cgtop')}\n"
     overview = invoke("--help").stdout
     assert "Examples:" in overview and "relay" not in overview
+    assert invoke("help").stdout == overview and invoke("help", "ls").stdout == invoke("ls", "-h").stdout
     for command in main.list_commands(None):
         assert f"\n  {command} " in overview
         assert invoke(command, "-h").stdout.startswith(f"Usage: cgtop {command}")
@@ -29,6 +30,8 @@ def test_version_and_help():
         (["attach"], "there are no runs"),
         (["ctl", "a", "lr"], "needs a finite value"),
         (["ctl", "a", "lr", "nan"], "needs a finite value"),
+        (["ctl", "a", "lr", "-1"], "needs a finite value"),
+        (["logs", "box:a"], "Run this command on box"),
         (["ctl", "a", "pause", "3"], "takes no value"),
         (["ctl", "a", "fly"], "'fly' is not one of"),
         (["demo", "linaer"], "Did you mean `linear`?"),
@@ -62,6 +65,22 @@ def test_copying_a_demo_never_replaces_an_edit(tmp_path, monkeypatch):
     (tmp_path / "linear.yaml").write_text("mine")
     assert invoke("demo", "--copy").exit_code == 2
     assert (tmp_path / "linear.yaml").read_text() == "mine"
+
+
+def test_the_demos_name_may_follow_copy(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    invoke("demo", "--copy", "mlp")
+    invoke("demo", "linear", "--copy", "gpt")
+    assert sorted(str(path.relative_to(tmp_path)) for path in tmp_path.rglob("*.yaml")) == [
+        "gpt/linear.yaml",
+        "mlp.yaml",
+    ]
+
+
+def test_weights_do_not_go_to_standard_output():
+    Claim.new("a").release()
+    result = invoke("export", "a", "--format", "weights", "--output", "-")
+    assert result.exit_code == 2 and "Give --output a path" in result.stderr
 
 
 def test_the_schema_is_json():

@@ -41,6 +41,8 @@ class _Commands(click.Group):
         return getattr(import_module(f"{__name__}.{module}"), name) if module else None
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if args[:1] == ["help"]:
+            args = [*args[1:2], "--help"]
         if args and args[0] not in (*_COMMANDS, *_INTERNAL, *_OWN_OPTIONS):
             close = difflib.get_close_matches(args[0], _COMMANDS, 1)
             if close and args[0].isalpha() and not os.path.exists(args[0]) and not ctx.resilient_parsing:
@@ -58,7 +60,9 @@ class _Commands(click.Group):
             sys.stdout.reconfigure(errors="backslashreplace")  # a locale may lack `µ`, or a run's name
         try:
             return super().invoke(ctx)
-        except (ConfigError, RunError) as error:
+        except BrokenPipeError:  # click leaves quietly
+            raise
+        except (ConfigError, RunError, OSError) as error:
             from ..text import plain
 
             click.echo(plain(str(error)), err=True)

@@ -21,13 +21,17 @@ _ANSWERS: dict[Action, type | tuple[type, ...]] = {
     "verify": ev.Verified,
     "profile": ev.Profiled,
     "recapture": (ev.Captured, ev.ModeChanged),
+    "lr": ev.Message,
 }
 _LINK_PATIENCE = 20.0
 _PATIENCE = {"stop": 120.0, "verify": 60.0, "profile": 60.0}  # seconds; 10 for the others
 _WORTH_WAITING = ("checkpointing", "verifying", "profiling")  # phases
 
 
-@click.command(short_help="Pause, stop, checkpoint or steer a live run.")
+@click.command(
+    short_help="Pause, stop, checkpoint or steer a live run.",
+    context_settings={"ignore_unknown_options": True},  # a negative VALUE is no option
+)
 @run_argument
 @click.argument("action", type=click.Choice(get_args(Action)), metavar="ACTION")
 @click.argument("value", type=float, required=False)
@@ -84,6 +88,13 @@ def _holds(state: RunState, action: Action) -> bool:
     return paused if action == "pause" else action == "resume" and not paused
 
 
+def _refuses(event: ev.Event, action: Action) -> bool:
+    """A driver that cannot do what was asked says so in a warning."""
+    if isinstance(event, ev.Verified):
+        return action == "verify" and not event.same
+    return isinstance(event, ev.Message) and event.level != "info" and action != "stop"
+
+
 def _is_working_on_it(feed: Feed, state: RunState) -> bool:
     return feed.link.state == "live" and bool(state.phases) and state.phases[-1].name in _WORTH_WAITING
 
@@ -97,15 +108,16 @@ def _await_effect(feed: Feed, state: RunState, action: Action) -> None:
             state.apply(event)
             if event.time <= asked:  # the history comes again when the run ends, or the link is renewed
                 continue
-            asked = event.time if isinstance(event, ev.Message) else asked
-            answers = isinstance(event, _ANSWERS.get(action, ()))
-            if answers or isinstance(event, ev.Message):
-                if isinstance(event, ev.Verified) and not event.same:
-                    raise RunError(text.describe(event))
+            if state.status.status == "starting":  # what is said while the run is built answers nothing
+                continue
+            if _refuses(event, action):
+                raise RunError(text.describe(event))
+            if isinstance(event, _ANSWERS.get(action, ())):
                 click.echo(text.describe(event, state.on_tape))
-                # A driver that cannot do what was asked says so in a message.
-                if answers or action == "lr" or (action != "stop" and getattr(event, "level", "") != "info"):
-                    return
+                return
+            if isinstance(event, ev.Message):
+                click.echo(text.describe(event))
+                asked = event.time
         if state.status.status == "failed":
             raise RunError(f"the run failed: {state.status.cause}")
         if link.state == "ended" or (action != "stop" and (state.ended or _holds(state, action))):

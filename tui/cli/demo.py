@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from ...core.runs.errors import BadRequest, RunError
 from .options import overrides_argument, training_options
@@ -61,6 +62,8 @@ def demo(
         for name, path in demos.items():
             click.echo(f"{name:{max(map(len, demos))}}  {_first_sentence(path)}")
         return
+    if str(copy) in demos and ctx.get_parameter_source("demo_name") is ParameterSource.DEFAULT:
+        demo_name, copy = str(copy), Path()  # `--copy mlp` means the demo, not a folder
     if "=" in demo_name:
         demo_name, overrides = "linear", (demo_name, *overrides)
     if not (config := demos.get(demo_name.removesuffix(".yaml"))):

@@ -37,8 +37,11 @@ def export(run: str, kind: str | None, output: Path | None) -> None:
     from ...core.runs.folder import find_run
 
     folder = find_run(run)
-    output = None if output in (None, Path("-")) else output
     kind = kind or _BY_SUFFIX.get(output.suffix if output else "", "csv")
+    if output == Path("-"):
+        if kind not in ("csv", "jsonl"):
+            raise BadRequest(f"--format {kind} cannot go to standard output. Give --output a path.")
+        output = None
     if output and output.exists() and output.resolve().is_relative_to(folder.resolve()) and output.is_file():
         raise BadRequest(f"{output} is a file of the run itself. Export to another path.")
     try:

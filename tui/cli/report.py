@@ -106,6 +106,8 @@ def failure(state: RunState, host: str = "") -> str:
     """The cause, and where to read more. `host` is where the run is, if that is not here."""
     status = state.status
     said = status.cause or "the run failed"
+    if state.checkpoint and not status.bad_config:
+        said += f"\nThe last checkpoint is of step {text.count(state.checkpoint.step)}."
     if status.traceback and state.started and not status.bad_config:
         said += f"\nDetails{f', on {host}' if host else ''}: cgtop logs {shlex.quote(_name(state))}"
     return text.plain(said)
@@ -187,6 +189,9 @@ class Report:
                 data = data[os.write(file, data) :]
             except BlockingIOError:
                 select.select([], [file], [])
-            except OSError:
-                self.gone |= file == self._out
+            except OSError as error:
+                if file == self._out and not self.gone:
+                    self.gone = True
+                    if not isinstance(error, BrokenPipeError):
+                        self.warn(f"cannot write to standard output: {error.strerror}")
                 return

@@ -76,6 +76,8 @@ class Scripted:
         elif command.action == "lr":
             self.lr = command.value
             self.sink.publish(ev.Message(f"lr is now {self.lr}"))
+        elif command.action == "verify":
+            self.sink.publish(ev.Message("nothing to verify", "warning"))
         elif command.action in ("pause", "resume"):
             status = "paused" if command.action == "pause" else "running"
             self.sink.publish(ev.StatusChanged(status))
