@@ -59,6 +59,36 @@ class _Column:
         return None
 
 
+class _NewNames:
+    """An attribute, global or key that the step asks for may be set for the first time."""
+
+    def __init__(self, tables: list[Table], reads: Reads) -> None:
+        dicts = (table for table in tables if isinstance(table.container, dict))
+        self._tables = [
+            one for one in dicts if one.named or not _is_about_hooks(one.label.rpartition(".")[2])
+        ]
+        self._dicts = [table.container for table in self._tables]
+        self._sizes = list(map(len, self._dicts))
+        self._known = [set(container) for container in self._dicts]
+        self._reads = reads
+
+    def change(self) -> tuple[str, str] | None:
+        sizes = list(map(len, self._dicts))
+        if sizes == self._sizes:
+            return None
+        for table, known in zip(self._tables, self._known, strict=True):
+            asked = (
+                table.keys_read(self._reads)
+                if table.named
+                else self._reads.user_names & table.container.keys()
+            )
+            for key in asked:
+                if key not in known and Entry(table.container, key, "") not in self._reads.changed:
+                    return table.label_of(key), f"was set to {show(table.container[key])}"
+        self._sizes = sizes
+        return None
+
+
 class Guard:
     """The containers and tensors that the step itself changes are left out: they have been judged."""
 
@@ -79,8 +109,9 @@ class Guard:
         )
         bound = (one for one in reads.changed if isinstance(one, (Entry, Attribute)))
         counters = _value_columns([one for one in bound if isinstance(one.get(), (*NUMBERS, str))])
-        self._columns = [column for column in columns if column.labels]
-        self._with_counters = self._columns + [column for column in counters if column.labels]
+        self._columns: list[_Column | _NewNames] = [column for column in columns if column.labels]
+        self._columns.append(_NewNames(tables, reads))
+        self._with_counters = [*self._columns, *(column for column in counters if column.labels)]
 
     def changed(self, after_step: bool = False) -> Finding | None:
         """`after_step`: the step's Python has run since the guard was taken, and its counters have moved."""
@@ -118,6 +149,11 @@ def _tensor_columns(variables: list[Variable], reads: Reads) -> Iterable[_Column
     yield _Column(version, (row for row in tensors if storage_id(row[1]) in reads.host_tensors), shown=False)
 
 
+def _is_about_hooks(name: str) -> bool:
+    """A module has seven such dicts. The sizes of four tell of every change."""
+    return name.startswith(MODULE_HOOKS)
+
+
 def _is_data(variable: Variable) -> bool:
     """Asking a class for one of its methods gives a new object each time."""
     value = variable.get()
@@ -130,7 +166,9 @@ def _entries(table: Table, reads: Reads) -> Iterable[Variable]:
     container = table.container
     keys: list[Any]
     if table.named:
-        keys = [key for key in table.keys_read(reads) if key not in MODULE_TABLES and key not in MODULE_HOOKS]
+        keys = [
+            key for key in table.keys_read(reads) if key not in MODULE_TABLES and not _is_about_hooks(key)
+        ]
     elif table.library or len(container) > MOST_ITEMS or not isinstance(container, (dict, list)):
         keys = []
     elif isinstance(container, dict):

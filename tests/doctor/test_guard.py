@@ -17,6 +17,8 @@ SHIFT = 0.0
 
 
 class Configured(Base):
+    factor = 1.0
+
     def setup(self):
         self.drop, self.weight = nn.Dropout(0.1), 1.0
         self.options, self.gains = SimpleNamespace(power=2, name="run"), [1.0, 2.0]
@@ -29,7 +31,7 @@ class Configured(Base):
     def forward(self, x, y):
         self.calls += 1
         x = self.drop(x - self.centre) * self.gains[1] * self.stats["scale"] * float(self.array[0]) + SHIFT
-        return self.loss(x / self.temperature, y) ** self.options.power * self.weight
+        return self.loss(x / self.temperature, y) ** self.options.power * self.weight * self.factor
 
 
 @pytest.fixture
@@ -57,6 +59,7 @@ CHANGES = {
     "net` changed": lambda model: model.net.append(nn.ReLU()),
     "bias._backward_hooks`": lambda model: model.net[0].bias.register_hook(torch.neg),
     "weight._backward_hooks`": lambda model: model.net[2].weight.register_hook(torch.neg),
+    "factor` was set to 0.5": lambda model: setattr(model, "factor", 0.5),
     "hooks` changed": lambda model: model.net[0].register_forward_hook(lambda *args: None),
 }
 
@@ -88,6 +91,7 @@ def test_other_changes_pass(patient):
     guard, model = patient.doctor.guard(), patient.model
     model.epoch, model.options.name, model.stats["best"], model.weight = 1, "other", 3.0, float("1")
     model.history.append(1)
+    model.unheard_of = model.stats["worst"] = 1
     model.eval().train().centre.add_(1)
     patient.optimizer.param_groups[0]["lr"] = 0.01
     assert guard.changed() is None
