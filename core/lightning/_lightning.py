@@ -75,15 +75,15 @@ class Internals:
         if not self._module.automatic_optimization:
             steps = self.manual.optim_step_progress
         batches, epochs = self._loop.batch_progress, self._trainer.fit_loop.epoch_progress
-        for label, holder, key in (
-            ("global_step", steps.total, "completed"),
-            ("current_epoch", epochs.current, "completed"),
-            ("batch_idx", batches.current, "ready"),
-            ("total_batch_idx", batches.total, "ready"),
-            ("is_last_batch", batches, "is_last_batch"),
-            ("the logger's step", self._loop, "_batches_that_stepped"),
+        for label, tracker in (
+            ("global_step", steps.total),
+            ("current_epoch", epochs.current),
+            ("batch_idx", batches.current),
+            ("total_batch_idx", batches.total),
         ):
-            yield Source(label, partial(vars, holder), key)
+            yield from (Source(label, partial(vars, tracker), key) for key in vars(tracker))
+        yield Source("is_last_batch", partial(vars, batches), "is_last_batch")
+        yield Source("_batches_that_stepped", partial(vars, self._loop), "_batches_that_stepped")
 
     @property
     def hook(self) -> str:

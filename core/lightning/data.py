@@ -12,6 +12,7 @@ from ..config.objects import build
 from ..config.schema import Data
 from ..stepping.failure import TrainingError
 from ..stepping.peers import Peers
+from ..training import randomness
 from ..training.source import Loading, Source
 from ..training.sources import source_of
 
@@ -24,8 +25,8 @@ class Epochs:
     def __init__(self, source: Source, trainer: Any | None) -> None:
         """Without `trainer` every pass is the same one, as validation's are."""
         self.source, self._trainer = source, trainer
-        self._resumed: tuple[int, int] | None = None
-        self._epoch = 0
+        self._resumed: dict[str, Any] | None = None
+        self._epoch, self._bookmark = 0, None
 
     def __len__(self) -> int:
         if self.source.batches is None:
@@ -33,25 +34,39 @@ class Epochs:
         return self.source.batches
 
     def __iter__(self) -> Iterator[Any]:
-        epoch, skip = self._resumed or (0 if self._trainer is None else self._trainer.current_epoch, 0)
-        self._resumed, self._epoch = None, epoch
-        self.source.open(epoch, skip)
-        empty = not skip
+        empty = not self._open()
         while (batch := next(self.source, _END)) is not _END:
             empty = False
             yield batch
         if empty:  # Lightning would go from one empty epoch to the next for ever
             raise TrainingError("The data has no batches.")
 
-    def state_dict(self) -> dict[str, int]:
+    def state_dict(self) -> dict[str, Any]:
         assert self._trainer is not None
-        trainer = self._trainer
-        if trainer.is_last_batch:
-            return {"epoch": self._epoch + 1, "batches": 0}
-        return {"epoch": self._epoch, "batches": trainer.fit_loop.epoch_loop.batch_idx + 1}
+        if self._trainer.is_last_batch:
+            return {"epoch": self._epoch + 1, "batches": 0, "bookmark": None}
+        taken = self._trainer.fit_loop.epoch_loop.batch_idx + 1
+        return {"epoch": self._epoch, "batches": taken, "bookmark": self._bookmark}
 
-    def load_state_dict(self, state: dict[str, int]) -> None:
-        self._resumed = state["epoch"], state["batches"]
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._resumed = state
+
+    def _open(self) -> int:
+        """Gives the number of batches that an earlier process has trained on."""
+        if self._trainer is None:
+            self.source.open(0)
+            return 0
+        device, resumed, self._resumed = self._trainer.strategy.root_device, self._resumed, None
+        self._epoch = self._trainer.current_epoch if resumed is None else resumed["epoch"]
+        if resumed is None or not resumed["batches"]:
+            self._bookmark = self.source.bookmark(device)
+            self.source.open(self._epoch)
+            return 0
+        self._bookmark, generators = resumed["bookmark"], randomness.get_states(device)
+        self.source.rewind(self._bookmark, self._epoch, device)
+        self.source.open(self._epoch, resumed["batches"])
+        randomness.set_states(generators, device)
+        return resumed["batches"]
 
 
 def loader_for(data: Data, seed: int, package: Any, trainer: Any | None, peers: Peers) -> Any:

@@ -172,8 +172,8 @@ def _train(config: Config, module: Any, device: torch.device, callback: _Configu
         for loader in (each for each in data.values() if isinstance(each, Epochs)):
             stack.callback(loader.source.close)
         saved = callback.saved = _latest(sink, peers) if resume else None
-        if peers.rank and device.type == "cuda":
-            torch.cuda.manual_seed(config.seed + peers.rank)  # dropout differs by rank
+        if peers.rank:  # dropout and augmentation differ by rank
+            randomness.seed_all(randomness.derived_seed(config.seed, peers.rank))
         if saved is None or saved.totals.step < (config.steps or float("inf")):
             trainer.fit(module, **data, ckpt_path=saved and saved.path, weights_only=True)
 

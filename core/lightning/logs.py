@@ -32,6 +32,7 @@ class Logs:
             stack.enter_context(self._internals.results_replaced(self._defer_storing, self._refuse))
             yield
 
+    @torch.compiler.disable  # as Lightning's own is
     def _defer(self, name: str, value: Any, *positional: Any, **options: Any) -> None:
         batch_size = options.pop("batch_size", None)
         log = partial(self._deliver, self._internals.hook, name, (positional, options))
@@ -44,6 +45,7 @@ class Logs:
         else:
             self._guest.defer(log, value, batch_size)
 
+    @torch.compiler.disable
     def _defer_dict(self, dictionary: Any, *positional: Any, **options: Any) -> None:
         if not isinstance(dictionary, torch.nn.Module):
             self._log_dict(dictionary, *positional, **options)  # it comes back through `log`

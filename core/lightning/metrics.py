@@ -8,6 +8,7 @@ from functools import partial
 from types import FrameType
 from typing import Any
 
+import torch
 from torch import nn
 from torchmetrics import Metric, MetricCollection
 
@@ -55,6 +56,7 @@ class DeferredMetric:
         names = ("update", "forward", "compute", "reset")
         return {name: partial(self._call, name, getattr(self._metric, name)) for name in names}
 
+    @torch.compiler.disable
     def _call(self, name: str, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if not self._direct and (name == "update" or (name == "forward" and _drops_result(sys._getframe(1)))):
             args, kwargs = map_tensors(lambda tensor: tensor.detach().clone(), (args, kwargs))

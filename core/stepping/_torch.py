@@ -29,6 +29,12 @@ def scale_of(scaler: GradScaler, device: torch.device) -> Tensor:
     return torch.full((), scaler.get_scale(), device=device) if scale is None else scale.clone()
 
 
+def stages_of(scaler: GradScaler) -> dict[int, object]:
+    """How far each optimizer has come since the last `update`. It lives in Python, where no replay goes."""
+    states = _attribute(scaler, "_per_optimizer_states").items()
+    return {key: state["stage"] for key, state in states if state["found_inf_per_device"]}
+
+
 def with_inner_schedulers(scheduler: LRScheduler) -> list[LRScheduler]:
     inner = getattr(scheduler, "_schedulers", ())
     return [scheduler, *(one for each in inner for one in with_inner_schedulers(each))]

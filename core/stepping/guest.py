@@ -14,7 +14,7 @@ from ..doctor.subject import Subject
 from ..graphs.backend import capturing
 from ..protocol.events import Event, Findings, ModeChanged, StepMode
 from ..protocol.findings import Finding
-from ._torch import scale_of
+from ._torch import scale_of, stages_of
 from .graphed_step import GraphedStep
 from .nesting import first_foreign
 from .optimizers import GraphedOptimizer
@@ -27,6 +27,7 @@ from .surveys import Paths, Source, Survey, explained, take_survey
 from .watched import WatchedRun
 
 _TAPE_FSDP = "FSDP frees and regrows its memory where the CPU tape cannot see it, so it runs eagerly."
+_SPLIT_SCALER = "GradScaler's `unscale_`, `step` and `update` are partly inside the graphed function."
 _MISSES_SHOWN = 4  # in a row: fewer come of a number that changes now and then
 
 
@@ -35,6 +36,10 @@ def checked_settings(warmup: int, max_graphs: int, force: bool) -> Graph:
         if not isinstance(value, int) or value < least:
             raise ValueError(f"`{name}` is a whole number from {least} up, not {value!r}")
     return Graph(warmup=warmup, max_graphs=max_graphs, force=force)
+
+
+def _settings_of(scaler: GradScaler) -> tuple[float, ...]:
+    return scaler.get_growth_factor(), scaler.get_backoff_factor(), scaler.get_growth_interval()
 
 
 class GuestStep:
@@ -108,7 +113,7 @@ class GuestStep:
         switches = self._switches = parallel.switches()
         parallel.set_switches(None)
         try:
-            path = self._plan(args, kwargs, (kind, switches))
+            path = self._plan(args, kwargs, (kind, switches, self.scaler and _settings_of(self.scaler)))
             if self.verifying:
                 self._verify(args, kwargs)
             _, outcome = step.run(args, kwargs, path is not None)
@@ -187,6 +192,7 @@ class GuestStep:
     def _outcome(self, *args: Any, **kwargs: Any) -> Outcome:
         device, self._deferred = self.subject.device, []
         metrics = {} if self.scaler is None else {"loss_scale": scale_of(self.scaler, device)}
+        stages = self.scaler and stages_of(self.scaler)
         torch.clear_autocast_cache()  # under the caller's autocast, a cast would outlive its graph
         try:
             with self._parallel.switched(self._switches), self._schedulers.watched():
@@ -194,6 +200,10 @@ class GuestStep:
                 switches = self._parallel.switches()
         finally:
             torch.clear_autocast_cache()
+        if self.scaler and stages_of(self.scaler) != stages:
+            self.refuse(
+                finding("unsupported", _SPLIT_SCALER, fix="Move all three into it, or all out of it.")
+            )
         updated = frozenset(id(each.optimizer) for each in self.optimizers if each.attempts)
         if overflows := [one for each in self.optimizers for one in each.attempts if one is not None]:
             metrics["skipped"] = sum(overflows[1:], overflows[0]).clamp(max=1)

@@ -125,6 +125,14 @@ def test_a_step_that_skips_some_batches_by_returning_none(device):
         assert compare(Module, device, loader(5, short=True), max_epochs=4).totals.graph_steps >= 15
 
 
+def test_a_compiled_module_is_replayed(device):
+    class Module(Regressor):
+        def training_step(self, batch, batch_idx):
+            return self.loss(batch)
+
+    assert compare(lambda: torch.compile(Module(), backend="eager"), device).totals.graph_steps >= 14
+
+
 def test_batch_transfer_hooks_still_run(device):
     class Module(Regressor):
         def on_after_batch_transfer(self, batch, dataloader_idx):

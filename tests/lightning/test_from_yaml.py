@@ -19,7 +19,7 @@ from cgtop.core.training.launch import launch
 PROJECT = """
 import argparse
 import lightning
-import lightning_modules
+import torch
 from lightning_modules import Regressor, loader
 
 class Model(Regressor):
@@ -31,6 +31,9 @@ class Model(Regressor):
 class Reading(Regressor):
     def training_step(self, batch):
         return self.loss(batch) / batch[0].max().item()
+
+def stream():
+    yield from (loader().dataset[index] for index in torch.randperm(10).tolist())
 
 class Batches(lightning.LightningDataModule):
     def train_dataloader(self):
@@ -129,6 +132,14 @@ def test_a_periodic_checkpoint_at_an_epochs_end_resumes_exactly(config, tmp_path
     assert train(config(*keys), "run", resume=True).totals.step == 30
     assert [row["loss"] for row in rows_of("run")] == [row["loss"] for row in expected[0]]
     assert_same(weights("run", tmp_path), expected[1], "cpu")
+
+
+@pytest.mark.parametrize("first", [10, 14])
+def test_a_stream_of_unknown_length_resumes_where_it_was(config, first):
+    for name, steps in (("whole", 25), ("broken", first), ("broken", 25)):
+        train(config("device=cpu", f"steps={steps}", data="project.py:stream"), name, resume=True)
+    expected, actual = ([row["loss"] for row in rows_of(name)] for name in ("whole", "broken"))
+    assert (len(actual), actual) == (25, expected)
 
 
 def test_stop_saves_a_checkpoint(config):

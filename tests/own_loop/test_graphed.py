@@ -179,6 +179,25 @@ def test_accumulation_across_calls_with_a_scaler_that_skips(device, kind, graphe
     assert [row["loss_scale"] for row in rows] == scales
 
 
+def test_a_scaler_updated_outside_the_step_keeps_it_eager(device):
+    def script(wrap, log):
+        model, scaler = network(device), torch.amp.GradScaler(device, init_scale=8, growth_interval=2)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+        @wrap
+        def step(x, y):
+            optimizer.zero_grad()
+            scaler.scale(F.mse_loss(model(x), y)).backward()
+            scaler.step(optimizer)
+
+        for x, y in batches(device, 8):
+            step(x, y)
+            scaler.update()
+        return model.state_dict(), scaler.get_scale()
+
+    assert "GradScaler" in compare(script, device).mode.fallback
+
+
 def test_an_update_written_by_hand_reads_the_gradients_of_eager_calls(device):
     def script(wrap, log):
         model = network(device)
