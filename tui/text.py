@@ -49,6 +49,11 @@ def number(value: float, digits: int = 4) -> str:
     return f"{float(mantissa):g}e{int(exponent)}"
 
 
+def share_done(step: int, total: int) -> str:
+    """0.3%, 42%; 100% only at the end, and never more"""
+    return f"{step * 1000 // total / 10:g}%" if step * 10 < total else f"{min(step * 100 // total, 100)}%"
+
+
 def seconds(value: float) -> str:
     """34 µs, 1.24 ms, 2.5 s, 1m28s, 3h05m, 2d04h"""
     if not math.isfinite(value):

@@ -53,6 +53,25 @@ def test_a_detached_run_is_listed_steered_stopped_and_removed(shell):
     assert invoke("rm", "my").exit_code == 0 and "No runs yet" in invoke().stdout
 
 
+def test_detach_reports_a_failed_start_but_does_not_wait_out_a_slow_one(shell, monkeypatch):
+    result = shell.run(shell.scripted(act="reject"), "--detach")
+    assert (result.returncode, result.stdout, result.stderr) == (2, "", "a.yaml:2: no such class\n")
+
+    config = shell.folder / shell.scripted("slow.yaml", importing="never")
+    for name in ("PYTHONPATH", "CGTOP_TEST"):
+        monkeypatch.setenv(name, shell.env[name])
+    monkeypatch.setattr("cgtop.tui.cli.run._START_UP_PATIENCE", 0.1)
+    assert (invoke(config, "--detach").stdout, entry("slow").status) == ("slow\n", "starting")
+    assert (invoke("ctl", "slow", "stop").exit_code, entry("slow").status) == (0, "stopped")
+
+
+def test_a_run_that_ignores_stop_is_named_by_its_pid(shell, monkeypatch):
+    monkeypatch.setattr("cgtop.tui.cli.ctl._PATIENCE", {"stop": 0.1})
+    shell.run(shell.scripted(act="hang"), "--detach")
+    wait_for_steps("a")
+    assert invoke("ctl", "a", "stop").stderr.endswith(f"kill -9 {pid_of('a')}\n")
+
+
 def test_a_killed_run_is_failed_even_while_its_worker_lives(shell):
     shell.run(shell.scripted(act="fork_worker"), "--detach")
     wait_for(lambda: "worker" in invoke("logs", "a").stdout)

@@ -40,7 +40,7 @@ def open_feed(target: str, ssh: str, remote_command: str) -> "Feed":
 def show_dashboard(feed: "Feed", target: str) -> int:
     from ..dashboard.app import run_dashboard
     from ..text import one_line
-    from .report import closing_line, exit_status, failure
+    from .lines import closing_line, exit_status, failure
 
     with closing(feed):
         outcome = run_dashboard(feed)
@@ -88,7 +88,7 @@ def choose() -> int:
     from ...core.runs.listing import list_runs
     from ...core.runs.local import LocalFeed
     from ...core.system.gpus import all_gpus
-    from .manage import gpu_lines, run_table
+    from .ls import gpu_lines, run_table
 
     if not (entries := list_runs()) or not has_terminal():
         click.echo("\n".join([*gpu_lines(all_gpus()[0]), *run_table(entries)]))

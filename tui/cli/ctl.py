@@ -124,3 +124,6 @@ def _await_effect(feed: Feed, state: RunState, action: Action) -> None:
             return
     doing = f" (it is {text.one_line(state.phases[-1].name)})" if state.phases else ""
     click.echo(f"sent `{action}`; the run has not acted on it yet{doing}", err=True)
+    if action == "stop" and state.started:
+        where = f", on {feed.link.host}" if feed.link.host else ""
+        click.echo(f"To end it without a checkpoint{where}: kill -9 {state.started.pid}", err=True)

@@ -11,9 +11,10 @@ from ...core.runs.errors import RunError
 from ...core.runs.folder import Claim
 from ...core.runs.host import RunHost
 from .launching import own_rank
+from .lines import exit_status
 from .process import Supervisor, exit_now, launch_driver
-from .ranks import RankGroup
-from .report import Report, exit_status
+from .rank_group import RankGroup
+from .report import Report
 
 _UNPRINTED_LIMIT = 50_000  # events; a stalled terminal must not fill the memory
 

@@ -14,6 +14,8 @@ from .options import has_terminal, overrides_argument, training_options
 if TYPE_CHECKING:
     from subprocess import Popen
 
+_START_UP_PATIENCE = 10.0  # seconds that --detach waits for the run to be built
+
 
 @click.command(short_help="Train a config. The word `run` can be left out.")
 @click.argument("config", type=click.Path(path_type=Path, readable=False))
@@ -56,7 +58,7 @@ def run(
 
     supervisor.take_signals()
     if rank or (rank == 0 and PARENT_RUN in os.environ):
-        from .ranks import serve_as_rank
+        from .rank import serve_as_rank
 
         serve_as_rank(supervisor, rank, loaded, resume)
 
@@ -75,20 +77,17 @@ def _watch(folder: Path) -> int:
 
 
 def _announce(process: "Popen[bytes]", folder: Path, as_json: bool) -> int:
-    """Returns once the run takes commands, so that a script's next line can give one."""
-    from ...core.runs.folder import SOCKET
+    """Returns once the run is built, so that a wrong `class_path` is heard of now and not tomorrow."""
     from ...core.runs.reading import final_state
-    from ...core.runs.sockets import connect
-    from .report import exit_status, failure, json_line
+    from ...core.runs.summary import read_summary
+    from .lines import exit_status, failure, json_line
 
-    deadline = time.monotonic() + 20
-    while process.poll() is None and time.monotonic() < deadline:
-        try:
-            connect(folder / SOCKET, 1).close()
-            break
-        except OSError:
-            time.sleep(0.02)
-    if process.poll():
+    deadline = time.monotonic() + _START_UP_PATIENCE
+    while (
+        process.poll() is None and read_summary(folder).status == "starting" and time.monotonic() < deadline
+    ):
+        time.sleep(0.02)
+    if process.poll() or read_summary(folder).status == "failed":
         state = final_state(folder)
         click.echo(failure(state), err=True)
         return exit_status(state.status)

@@ -2,7 +2,7 @@
 
 import math
 
-from ..text import count, one_line, seconds
+from ..text import count, one_line, seconds, share_done
 from . import ink
 from .ink import BOLD, CYAN, DIM, GREEN, RED, REVERSE, YELLOW, Line, line
 from .view import MODE_STYLES, STATUS_STYLES, View
@@ -97,7 +97,7 @@ def progress(view: View, width: int) -> Line:
     pace = view.step_time()
     if pace and state.status.status == "running" and not view.over and step < total:
         facts.insert(0, ink.labelled("ETA", seconds(math.ceil(min((total - step) * pace, 1e9))), BOLD))
-    done = f"{step * 1000 // total / 10:g}%" if step * 10 < total else f"{min(step * 100 // total, 100)}%"
+    done = share_done(step, total)
     if width < 56:
         return ink.joined([counter, done, *facts], width, gap="  ")
     # Fixed widths keep the bar still while the figures change.

@@ -61,11 +61,6 @@ def fit(part: Part, width: int) -> Line:
     return line(kept, " " * (width - length(kept)))
 
 
-def flush_right(part: Part, width: int) -> Line:
-    kept = clip(part, width)
-    return line(" " * (width - length(kept)), kept)
-
-
 def spread(left: Part, right: Part, width: int) -> Line:
     """`left` and `right` at the two edges; `left` gives way."""
     kept = clip(right, width)

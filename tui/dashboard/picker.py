@@ -11,7 +11,7 @@ from textual.binding import BindingType
 from ...core.protocol.events import Gpu
 from ...core.runs.errors import RunError
 from ...core.runs.listing import RunEntry
-from ..text import count, counted, number, one_line, seconds
+from ..text import count, counted, number, one_line, seconds, share_done
 from . import gauges, ink
 from .canvas import Canvas
 from .ink import BOLD, DIM, KEY, RED, Line, line
@@ -124,7 +124,7 @@ class Picker(TerminalApp[RunEntry]):
 
     def _cells(self, index: int) -> list[Line]:
         run = (self._runs or [])[index]
-        share = f" {run.step * 100 // run.total_steps}%" if run.total_steps else ""
+        share = f" {share_done(run.step, run.total_steps)}" if run.total_steps else ""
         mode = "cpu tape" if run.mode == "graph" and run.backend == "cpu tape" else run.mode
         age = int(self._clock() - run.updated)
         return [

@@ -43,6 +43,8 @@ class Scripted:
         publish, total = self.sink.publish, self.config.steps
         publish(ev.Phase("building"))
         wait_for_file(self.building)
+        if self.act == "reject":
+            return publish(reject(self, ev))
         publish(ev.Setup("cpu", "script", "cpu tape", "fp32", total))
         if self.resume:
             saved = self.sink.folder / "saved"

@@ -1,15 +1,12 @@
-"""Starting the ranks of `devices: N`, and being a rank that does not own the run."""
+"""Starting the ranks of `devices: N`."""
 
 import logging
 import os
 import signal
-import sys
 import threading
 import traceback
 import uuid
-from functools import partial
-from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING
 
 import msgspec
 
@@ -17,11 +14,8 @@ from ...core.config.schema import Config
 from ...core.protocol import events as ev
 from ...core.protocol.commands import Command
 from ...core.runs.host import RunHost
-from ...core.runs.rank_link import RankHub, RankSink
-from ..text import plain
+from ...core.runs.rank_link import RankHub
 from .launching import PARENT_RUN, own_command
-from .process import Supervisor, exit_now, launch_driver
-from .report import exit_status
 
 if TYPE_CHECKING:
     from torch.distributed.elastic.multiprocessing.errors import ProcessFailure
@@ -99,46 +93,3 @@ def _how_it_ended(exit_code: int | None) -> str:
     names = {each.value: each.name for each in signal.Signals}
     hint = " (kill -9, or the out-of-memory killer)" if exit_code == -signal.SIGKILL else ""
     return f"was killed by {names.get(-exit_code, f'signal {-exit_code}')}{hint}"
-
-
-class _StatusKeeper:
-    """Remembers the status. With no link to a run process, it drops every event."""
-
-    def __init__(self, link: RankSink | None) -> None:
-        self.folder = link.folder if link else None
-        self.status = ev.StatusChanged("starting")
-        self._link = link
-
-    def publish(self, event: ev.Event) -> None:
-        if type(event) is ev.StatusChanged:
-            self.status = event
-        if self._link:
-            self._link.publish(event)
-
-    def flush(self) -> None:
-        if self._link:
-            self._link.flush()
-
-
-def serve_as_rank(supervisor: Supervisor, rank: int, config: Config, resume: bool) -> NoReturn:
-    if rank:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-    parent = os.environ.pop(PARENT_RUN, None)
-    try:
-        link = RankSink(Path(parent), rank, supervisor.send, partial(exit_now, 1)) if parent else None
-    except OSError:  # the run process has gone already
-        exit_now(1)
-    sink = _StatusKeeper(link)
-    supervisor.start(sink, partial(launch_driver, config, sink, resume))
-    while not (done := supervisor.wait(0.1)):
-        if sink.status.status == "starting" and supervisor.start_up_ignores_stop and supervisor.signalled:
-            sink.publish(ev.StatusChanged("stopped", "during start-up"))
-            break
-    sink.flush()
-    status = exit_status(sink.status)
-    # Rank 0 may know only that a peer went away.
-    if status == 1 and not link and not sink.status.cause.startswith("Rank "):
-        print(plain(f"Rank {rank}: {sink.status.cause}"), file=sys.stderr)
-    if status or not done:
-        exit_now(status)
-    sys.exit(0)
