@@ -135,8 +135,8 @@ class Internals:
     def start_epoch_afresh(self, epochs_done: int) -> None:
         """After a checkpoint from between two epochs, on which Lightning would spend an empty one."""
         fit_loop = self._trainer.fit_loop
-        for tracker in map(vars, (fit_loop.epoch_progress.total, fit_loop.epoch_progress.current)):
-            tracker.update(dict.fromkeys(tracker, epochs_done))
+        for tracker in (fit_loop.epoch_progress.total, fit_loop.epoch_progress.current):
+            tracker.load_state_dict(dict.fromkeys(tracker.state_dict(), epochs_done))
         fit_loop.on_iteration_done()
         fit_loop.restarting = False
         self._loop.on_iteration_done()

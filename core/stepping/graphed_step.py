@@ -24,6 +24,7 @@ from ..protocol.events import Captured, Message, Phase, StepMode, Verified
 from ..protocol.findings import Finding
 from .casebook import Casebook, Publish
 from .edits import Edits
+from .failure import describe_failure
 from .nesting import flatten, unflatten
 from .optimizers import GraphedOptimizer
 from .peers import Peers
@@ -54,7 +55,7 @@ class GraphedStep:
         peers: Peers | None = None,
         lockstep: bool = False,
         compiled: bool = False,
-        review: Callable[[Finding], Finding] = lambda found: found,
+        review: Callable[[Sequence[Finding]], Sequence[Finding]] = tuple,
     ) -> None:
         """`position` gives the steps done, for events. `keeps_grads=False` promises that `fn` starts and
         ends with no gradients. With `peers`, all ranks must capture in the same call. `lockstep` sees to
@@ -125,8 +126,8 @@ class GraphedStep:
 
     def recapture(self) -> None:
         """Load any edits to the user's code, and capture again, in graph mode."""
-        self.release()
         edited = any(self._peers.gather(self._edits.load()))
+        self.release()
         if edited or self.casebook.blocker is not None:
             self._start_over(self._warmup if edited else 0)
             self._staleness.pardon()
@@ -167,7 +168,12 @@ class GraphedStep:
 
         mode = self.mode
         eager = partial(losses, lambda call: call.apply(self._run))
-        same, message = verify(self._subject, eager, partial(losses, partial(self._replay, replay)), extra)
+        try:
+            same, message = verify(
+                self._subject, eager, partial(losses, partial(self._replay, replay)), extra
+            )
+        except RuntimeError as error:  # such as a shape that follows the data, on the tape
+            same, message = False, f"Verification failed. {describe_failure(error)}"
         self.mode = mode
         if temporary:
             self.release()
@@ -230,6 +236,8 @@ class GraphedStep:
             result = self._doctor.watch(run) if warming else run()
         self._warmup_left -= warming
         self.interrupted |= compilations() != compiled
+        if self._signatures.graphs:
+            self._staleness.after_step()
         self.expect_changes()
         if not known.warm:
             settled = compilations() == compiled and all(each.ready for each in self._optimizers)
@@ -254,7 +262,7 @@ class GraphedStep:
             self.interrupted, probe = True, call.copied()
             diagnosis = self._doctor.examine(partial(probe.apply, self._run), probe.leaves)
             known.examined, known.generators = True, diagnosis.generators
-            self.casebook.add(self._peers.pooled([*map(self._review, diagnosis.findings)]))
+            self.casebook.add(self._peers.pooled(self._review(diagnosis.findings)))
             self._edits.keep()
         if self.casebook.blocker is None:
             replay, errors = self._capture(self._run, call, known, 1)
@@ -287,9 +295,12 @@ class GraphedStep:
                 abandon_ddp_step(ddp)
                 self._warmup_left = 3
             return None, errors
-        # An eager step may rebind a cached tensor that this graph still reads.
-        replay.keep_alive = Snapshot(self._subject)
-        self._staleness.accept()
+        replay.keep_alive = snapshot  # an eager step may rebind a cached tensor that this graph reads
+        if self._signatures.graphs:
+            self._staleness.after_step()
+            self.expect_changes()
+        else:
+            self._staleness.accept()
         if steps:
             nodes, graphs = round(replay.graph.nodes / steps), self._signatures.graphs + (steps == 1)
             seconds = time.perf_counter() - start

@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 from torch.amp import GradScaler
 from torch.optim.lr_scheduler import LRScheduler
@@ -42,6 +43,10 @@ def _settings_of(scaler: GradScaler) -> tuple[float, ...]:
     return scaler.get_growth_factor(), scaler.get_backoff_factor(), scaler.get_growth_interval()
 
 
+def _why(found: Finding) -> str:
+    return f"{found.place}: {found.message}" if found.place else found.message
+
+
 class GuestStep:
     """Gives results that stay valid, follows the numbers that the loop changes, and reports to `run`."""
 
@@ -73,6 +78,8 @@ class GuestStep:
         self._findings: tuple[Finding, ...] = ()
         self._path_findings: dict[object, Finding] = {}
         self._fallback = self._path_fallback = ""
+        self._fallen_back = (0,) * self.peers.size
+        self._elsewhere: list[Finding] = []  # why another rank cannot replay, though this one could
         with parallel.on_stream():
             self.step = GraphedStep(
                 self._call,
@@ -83,7 +90,7 @@ class GuestStep:
                 wants_graph=run.wants_graph,
                 optimizers=self.optimizers,
                 peers=self.peers,
-                review=review,
+                review=lambda findings: [*self._refusals, *map(review, findings)],
             )
         self._paths = Paths(self._start_over)
         self.verifying = False  # the next call is to be verified first
@@ -93,18 +100,19 @@ class GuestStep:
 
     @property
     def findings(self) -> tuple[Finding, ...]:
-        return (*self._findings, *self._path_findings.values())
+        return (*self._findings, *self._path_findings.values(), *self._elsewhere)
 
     @property
     def fallback(self) -> str:
-        return self._fallback or self._path_fallback
+        elsewhere = (f"rank {each.rank}: {_why(each)}" for each in self._elsewhere)
+        return self._fallback or self._path_fallback or next(elsewhere, "")
 
     def defer(self, fn: Callable[..., object], /, *args: Any, **kwargs: Any) -> None:
         """From inside the step: call `fn` after it, and after each replay, with that replay's tensors."""
         self._deferred.append(Deferred(fn, args, kwargs))
 
     def refuse(self, why: Finding) -> None:
-        """From inside the step: it must not be replayed."""
+        """From inside the step: this path through it must not be replayed. It counts in a diagnosis."""
         self._refusals.append(why)
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any], kind: Hashable = None) -> Any:
@@ -116,6 +124,7 @@ class GuestStep:
             path = self._plan(args, kwargs, (kind, switches, self.scaler and _settings_of(self.scaler)))
             if self.verifying:
                 self._verify(args, kwargs)
+            self._refusals.clear()
             _, outcome = step.run(args, kwargs, path is not None)
             switches = outcome.switches
         finally:
@@ -130,16 +139,12 @@ class GuestStep:
     def _plan(self, args: tuple[Any, ...], kwargs: dict[str, Any], kind: Hashable) -> Survey | None:
         """Sets the step's variant. Gives the path that the call will take, if it may be replayed."""
         step, path = self.step, None
-        self._report_refusals()
         may_replay = step.may_replay()
         if not may_replay or step.generation != self._generation:
             self._generation = step.generation
             self._paths.clear()
         if may_replay and not self._parallel.warming(self._switches):
             path = self._paths.choose(kind, lambda: self._survey(args, kwargs))
-            if self._refusals:
-                self._report_refusals()
-                path = path if step.casebook.blocker is None else None
         if self._paths.missed or self._misses:
             self._explain_miss()
         step.variant = (kind, path if path is not None and path.questions else None)
@@ -150,8 +155,18 @@ class GuestStep:
         step = self.step
         signature = hash(Call.of(args, kwargs, step.variant).signature)
         started_over = step.generation != self._agreed
-        votes = self.peers.gather_numbers([signature, may_replay, started_over, self.run.has_commands()])
-        signatures, may_replays, starts, commands = zip(*votes, strict=True)
+        own = self._fallback or self._path_fallback
+        vote = [signature, may_replay, started_over, self.run.has_commands(), bool(own)]
+        signatures, may_replays, starts, commands, fallen_back = zip(
+            *self.peers.gather_numbers(vote), strict=True
+        )
+        if fallen_back != self._fallen_back:
+            self._fallen_back = fallen_back
+            causes = self.peers.gather([each for each in self.findings if own and _why(each) == own][:1])
+            self._elsewhere = [
+                replace(each, rank=at) for at, theirs in enumerate(causes) for each in theirs if not own
+            ]
+            self.run.announce()
         if any(starts) and not started_over:
             self._start_over()
         self._agreed, step.variant = step.generation, signatures
@@ -209,11 +224,6 @@ class GuestStep:
             metrics["skipped"] = sum(overflows[1:], overflows[0]).clamp(max=1)
         return Outcome(device, result, self._deferred, metrics, updated, switches)
 
-    def _report_refusals(self) -> None:
-        if self._refusals:
-            refusals, self._refusals = self._refusals, []
-            self.step.casebook.add(refusals, hard=True)
-
     def _explain_miss(self) -> None:
         question = self._paths.missed
         self._misses = 0 if question is None else self._misses + 1
@@ -225,7 +235,7 @@ class GuestStep:
         elif not question.whole or self._misses >= _MISSES_SHOWN:
             found = self._path_findings[question.site.place, question.whole] = explained(question)
             if question.whole:
-                self._path_fallback = f"{found.place}: {found.message}" if found.place else found.message
+                self._path_fallback = _why(found)
         self.run.announce()
 
     def _publish(self, event: Event) -> None:

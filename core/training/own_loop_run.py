@@ -20,6 +20,7 @@ from ..stepping.setup import setup_event
 from ..stepping.watched import WatchedRun
 
 MOST_METRICS = 256  # in one step
+_LONGEST_STEP = 256  # graphed calls that a command waits for the end of a step
 _ALONE = Peers()
 
 
@@ -34,6 +35,7 @@ class Steering:
     def __init__(self, watched: WatchedRun) -> None:
         self.watched = watched
         self.logged: set[str] = set()
+        self._calls = 0  # in the open step
         self.inside = False  # a graphed function is running
 
     def before(self, guest: GuestStep) -> None:
@@ -43,7 +45,8 @@ class Steering:
             watched.adopt(guest)
         if guest in rows.guests and self._complete():
             self._close_step()
-        between_steps = not rows.guests or not (self.logged or rows.updated or guest.optimizers)
+        self._calls = self._calls + 1 if rows.guests else 0
+        between_steps = not rows.guests or not rows.steps or self._calls > _LONGEST_STEP
         if guest.peers.size > 1:
             self._attend(guest.peers, between_steps)
         elif between_steps:

@@ -169,6 +169,21 @@ def test_a_torchmetrics_value_inside_the_step_keeps_it_eager(device):
     assert "compute()" in error_line(compare(Module, device))
 
 
+def test_a_torchmetrics_value_on_rare_batches_leaves_the_others_replayed(device):
+    class Module(Regressor):
+        def __init__(self):
+            super().__init__()
+            self.mean = torchmetrics.MeanMetric()
+
+        def training_step(self, batch, batch_idx):
+            self.mean.update(loss := self.loss(batch))
+            if batch_idx % 10 == 0:
+                self.log("running", self.mean.compute())
+            return loss
+
+    assert compare(Module, device, loader(20)).totals.graph_steps >= 30
+
+
 def test_manual_optimization_with_two_optimizers_and_a_scheduler(device):
     class Module(Regressor):
         def __init__(self):

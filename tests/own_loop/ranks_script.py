@@ -93,5 +93,11 @@ for kind in ("ddp", "fsdp"):
     assert 29 <= len(losses) <= 30
     assert_same(losses, expected[: len(losses)], device)
     (folder / f"{kind}-{rank}").write_text(json.dumps(len(losses)))
+with watch("one-sided"):
+    model, gain = DistributedDataParallel(network(device)), [1.0]
+    step = graphed(lambda x: (model(x).sum() * gain[0]).backward())
+    for x, _ in batches(device, 24):
+        gain[0] += rank == ranks - 1
+        step(x)
 assert_alike(lightning(GraphCallback("lightning")), lightning(), device)
 dist.destroy_process_group()

@@ -35,3 +35,4 @@ def test_ranks_match_plain_training_and_obey_at_the_same_step(device, tmp_path):
             modes = "".join(row["mode"][0] for row in rows_of(name))
             assert modes.count("g") >= 10, (name, state.findings, done.stderr[-3000:])
             assert (modes[15], modes[17], modes[-1]) == ("g", "e", "g"), (name, modes)
+    assert state_of("one-sided").mode.fallback.startswith("rank 1: " if ranks > 1 else str(HERE))
