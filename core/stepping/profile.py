@@ -35,6 +35,7 @@ class KernelProfile:
     def __init__(self, device: torch.device, step: int, usual: Timing | None = None) -> None:
         """`usual` is the latest timing. Tracing slows launches, so the idle share is taken from that."""
         self._usual = usual
+        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it prints a line at each start and stop
         if device.type == "cuda" and _cuda_version() >= (12, 6):  # earlier ones crash on graphs after it
             os.environ.setdefault("TEARDOWN_CUPTI", "1")  # or the tracer would slow the rest of the run
         self._device, self._first, self._replayed = device, step, False

@@ -17,15 +17,26 @@ class Staleness:
     def __init__(self, doctor: Doctor, optimizers: Sequence[GraphedOptimizer]) -> None:
         self._doctor, self._optimizers = doctor, optimizers
         self._replays = self._strikes = 0
+        self._pending: Finding | None = None
 
     def accept(self) -> None:
         """Take today's values as those that the graphs were captured with."""
+        self._pending = None
+        self._look_afresh()
+
+    def _look_afresh(self) -> None:
         self._guard = self._doctor.guard()
         self._frozen = [optimizer.frozen() for optimizer in self._optimizers]
 
+    def after_step(self) -> None:
+        """The step's own Python has run. Its harmless counters are accepted; anything else is a change."""
+        self._pending = self._pending or self._optimizer_change() or self._guard.changed(after_step=True)
+        self._look_afresh()
+
     def change(self, peers: Peers) -> Finding | None:
         """The first change on any of `peers`."""
-        changed = next(filter(None, peers.gather(self._optimizer_change() or self._guard.changed())), None)
+        own = self._pending or self._optimizer_change() or self._guard.changed()
+        changed = next(filter(None, peers.gather(own)), None)
         if changed is None:
             self._replays += 1
         else:

@@ -181,8 +181,8 @@ class Loop:
             case "eager" | "graph":
                 self.step.set_mode(command.action == "graph")
             case "recapture":
-                self._reporter.finish()
                 self.step.recapture()
+                self._reporter.finish()
             case "pause" | "resume" if self._paused != (command.action == "pause"):
                 self._paused = not self._paused
                 self._reporter.finish()

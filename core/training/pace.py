@@ -3,7 +3,7 @@
 import math
 from typing import Literal
 
-LAUNCH_SECONDS = 0.005  # hides a launch's fixed cost, on the device and on the host
+LAUNCH_SECONDS = 0.003  # long enough to hide a launch's fixed cost, short enough to capture quickly
 ROUND_SECONDS = 0.02  # between two meetings of the ranks
 FETCH_SECONDS = 0.05  # commands wait for a fetch
 BLOCK_BYTES = 32 << 20

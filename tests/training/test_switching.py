@@ -86,6 +86,17 @@ def test_a_failed_capture_names_the_line_and_does_no_harm(device):
     assert record.state.mode.fallback
 
 
+def test_verifying_a_step_with_a_data_dependent_shape_leaves_the_run_alive(device):
+    def rows(script):
+        model = small_net()
+        options = {"loss": lambda out, y: (out - y)[y > 0].square().mean(), "device": device, "steps": 20}
+        return train(model, optim.SGD(model.parameters(), lr=0.1), regression(), script=script, **options)
+
+    record = rows({6: ["verify"]})
+    assert not record.state.verified.same
+    np.testing.assert_array_equal(record.rows, rows({}).rows)
+
+
 def tensors():
     x, y = (torch.cat(column) for column in zip(*regression(5, last=7), strict=True))
     return TensorDataset(x, y)
