@@ -80,7 +80,10 @@ class Doctor:
         prober = Prober(self._subject, placement, call, inputs, self._reads)
         promotions = placement.promotions
         base = prober.run({})
-        if placement.promotions != promotions:  # it began with a wrong idea of where a tensor lives
+        if base.error is not None or any(found.severity == "error" for _, found in base.findings.values()):
+            prober.sketch = False
+        # It may have begun with a wrong idea of where a tensor lives.
+        if placement.promotions != promotions or (base.sketched and not prober.sketch):
             base = prober.run({})
         findings = [found for _, found in base.findings.values()]
         if base.error is None:

@@ -25,6 +25,9 @@ from .trace import Trace
 
 Luck = int | Literal["low", "high"]  # of torch's draws on the host: 0 is as they come, more is a seed
 
+_PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten.bmm.default)
+_LARGE_PRODUCT = 1 << 22  # multiplications
+
 _RESEEDED = Verdict(
     "reseeded-generator", "makes or seeds a device generator inside the step, which a graph cannot repeat"
 )
@@ -49,6 +52,7 @@ class Scene:
     generators: dict[int, tuple[torch.Generator, Tensor]]  # those that outlive a step, and their last state
     luck: Luck
     limit: float  # ops
+    sketch: bool  # large matrix products give zeros
     call: Call = field(default_factory=Call)
 
 
@@ -86,6 +90,7 @@ class Ops(Undo):
         super().__init__()
         self.trace = Trace(scene.placement.is_host)
         self.count = 0
+        self.sketched = False
         self.host_read: set[int] = set()  # older storages
         self.host_writes: dict[int, Site] = {}
         self.host_draw: Site | None = None
@@ -117,7 +122,10 @@ class Ops(Undo):
         draws = torch.Tag.nondeterministic_seeded in func.tags
         generator = self._check_generator(args, kwargs, given, site) if draws else None
         arguments = self.trace.arguments(args, kwargs)
-        if trusted or verdict is not None or scene.call.judged or scene.placement.simulated:
+        if scene.sketch and func in _PRODUCTS and args[-2].numel() * args[-1].shape[-1] >= _LARGE_PRODUCT:
+            self.sketched = True
+            result = args[-1].new_zeros(*args[-2].shape[:-1], args[-1].shape[-1])
+        elif trusted or verdict is not None or scene.call.judged or scene.placement.simulated:
             result = super().run(func, args, kwargs)
         else:
             result = self._run_listening(func, args, kwargs)

@@ -55,6 +55,7 @@ class Outcome:
     generators: list[tuple[torch.Generator, Site]] = field(default_factory=list)
     host_read: set[int] = field(default_factory=set)
     ops: int = 0
+    sketched: bool = False  # some values were not computed
     error: BaseException | None = None
 
 
@@ -72,6 +73,8 @@ class Prober:
         self.atlas = Atlas(subject.paths(self.snapshot.inventory), reads)
         self.groups = [group for optimizer in subject.optimizers for group in optimizer.param_groups]
         self.probes = 0
+        # Values play no part until the host reads one, and a CPU spends most of a step on matrix products.
+        self.sketch = placement.simulated
         self.spoiled = False  # later probes could not be compared with the first
         self.clock = Clock()
         self.luck: Luck = 0
@@ -148,7 +151,9 @@ class Prober:
         patches = Patches()
         streams = Streams(self._subject.device, patches)
         ops = Ops(
-            scene := Scene(self.placement, report, streams, self._generators(), self.luck, self._limits[0])
+            scene := Scene(
+                self.placement, report, streams, self._generators(), self.luck, self._limits[0], self.sketch
+            )
         )
         outcome = Outcome(ops.trace, lines, report.findings)
         try:
@@ -230,7 +235,7 @@ class Prober:
             outcome.state[self.clock.variable] = plain(self.clock.ahead) + Clock.STEP
         outcome.writes |= outcome.lines.writes
         outcome.generators = list(ops.own_generators.values())
-        outcome.host_read, outcome.ops = ops.host_read, ops.count
+        outcome.host_read, outcome.ops, outcome.sketched = ops.host_read, ops.count, ops.sketched
 
     def _patch(self, patches: Patches, scene: Scene, outcome: Outcome, length: Any) -> None:
         report = scene.report

@@ -299,6 +299,18 @@ def test_a_counter_of_one_batch_shape_that_another_reads_is_an_error(sizes):
     assert source_line(found).endswith("/ (1 + self.calls)")
 
 
+class WideAndChecked(Base):
+    def forward(self, x, y):
+        wide = x.repeat(16, 32)
+        assert (wide @ wide.T).abs().sum() > 0
+        return self.loss(x[x[:, 0] < 99], y)
+
+
+def test_a_step_that_reads_values_is_probed_with_the_true_ones():
+    found = Patient(WideAndChecked(), batches(), "cpu").diagnose()
+    assert [one.code for one in found] == ["host-read", "dynamic-shape"]
+
+
 class FailsOnTheFourthCall(Base):
     def forward(self, x, y):
         self.calls += 1
