@@ -52,14 +52,14 @@ class KernelProfile:
         return step - self._first >= STEPS
 
     def abandon(self) -> None:
-        self._profiler.stop()
+        self._stop()
 
     def finish(self, step: int, folder: Path | None) -> Profiled:
         self._wait()
         seconds = time.perf_counter() - self._start
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            self._profiler.stop()
+            self._stop()
         cuda, steps = self._device.type == "cuda", step - self._first
         events = [
             event
@@ -93,6 +93,14 @@ class KernelProfile:
         except (OSError, RuntimeError):
             return ""
         return str(folder / name)
+
+    def _stop(self) -> None:
+        self._profiler.stop()
+        # The tracer leaves during some later CUDA call. That must not be one in a capture, and the
+        # process cannot end before it.
+        for _ in range(10 if self._device.type == "cuda" else 0):
+            time.sleep(0.01)
+            self._wait()
 
     def _wait(self) -> None:
         if self._device.type == "cuda":

@@ -17,7 +17,7 @@ class Pace:
     of a short launch is mostly the host's."""
 
     def __init__(self, unroll: int | Literal["auto"], cuda: bool, ranks: int) -> None:
-        self._settled = unroll != "auto" or not cuda  # the tape gains nothing from unrolling
+        self._fixed = unroll != "auto" or not cuda  # the tape gains nothing from unrolling
         self.unroll = 1 if unroll == "auto" else min(unroll, MAX_UNROLL)
         self._ranks, self._longest_run = ranks, MAX_UNROLL
         self._since = 0
@@ -33,17 +33,16 @@ class Pace:
         self._row_bytes = row_bytes
 
     def proposal(self, replayed: int, step_seconds: float) -> int | None:
-        """The next unroll, once enough has been replayed at this one. `replayed` counts from the start."""
-        if self._settled or replayed - self._since < MEASURED_LAUNCHES * self.unroll or not step_seconds:
+        """A larger unroll, if launches at this one have proved short. `replayed` counts from the start."""
+        if self._fixed or replayed - self._since < MEASURED_LAUNCHES * self.unroll or not step_seconds:
             return None
         wanted = 2 ** round(math.log2(max(1.0, LAUNCH_SECONDS / step_seconds)))
-        return min(wanted, MAX_AUTO_UNROLL, self._longest_run, 2 ** int(math.log2(self._most_steps())))
+        wanted = min(wanted, MAX_AUTO_UNROLL, self._longest_run, 2 ** int(math.log2(self._most_steps())))
+        return wanted if wanted >= 2 * self.unroll else None
 
     def adopt(self, unroll: int, replayed: int) -> None:
         """`replayed` takes in the launches that are still on their way."""
-        self._settled = unroll < 2 * self.unroll
-        if not self._settled:
-            self.unroll, self._since = unroll, replayed
+        self.unroll, self._since = unroll, replayed
 
     def round_steps(self, step_seconds: float) -> int:
         if self._ranks == 1 or not step_seconds:
