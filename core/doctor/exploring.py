@@ -140,7 +140,9 @@ class Exploration:
         return outcome
 
     def _judge(self, state: State, outcome: Outcome, when: When, length: Any = None) -> None:
-        self._failures += outcome.error is not None
+        if outcome.error is not None:
+            self._failures += 1
+            self._add(self._wording.raised(outcome.error, when))
         for key, (site, found) in outcome.findings.items():
             if key not in self._base.findings:
                 reports = only_reports(site, set(outcome.lines.log))

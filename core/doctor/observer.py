@@ -133,6 +133,9 @@ class Ops(Undo):
             self._remember(generator)
         if name == "lift_fresh":
             self.trace.made(result)
+        for tensor in result if isinstance(result, (tuple, list)) else ():
+            if isinstance(tensor, Tensor):
+                scene.placement.came_with_result(tensor)
         scene.report.made_by(newest_node(), site)
         self.trace.add(func, (args, kwargs), arguments, result, site, scene.report.moment)
         return result

@@ -48,6 +48,7 @@ class Placement:
         self.simulated = subject.device.type == "cpu"
         self.promotions = 0
         self._host: dict[int, StorageWeakRef] = {}  # the weak reference keeps the id from being reused
+        self._byproducts: dict[int, StorageWeakRef] = {}
         self._host_devices: dict[int, torch.device] = {}
         # On the CPU, a copy to the device shares the host tensor's memory.
         self._moved = WeakIdKeyDictionary()
@@ -65,7 +66,7 @@ class Placement:
 
     def is_host(self, tensor: Tensor) -> bool:
         if not self.simulated:
-            return tensor.is_cpu
+            return tensor.is_cpu and not (is_plain(tensor) and storage_id(tensor) in self._byproducts)
         if not self._host or not is_plain(tensor) or storage_id(tensor) not in self._host:
             return False
         return tensor not in self._moved
@@ -78,6 +79,11 @@ class Placement:
         """It is on the device after all."""
         for part in plain_parts(tensor):
             self.promotions += self._host.pop(storage_id(part), None) is not None
+
+    def came_with_result(self, tensor: Tensor) -> None:
+        """Attention returns its seed on the host, but under a capture on the device."""
+        if not self.simulated and tensor.is_cpu and tensor.dim() == 0 and is_plain(tensor):
+            self._byproducts[storage_id(tensor)] = StorageWeakRef(tensor.untyped_storage())
 
     def moved(self, tensor: Tensor) -> Tensor:
         """A tensor for the same memory that counts as on the device."""
@@ -92,6 +98,7 @@ class Placement:
         self._moved.clear()
         self._host = {key: reference for key, reference in self._host.items() if not reference.expired()}
         self._host_devices.clear()
+        self._byproducts.clear()
 
     def saw_device(self, tensor: Tensor, device: torch.device, frame: FrameType) -> None:
         """Each `tensor.device` is a new object, which tells the two kinds of "cpu" apart."""

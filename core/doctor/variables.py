@@ -198,6 +198,9 @@ class RandomState(Variable):
         rng = self.holder
         if isinstance(rng, random.Random):
             rng.setstate(value)
+        elif isinstance(rng, torch.Generator) and rng.device.type == "cuda":
+            # Through a second handle on the same state: the generator's own makes cuDNN's RNNs reseed.
+            rng.graphsafe_get_state().set_state(value)
         elif isinstance(rng, (np.random.RandomState, torch.Generator)):
             rng.set_state(value)
         else:

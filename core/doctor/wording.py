@@ -1,5 +1,6 @@
 """Says in plain words what an exploration found."""
 
+import ast
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -10,7 +11,9 @@ from torch import Tensor
 from ..graphs.undo import storage_id, tensors_in
 from ..protocol.findings import Finding
 from .codes import CODES, OUTSIDE_THE_STEP
-from .places import Site, author_of_file
+from .explain import site_of_error
+from .lines import Abandoned
+from .places import Site, author_of_file, statement_at
 from .probe import Outcome, Prober, State
 from .reading import readers
 from .standins import Rehearsal
@@ -130,6 +133,14 @@ class Wording:
     def hyperparameter(self, suspect: Suspect) -> Iterator[Finding]:
         message = f"{self._history(suspect)} Replay does not run this line."
         yield (suspect.site or Site()).finding("frozen-hyperparameter", message, fix=OUTSIDE_THE_STEP)
+
+    def raised(self, error: BaseException, when: When) -> Iterator[Finding]:
+        """Only for a `raise` or an `assert`: any other error may come from a value that never occurs."""
+        site = site_of_error(error, self._prober.atlas.paths)
+        if isinstance(error, Abandoned) or not isinstance(statement_at(*site.place), (ast.Raise, ast.Assert)):
+            return
+        message = f"This line raises {type(error).__name__} {when}, which it does not during replay."
+        yield site.finding("side-effect", message, fix="Make the check outside the step.")
 
     def unfinished(self) -> Iterator[Finding]:
         message = (

@@ -311,6 +311,20 @@ def test_a_step_that_reads_values_is_probed_with_the_true_ones():
     assert [one.code for one in found] == ["host-read", "dynamic-shape"]
 
 
+class GivesUp(Base):
+    def forward(self, x, y):
+        self.calls += 1
+        if self.calls == 1000:
+            raise TimeoutError
+        return self.loss(x, y)
+
+
+def test_a_later_raise_is_a_note_that_says_so():
+    found = Patient(GivesUp(), batches(), "cpu").diagnose()
+    assert not errors(found)
+    assert "raises TimeoutError 996 steps later" in found[0].message
+
+
 class FailsOnTheFourthCall(Base):
     def forward(self, x, y):
         self.calls += 1

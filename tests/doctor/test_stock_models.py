@@ -42,6 +42,26 @@ def test_gpt2(device, checkpointed):
     assert not errors(Patient(LanguageModel(net), data, device).diagnose())
 
 
+class Attention(Base):
+    def __init__(self, dtype, dropout, masked):
+        super().__init__()
+        self.wide, self.dtype, self.dropout, self.masked = nn.Linear(8, 64), dtype, dropout, masked
+
+    def forward(self, x, y):
+        h = self.wide(x)[None, None].to(self.dtype)
+        mask = torch.ones(16, 16, dtype=torch.bool, device=x.device).tril() if self.masked else None
+        h = nn.functional.scaled_dot_product_attention(h, h, h, mask, self.dropout)
+        return self.loss(h[0, 0, :, :8].float(), y)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize("dropout", [0.0, 0.1])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_cudas_attention_kernels(dtype, dropout, masked):
+    assert not Patient(Attention(dtype, dropout, masked), batches(), "cuda").diagnose()
+
+
 class Plain(Base):
     def forward(self, x, y):
         return self.loss(x, y)

@@ -355,3 +355,11 @@ class ReportInAHelper(Base):
         if self.calls % 500 == 0:
             self.report(loss)
         return loss
+
+
+class RecurrentWithDropout(Base):
+    def setup(self):
+        self.lstm = nn.LSTM(8, 8, 2, dropout=0.3)
+
+    def forward(self, x, y):
+        return self.loss(self.lstm(x[:, None])[0][:, 0], y)
