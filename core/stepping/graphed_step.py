@@ -173,7 +173,7 @@ class GraphedStep:
                 self._subject, eager, partial(losses, partial(self._replay, replay)), extra
             )
         except RuntimeError as error:  # such as a shape that follows the data, on the tape
-            same, message = False, f"Verification failed. {describe_failure(error)}"
+            same, message = False, f"The replay raised: {describe_failure(error)}"
         self.mode = mode
         if temporary:
             self.release()

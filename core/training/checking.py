@@ -31,7 +31,7 @@ def check(config: Config) -> tuple[list[Finding], Verified | None]:
             if is_lightning(model):
                 from ..lightning.fit import diagnose
 
-                diagnose(config, model, device, sink)  # type: ignore[arg-type]
+                diagnose(config, model, device, sink)
                 return "finished"
             with assembled(config, model, device, sink, driver.inbox, driver.abandon) as loop:
                 for _ in range(MOST_ROUNDS):

@@ -32,7 +32,7 @@ def launch(config: Config, sink: Sink, *, resume: bool = False) -> Background:
             if is_lightning(model):
                 from ..lightning.fit import fit
 
-                return fit(config, model, device, sink, driver.inbox.take, resume=resume)  # type: ignore[arg-type]
+                return fit(config, model, device, sink, driver.inbox.take, resume=resume)
             with assembled(config, model, device, sink, driver.inbox, driver.abandon, resume) as loop:
                 return loop.run()
 
