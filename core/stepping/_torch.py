@@ -48,10 +48,21 @@ def rebuild_reducer(ddp: DistributedDataParallel) -> None:
     if _attribute(ddp, "_get_ddp_logging_data")().get("comm_hook") or ddp.mixed_precision is not None:
         return
     _attribute(ddp, "_remove_autograd_hooks")()
-    del ddp.reducer, ddp.logger  # they keep the old accumulation nodes alive
+    del ddp.reducer, ddp.logger
     parameters, sparse = _attribute(ddp, "_build_parameters_for_reducer", "_build_params_for_reducer")()
+    for parameter in parameters:
+        _drop_accumulator(parameter)
     names = _attribute(ddp, "_build_debug_param_to_name_mapping")(parameters)
     _attribute(ddp, "_ddp_init_helper")(parameters, sparse, names, ddp.static_graph)
     if ddp.static_graph:
         _attribute(ddp.reducer, "_set_static_graph")()
         _attribute(ddp.logger, "_set_static_graph")()
+
+
+def _drop_accumulator(parameter: Tensor) -> None:
+    """A parameter reuses its AccumulateGrad node, and so that node's stream, while anything holds on to it:
+    the old reducer, or a loss. Only a change of dtype makes it let go."""
+    if type(parameter.data) is Tensor:
+        data = parameter.data
+        parameter.data = data.new_empty(0, dtype=torch.half if data.dtype != torch.half else torch.float)
+        parameter.data = data

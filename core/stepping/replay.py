@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..graphs._torch import copy_all, version
+from ..graphs._torch import copy_all, local_part, version
 from ..graphs.backend import Backend
 from .nesting import Node, flatten, unflatten
 
@@ -79,8 +79,8 @@ class Replay:
         targets, sources = list(self._inputs), list(call.leaves)
         for parameter, grad in self._grads_in:
             if parameter.grad is not grad:
-                targets.append(grad)  # type: ignore[arg-type]
-                sources.append(parameter.grad)  # type: ignore[arg-type]
+                targets.append(local_part(grad))  # type: ignore[arg-type]
+                sources.append(local_part(parameter.grad))  # type: ignore[arg-type]
         if len(targets) > 4:
             copy_all(targets, sources)
         else:

@@ -97,6 +97,7 @@ def take_survey(
             for optimizer in subject.optimizers:
                 stack.enter_context(overriding(vars(optimizer), step=_no_update))
             mute(stack.enter_context(Patches()), lambda effect: None)
+            stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             for context in (torch.compiler.set_stance("force_eager"), all_branches(), undo):
                 stack.enter_context(context)
             outcome = fenced(call)

@@ -90,7 +90,7 @@ def test_fp16_skips_and_clips_unscaled_gradients(device, kind):
 
 def test_checkpoints_hold_no_trace_and_resume_either_way(device, tmp_path):
     saved = {}
-    for name, callbacks in (("plain", []), ("graphed", [GraphCallback()])):
+    for name, callbacks in (("plain", []), ("graphed", [GraphCallback("first")])):
         fit(Regressor(), device, callbacks=callbacks).trainer.save_checkpoint(tmp_path / name)
         saved[name] = torch.load(tmp_path / name)
     assert saved["graphed"].keys() == saved["plain"].keys()

@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import traceback
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -12,6 +13,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from lightning_modules import Regressor, assert_alike, fit, loader
 from own_loops import assert_same, batches, network
+from torch.autograd.graph import get_gradient_edge
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
@@ -26,12 +28,15 @@ rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 COMMANDS = {16: Command("eager"), 18: Command("graph"), 20: Command("recapture"), 29: Command("stop")}
 
 
-def own_loop(kind, wrap, run=None):
+def own_loop(kind, wrap, losses, run=None):
     model = network(device, dropout=0)
     model[2] = torch.nn.BatchNorm1d(8).to(device)
     model = DistributedDataParallel(model) if kind == "ddp" else fully_shard(model, mesh=mesh)
     if kind == "ddp" and run is not None and device == "cpu":
-        rebuild_reducer(model)  # as `graphed` does on a GPU
+        weight = model.module[0].weight
+        old = get_gradient_edge(weight).node
+        rebuild_reducer(model)  # as `graphed` does on a GPU, where the old node has the wrong stream
+        assert get_gradient_edge(weight).node is not old
     optimizer = torch.optim.AdamW(model.parameters(), 0.005)
     gain = [1.0]
 
@@ -80,24 +85,42 @@ def lightning(*callbacks):
     return fit(Module(), device, data, [Steer(), *callbacks], max_steps=-1 if callbacks else 30, **options)
 
 
+def compare_own_loop(kind):
+    expected, losses = [], []
+    own_loop(kind, lambda fn: fn, expected)
+    with watch(kind) as run:
+        own_loop(kind, graphed, losses, run)
+    assert 29 <= len(losses) <= 30
+    assert_same(losses, expected[: len(losses)], device)
+    (folder / f"{kind}-{rank}").write_text(json.dumps(len(losses)))
+
+
+def one_rank_falls_back():
+    with watch("one-sided"):
+        model, gain = DistributedDataParallel(network(device)), [1.0]
+        step = graphed(lambda x: (model(x).sum() * gain[0]).backward())
+        for x, _ in batches(device, 24):
+            gain[0] += rank == ranks - 1
+            step(x)
+
+
 if device == "cuda":
     torch.cuda.set_device(0)
 dist.init_process_group("nccl" if device == "cuda" else "gloo")
 mesh = init_device_mesh(device, (ranks,))
-for kind in ("ddp", "fsdp"):
-    expected = losses = []
-    own_loop(kind, lambda fn: fn)
-    losses = []
-    with watch(kind) as run:
-        own_loop(kind, graphed, run)
-    assert 29 <= len(losses) <= 30
-    assert_same(losses, expected[: len(losses)], device)
-    (folder / f"{kind}-{rank}").write_text(json.dumps(len(losses)))
-with watch("one-sided"):
-    model, gain = DistributedDataParallel(network(device)), [1.0]
-    step = graphed(lambda x: (model(x).sum() * gain[0]).backward())
-    for x, _ in batches(device, 24):
-        gain[0] += rank == ranks - 1
-        step(x)
-assert_alike(lightning(GraphCallback("lightning")), lightning(), device)
+failed = False
+for scenario in (
+    lambda: compare_own_loop("ddp"),
+    lambda: assert_alike(lightning(GraphCallback("lightning")), lightning(), device),
+    one_rank_falls_back,
+    lambda: compare_own_loop("fsdp"),
+):
+    try:
+        scenario()
+    except Exception:
+        if ranks > 1:  # the other rank would wait for this one
+            raise
+        traceback.print_exc()
+        failed = True
 dist.destroy_process_group()
+sys.exit(failed)

@@ -5,7 +5,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-from own_loops import rows_of, state_of
+from own_loops import messages_of, rows_of, state_of
+
+from cgtop.core.runs.listing import list_runs
 
 HERE = Path(__file__).parent
 
@@ -21,18 +23,29 @@ def test_ranks_match_plain_training_and_obey_at_the_same_step(device, tmp_path):
         text=True,
         timeout=280,
     )
-    assert done.returncode == 0, done.stderr[-5000:]
-    for name in ("ddp", "fsdp", "lightning"):
-        state = state_of(name)
-        assert (state.status.status, state.setup.ranks) == ("stopped", ranks)
-        if name != "lightning":
-            assert {int((tmp_path / f"{name}-{rank}").read_text()) for rank in range(ranks)} == {
-                state.totals.step
-            }
-        if (name, device) == ("fsdp", "cpu"):
-            assert "FSDP" in state.mode.fallback
-        else:
-            modes = "".join(row["mode"][0] for row in rows_of(name))
-            assert modes.count("g") >= 10, (name, state.findings, done.stderr[-3000:])
-            assert (modes[15], modes[17], modes[-1]) == ("g", "e", "g"), (name, modes)
-    assert state_of("one-sided").mode.fallback.startswith("rank 1: " if ranks > 1 else str(HERE))
+    names = [entry.name for entry in list_runs()]
+    states = {name: state_of(name) for name in names}
+    modes = {name: "".join(row["mode"][0] for row in rows_of(name)) for name in names}
+    report = [done.stderr[-8000:]]
+    for name, state in states.items():
+        report.append(f"{name}: {state.status.status} {state.status.cause} {modes[name]} {messages_of(name)}")
+        report += (f"  {each.code} {each.place} {each.op}: {each.message}" for each in state.findings)
+    try:
+        assert done.returncode == 0
+        for name in ("ddp", "fsdp", "lightning"):
+            state = states[name]
+            assert (state.status.status, state.setup.ranks) == ("stopped", ranks)
+            if name != "lightning":
+                assert {int((tmp_path / f"{name}-{rank}").read_text()) for rank in range(ranks)} == {
+                    state.totals.step
+                }
+            if (name, device) == ("fsdp", "cpu"):
+                assert "FSDP" in state.mode.fallback
+            else:
+                assert modes[name].count("g") >= 10
+                assert (modes[name][15], modes[name][17], modes[name][-1]) == ("g", "e", "g")
+        assert "`gain[0]` changed" in (fallback := states["one-sided"].mode.fallback)
+        assert fallback.startswith("rank 1: ") == (ranks > 1)
+    except AssertionError as error:
+        error.add_note("\n".join(report))
+        raise
