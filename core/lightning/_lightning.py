@@ -31,6 +31,7 @@ _NEEDED = (
     "_logger_connector._callback_metrics",
     "_data_connector._datahook_selector",
     "_checkpoint_connector.dump_checkpoint",
+    "lightning_module._param_requires_grad_state",
     "lightning_module._current_fx_name",
 )
 
@@ -94,6 +95,16 @@ class Internals:
     def in_hook(self, name: str) -> Iterator[None]:
         with overriding(vars(self._module), _current_fx_name=name):
             yield
+
+    @contextmanager
+    def in_step(self) -> Iterator[None]:
+        """Keeps the module's bookkeeping as it was, or the doctor would search it for a trend."""
+        module = self._module
+        toggled = module._param_requires_grad_state
+        with self.in_hook(self.hook):
+            yield
+        if not toggled and not module._param_requires_grad_state:  # `untoggle_optimizer` makes a new one
+            module._param_requires_grad_state = toggled
 
     @contextmanager
     def results_replaced(self, log: Callable[..., None], read: Callable[[], None]) -> Iterator[None]:

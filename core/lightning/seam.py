@@ -118,7 +118,7 @@ class Seam:
         internals, batch_idx = self._internals, self._given["batch_idx"]
         kwargs = OrderedDict(batch=batch, **({"batch_idx": batch_idx} if internals.takes_batch_idx else {}))
         with (
-            internals.in_hook(internals.hook),
+            internals.in_step(),
             self._progress_deferred(self.guest),
             self._logs.deferred(),
             metrics_deferred(self._module, self.guest),
