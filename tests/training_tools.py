@@ -91,7 +91,9 @@ def regression(count=12, overflow_at=(), last=16):
     return batches
 
 
-def plain_loop(model, optimizer, batches, steps, device, *, dtype=None, scale=None, scheduler=None, epochs=False):
+def plain_loop(
+    model, optimizer, batches, steps, device, *, dtype=None, scale=None, scheduler=None, epochs=False
+):
     """The loop from PyTorch's AMP recipe. The model must be on `device` already."""
     scaler = torch.amp.GradScaler(device, enabled=False)
     if scale:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..graphs.undo import storage_id
+from ..graphs.undo import set_generator_state, storage_id
 from .places import shape_of
 
 MISSING: Any = type("Missing", (), {"__repr__": lambda self: "unset"})()
@@ -198,10 +198,9 @@ class RandomState(Variable):
         rng = self.holder
         if isinstance(rng, random.Random):
             rng.setstate(value)
-        elif isinstance(rng, torch.Generator) and rng.device.type == "cuda":
-            # Through a second handle on the same state: the generator's own makes cuDNN's RNNs reseed.
-            rng.graphsafe_get_state().set_state(value)
-        elif isinstance(rng, (np.random.RandomState, torch.Generator)):
+        elif isinstance(rng, torch.Generator):
+            set_generator_state(rng, value)
+        elif isinstance(rng, np.random.RandomState):
             rng.set_state(value)
         else:
             rng.state = value

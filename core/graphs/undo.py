@@ -9,8 +9,8 @@ from torch import Tensor
 
 from ._torch import TorchDispatchMode, finished_work, identity, schema, tree_leaves, without_dispatch_modes
 
-# Batch norm writes these without declaring it.
-_RUNNING_STATISTICS = ("running_mean", "running_var")
+# Batch norm and cuDNN's RNN write these without declaring it.
+_UNDECLARED_WRITES = ("running_mean", "running_var", "dropout_state")
 
 
 def tensors_in(tree: object) -> list[Tensor]:
@@ -28,7 +28,7 @@ def _written_arguments(op: Any) -> tuple[tuple[int, str], ...]:
         (position, argument.name)
         for position, argument in enumerate(schema(op).arguments)
         if (argument.alias_info is not None and argument.alias_info.is_write)
-        or (argument.name in _RUNNING_STATISTICS and "backward" not in schema(op).name)
+        or (argument.name in _UNDECLARED_WRITES and "backward" not in schema(op).name)
     )
 
 
@@ -39,6 +39,11 @@ def written_by(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterat
 
 def is_collective(op: Any) -> bool:
     return op.namespace == "c10d"
+
+
+def set_generator_state(generator: torch.Generator, state: Tensor) -> None:
+    """Setting a CUDA generator itself would make cuDNN's RNN seed its dropout again, with a sync."""
+    (generator.graphsafe_get_state() if generator.device.type == "cuda" else generator).set_state(state)
 
 
 class Undo(TorchDispatchMode):
@@ -90,7 +95,7 @@ class Undo(TorchDispatchMode):
                 if storage.nbytes() == saved.nbytes():  # FSDP frees what it gathered
                     storage.copy_(saved)
             for generator, state in self._generators.values():
-                generator.set_state(state)
+                set_generator_state(generator, state)
 
     def _keep_storage(self, tensor: Tensor) -> None:
         if tensor.layout == torch.strided and storage_id(tensor) not in self._needs_no_copy:

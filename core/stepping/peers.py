@@ -1,5 +1,7 @@
 """Agreement among ranks, on the host: it never waits for a GPU."""
 
+import gc
+import os
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -13,6 +15,9 @@ from .failure import TrainingError
 
 T = TypeVar("T")
 _LOST = "Another rank has died or cannot be reached."
+
+# A forked loader worker that collected an inherited process group would crash, joining threads it lacks.
+os.register_at_fork(after_in_child=gc.freeze)
 
 
 def rank() -> int:

@@ -58,7 +58,11 @@ def main(config, seconds, home):
         for sample in range(1, SAMPLES + 1):
             while time.monotonic() < start + seconds * sample / SAMPLES:
                 done[action := choose.choice(ACTIONS)] += 1
-                cgtop("ctl", "soak", action)
+                try:
+                    cgtop("ctl", "soak", action)
+                except subprocess.CalledProcessError as error:
+                    done["failed"] += 1
+                    print(f"{action}: {error.stdout}{error.stderr}".strip())
                 if action == "pause":
                     cgtop("ctl", "soak", "resume")
                 if len(viewers) > choose.randrange(4):
@@ -84,7 +88,7 @@ def main(config, seconds, home):
     whole = steps == list(range(1, entry["step"] + 1))
     print(dict(done))
     print(f"{entry['status']} after {entry['step']:,} steps; {'none' if whole else 'SOME'} lost or doubled")
-    return 0 if whole else 1
+    return 0 if whole and not done["failed"] else 1
 
 
 if __name__ == "__main__":

@@ -1,8 +1,10 @@
 """Each fault ends in a true status and a clear message, with the steps and the checkpoint before it kept."""
 
+import gc
 import shutil
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -97,6 +99,27 @@ def test_a_dead_loader_worker_fails_the_run_and_does_not_hang_it(tmp_path):
     done = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert done.returncode == 1 and "Traceback" not in done.stderr
     assert "worker" in done.stdout + done.stderr
+
+
+class Collects(Noise):
+    def __getitem__(self, index):
+        gc.collect()
+        return torch.tensor(len(self.collected))
+
+
+def test_a_worker_leaves_the_garbage_that_it_inherits_alone():
+    data = Collects()
+    data.collected, cycle = [], Noise()
+    gc.disable()
+    try:
+        cycle.itself = cycle
+        weakref.finalize(cycle, data.collected.append, True)
+        del cycle
+        source = source_of(data, Loading(batch_size=32, num_workers=1))
+        source.open(0)
+        assert not next(source).any()
+    finally:
+        gc.enable()
 
 
 def test_workers_give_the_same_random_batches_after_a_skip():

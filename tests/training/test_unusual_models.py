@@ -187,7 +187,9 @@ def test_a_loaders_own_randomness_resumes(loader, tmp_path):
         model = small_net()
         optimizer = optim.SGD([{"params": model.parameters(), "lr": 0.1, "initial_lr": np.float64(0.1)}])
         data = DataLoader(regression(5), None, shuffle=True, **own)
-        return train(model, optimizer, data, loss=nn.MSELoss(), steps=steps, device="cpu", **options).rows
+        record = train(model, optimizer, data, loss=nn.MSELoss(), steps=steps, device="cpu", **options)
+        data._iterator = None  # ends its workers now; the garbage collector would wait 5 s for them
+        return record.rows
 
     parts = rows(7, folder=tmp_path), rows(16, folder=tmp_path, resume=True)
     np.testing.assert_array_equal(np.concatenate(parts), rows(16))
