@@ -89,10 +89,18 @@ def test_a_compiled_model_stays_compiled(device, how):
     assert (len(compilations), len(runs)) == (1, 5)
 
 
+@pytest.fixture(scope="session")
+def old_groups():
+    """DTensor's thread-local caches outlive a group. If they alone held it, a loader worker forked from
+    another thread would free it, and crash joining threads that it lacks."""
+    return []
+
+
 @pytest.fixture
-def group(device, tmp_path):
+def group(device, tmp_path, old_groups):
     store = dist.FileStore(str(tmp_path / "store"), 1)
     dist.init_process_group("nccl" if device == "cuda" else "gloo", store=store, rank=0, world_size=1)
+    old_groups.append(dist.group.WORLD)
     yield
     dist.destroy_process_group()
 
