@@ -28,14 +28,15 @@ def cgtop(*words):
     return subprocess.run([CGTOP, *words], check=True, capture_output=True, text=True, timeout=120).stdout
 
 
-def device_bytes(pid):
+def device_users():
+    """Bytes of device memory by process id. In a container, the ids are those of the host."""
     try:
         pynvml.nvmlInit()
         cards = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
         users = [each for card in cards for each in pynvml.nvmlDeviceGetComputeRunningProcesses(card)]
     except pynvml.NVMLError:
-        return 0
-    return sum(each.usedGpuMemory or 0 for each in users if each.pid == pid)
+        return {}
+    return {each.pid: each.usedGpuMemory or 0 for each in users}
 
 
 def run_process(home):
@@ -47,14 +48,16 @@ def run_process(home):
 
 def main(config, seconds, home):
     choose, done, viewers = random.Random(0), Counter(), []
+    others = set(device_users())
     cgtop(config, "steps=2000000000", "--detach", "--name", "soak")
     try:
-        while (
-            json.loads(cgtop("ls", "--json"))["mode"] != "graph"
-            or not json.loads(cgtop("ls", "--json"))["step"]
-        ):
+        while (entry := json.loads(cgtop("ls", "--json")))["mode"] != "graph" or not entry["step"]:
+            if entry["status"] in ("failed", "crashed"):
+                sys.exit(f"the run did not start: {entry}")
             time.sleep(0.5)
         process, start = run_process(home), time.monotonic()
+        ours = set(device_users()) - others
+        print(f"process {process.pid} is replaying; the driver knows it as {sorted(ours)}", flush=True)
         for sample in range(1, SAMPLES + 1):
             while time.monotonic() < start + seconds * sample / SAMPLES:
                 done[action := choose.choice(ACTIONS)] += 1
@@ -73,10 +76,9 @@ def main(config, seconds, home):
                 time.sleep(choose.random())
             cgtop("ctl", "soak", "recapture")  # always measure in the same state
             time.sleep(1)
-            host, device = process.memory_info().rss, device_bytes(process.pid)
-            print(
-                f"{time.monotonic() - start:4.0f} s: host {host / 1e6:.0f} MB, device {device / 1e6:.0f} MB"
-            )
+            host = process.memory_info().rss / 1e6
+            device = sum(size for pid, size in device_users().items() if pid in ours) / 1e6
+            print(f"{time.monotonic() - start:4.0f} s: host {host:.0f} MB, device {device:.0f} MB")
     finally:
         for viewer in viewers:
             viewer.__exit__()
