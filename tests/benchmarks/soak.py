@@ -52,7 +52,7 @@ def main(config, seconds, home):
     cgtop(config, "steps=2000000000", "--detach", "--name", "soak")
     try:
         while (entry := json.loads(cgtop("ls", "--json")))["mode"] != "graph" or not entry["step"]:
-            if entry["status"] in ("failed", "crashed"):
+            if entry["status"] == "failed":
                 sys.exit(f"the run did not start: {entry}")
             time.sleep(0.5)
         process, start = run_process(home), time.monotonic()

@@ -47,7 +47,6 @@ BLOCKERS = {
         "labels.bincount(minlength=8)",
         "F.one_hot(labels)",
         "h.repeat_interleave(labels, 0)",
-        "torch.combinations(h[0])",
         "torch.isin(labels, torch.arange(100, device=device))",
         "h.clone().masked_scatter(mask, h.exp())",
         "put(h, mask, h.sum())",
@@ -172,6 +171,8 @@ class Model(nn.Module):
 
 
 EXPECTED = [(one, code) for code, group in BLOCKERS.items() for one in group] + [(one, None) for one in SOUND]
+# From torch 2.14 it is built on nonzero_static, in place of masked_select.
+EXPECTED.append(("torch.combinations(h[0])", "dynamic-shape" if torch.__version__ < "2.14" else None))
 
 
 @pytest.mark.parametrize(("expression", "code"), EXPECTED)
