@@ -1,4 +1,4 @@
-"""The private torch names that only the doctor uses. Checked against torch 2.11 and 2.13."""
+"""The private torch names that only the doctor uses. Checked against torch 2.11, 2.13, 2.14."""
 
 from contextlib import AbstractContextManager
 

@@ -1,4 +1,4 @@
-"""The private torch names that cgtop uses. Checked against torch 2.11 and 2.13."""
+"""The private torch names that cgtop uses. Checked against torch 2.11, 2.13, 2.14."""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, suppress
@@ -11,7 +11,12 @@ from torch import Tensor
 
 
 class MissingInternal(RuntimeError):
-    pass
+    @classmethod
+    def named(cls, name: str) -> "MissingInternal":
+        return cls(
+            f"cgtop needs {name}, which torch {torch.__version__} does not have. "
+            "Install torch 2.11 to 2.14, or update cgtop."
+        )
 
 
 @cache
@@ -19,10 +24,7 @@ def private(module: str, name: str) -> Any:
     try:
         return getattr(import_module(module), name)
     except (ImportError, AttributeError) as error:
-        raise MissingInternal(
-            f"cgtop needs {module}.{name}, which torch {torch.__version__} does not have. "
-            "Install torch 2.11 to 2.13, or update cgtop."
-        ) from error
+        raise MissingInternal.named(f"{module}.{name}") from error
 
 
 TorchDispatchMode: Any = private("torch.utils._python_dispatch", "TorchDispatchMode")

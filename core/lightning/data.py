@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -13,8 +12,8 @@ from ..config.schema import Data
 from ..stepping.failure import TrainingError
 from ..stepping.peers import Peers
 from ..training import randomness
+from ..training.parts import as_source, build_loading
 from ..training.source import Loading, Source
-from ..training.sources import source_of
 
 _END = object()
 
@@ -72,8 +71,7 @@ class Epochs:
 def loader_for(data: Data, seed: int, package: Any, trainer: Any | None, peers: Peers) -> Any:
     """A LightningDataModule or a plain DataLoader stays as it is."""
     built = build(data.source)
-    collate = None if data.collate_fn is None else build(data.collate_fn)
-    loading = Loading(data.batch_size, data.shuffle, data.num_workers, collate, data.drop_last, data.pad)
+    loading = build_loading(data)
     if isinstance(built, package.LightningDataModule) and loading != Loading():
         raise ConfigError(
             data.source.place,
@@ -82,7 +80,4 @@ def loader_for(data: Data, seed: int, package: Any, trainer: Any | None, peers: 
     if isinstance(built, package.LightningDataModule | DataLoader) and loading == Loading():
         return built
     loading = replace(loading, seed=seed, rank=peers.rank, ranks=peers.size)
-    try:
-        return Epochs(source_of(built, loading, partial(build, data.source)), trainer)
-    except TypeError as error:
-        raise ConfigError(data.source.place, f"{error}.") from None
+    return Epochs(as_source(built, data, loading), trainer)

@@ -1,5 +1,6 @@
 """The doctor's findings, as viewers receive them."""
 
+from collections.abc import Iterable
 from typing import Literal
 
 from msgspec import Struct
@@ -34,3 +35,11 @@ class Finding(Struct, frozen=True):
     @property
     def place(self) -> str:
         return f"{self.file}:{self.line}" if self.file and self.line else self.file
+
+    @property
+    def headline(self) -> str:
+        return f"{self.place}: {self.message}" if self.place else self.message
+
+
+def errors_first(findings: Iterable[Finding]) -> tuple[Finding, ...]:
+    return tuple(sorted(findings, key=lambda each: each.severity != "error"))

@@ -1,4 +1,4 @@
-"""The private torch names that a step inside a user's loop needs. Checked against torch 2.11 and 2.13."""
+"""The private torch names that a step inside a user's loop needs. Checked against torch 2.11, 2.13, 2.14."""
 
 from typing import Any
 
@@ -17,10 +17,7 @@ def _attribute(owner: object, *names: str) -> Any:
     for name in names:
         if hasattr(owner, name):
             return getattr(owner, name)
-    raise MissingInternal(
-        f"cgtop needs {type(owner).__name__}.{names[0]}, which torch {torch.__version__} does not have. "
-        "Install torch 2.11 to 2.13, or update cgtop."
-    )
+    raise MissingInternal.named(f"{type(owner).__name__}.{names[0]}")
 
 
 def scale_of(scaler: GradScaler, device: torch.device) -> Tensor:

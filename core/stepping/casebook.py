@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 
 from ..protocol.events import Event, Findings, ModeChanged
-from ..protocol.findings import Finding
+from ..protocol.findings import Finding, errors_first
 
 Publish = Callable[[Event], None]
 
@@ -22,7 +22,7 @@ class Casebook:
 
     @property
     def findings(self) -> tuple[Finding, ...]:
-        return tuple(sorted(self._findings.values(), key=lambda each: each.severity != "error"))
+        return errors_first(self._findings.values())
 
     def add(self, findings: Iterable[Finding], *, hard: bool = False) -> None:
         """`hard` errors are those that `graph.force` cannot override, such as a capture that did fail."""
@@ -45,7 +45,7 @@ class Casebook:
             self._shown = findings
             self._publish(Findings(self._position(), findings))
         why = self.blocker if self.wants_graph else None
-        fallback = "" if why is None else f"{why.place}: {why.message}" if why.place else why.message
+        fallback = "" if why is None else why.headline
         if (self.wants_graph, fallback) != self._shown_mode:
             self._shown_mode = (self.wants_graph, fallback)
             self._publish(ModeChanged(self._position(), "graph" if self.wants_graph else "eager", fallback))

@@ -74,10 +74,9 @@ class GraphedStep:
         self._staleness = Staleness(self._doctor, self._optimizers)
         self._signatures = Signatures(settings.max_graphs)
         self._standing: list[Finding] = []
-        self._compiled = compiled or any(map(is_compiled, (fn, *subject.roots, *subject.modules())))
-        self._ddps = [
-            m for top in subject.modules() for m in top.modules() if isinstance(m, DistributedDataParallel)
-        ]
+        models = subject.modules()
+        self._compiled = compiled or any(map(is_compiled, (fn, *subject.roots, *models)))
+        self._ddps = [m for top in models for m in top.modules() if isinstance(m, DistributedDataParallel)]
         for ddp in self._ddps:
             stop_ddp_timing(ddp)
         self._warmup = self._warmup_left = max(settings.warmup, DDP_WARMUP if self._ddps else 1)

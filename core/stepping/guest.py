@@ -43,10 +43,6 @@ def _settings_of(scaler: GradScaler) -> tuple[float, ...]:
     return scaler.get_growth_factor(), scaler.get_backoff_factor(), scaler.get_growth_interval()
 
 
-def _why(found: Finding) -> str:
-    return f"{found.place}: {found.message}" if found.place else found.message
-
-
 class GuestStep:
     """Gives results that stay valid, follows the numbers that the loop changes, and reports to `run`."""
 
@@ -104,7 +100,7 @@ class GuestStep:
 
     @property
     def fallback(self) -> str:
-        elsewhere = (f"rank {each.rank}: {_why(each)}" for each in self._elsewhere)
+        elsewhere = (f"rank {each.rank}: {each.headline}" for each in self._elsewhere)
         return self._fallback or self._path_fallback or next(elsewhere, "")
 
     def defer(self, fn: Callable[..., object], /, *args: Any, **kwargs: Any) -> None:
@@ -162,7 +158,7 @@ class GuestStep:
         )
         if fallen_back != self._fallen_back:
             self._fallen_back = fallen_back
-            causes = self.peers.gather([each for each in self.findings if own and _why(each) == own][:1])
+            causes = self.peers.gather([each for each in self.findings if own and each.headline == own][:1])
             self._elsewhere = [
                 replace(each, rank=at) for at, theirs in enumerate(causes) for each in theirs if not own
             ]
@@ -235,7 +231,7 @@ class GuestStep:
         elif not question.whole or self._misses >= _MISSES_SHOWN:
             found = self._path_findings[question.site.place, question.whole] = explained(question)
             if question.whole:
-                self._path_fallback = _why(found)
+                self._path_fallback = found.headline
         self.run.announce()
 
     def _publish(self, event: Event) -> None:

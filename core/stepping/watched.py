@@ -14,7 +14,7 @@ import torch
 from ..protocol import events as ev
 from ..protocol.commands import Command
 from ..protocol.driver import Sink
-from ..protocol.findings import Finding
+from ..protocol.findings import Finding, errors_first
 from .failure import describe_failure
 from .peers import Peers, rank, world_size
 from .profile import KernelProfile
@@ -73,7 +73,7 @@ class WatchedRun:
 
     def announce(self) -> None:
         found = dict.fromkeys(each for guest in self.guests for each in guest.findings)
-        findings = tuple(sorted(found, key=lambda each: each.severity != "error"))
+        findings = errors_first(found)
         if findings != self._findings:
             self._findings = findings
             self.publish(ev.Findings(self.rows.steps, findings))

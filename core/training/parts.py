@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -103,11 +103,17 @@ def build_optimizer(config: Config, objective: Objective) -> tuple[Optimizer, An
 
 
 def build_source(data: Data, seed: int, rank: int = 0, ranks: int = 1) -> Source:
+    loading = replace(build_loading(data), seed=seed, rank=rank, ranks=ranks)
+    return as_source(build(data.source), data, loading)
+
+
+def build_loading(data: Data) -> Loading:
     collate = None if data.collate_fn is None else build(data.collate_fn)
-    loading = Loading(
-        data.batch_size, data.shuffle, data.num_workers, collate, data.drop_last, data.pad, seed, rank, ranks
-    )
-    built = build(data.source)
+    return Loading(data.batch_size, data.shuffle, data.num_workers, collate, data.drop_last, data.pad)
+
+
+def as_source(built: Any, data: Data, loading: Loading) -> Source:
+    """`built` is what `data.source` gave."""
     try:
         return source_of(built, loading, partial(build, data.source))
     except TypeError as error:

@@ -18,6 +18,7 @@ from ...core.bench.schedule import Progress, run_bench
 from ...core.config.errors import did_you_mean
 from ...core.config.loader import load_config
 from .. import text
+from .launching import own_command
 from .options import overrides_argument
 
 _TICKS = 100
@@ -72,7 +73,7 @@ def bench(
       cgtop bench model.yaml --dashboard --json
     """
     loaded = load_config(config, overrides)
-    viewer = [sys.executable, "-P", "-m", "cgtop.tui", "attach"] if dashboard else None
+    viewer = own_command("attach") if dashboard else None
     for ending in (signal.SIGTERM, signal.SIGHUP):  # unwind, so that the workers and their folder go too
         signal.signal(ending, signal.default_int_handler)
     with _progress_bar() as progress:

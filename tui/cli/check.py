@@ -10,7 +10,7 @@ import click
 import msgspec
 
 from ...core.config.loader import load_config
-from ...core.protocol.findings import Finding
+from ...core.protocol.findings import Finding, errors_first
 from ...core.runs.errors import RunError
 from .. import text
 from .options import overrides_argument
@@ -42,13 +42,13 @@ def check(config: Path, overrides: tuple[str, ...], as_json: bool) -> None:
             found, verified = checking.check(loaded)
     except TrainingError as error:
         raise RunError(str(error)) from None
-    findings = sorted(map(as_written, found), key=lambda one: one.severity != "error")
+    findings = errors_first(map(as_written, found))
     if as_json:
         verdict = verified and {"same": verified.same, "message": verified.message}
         click.echo(json.dumps({"findings": msgspec.to_builtins(findings), "verified": verdict}))
     else:
         lines = [*_lines(findings), *([verified.message] if verified and verified.same else [])]
-        click.echo(text.plain("\n".join([*lines, f"{text.tally(tuple(findings)) or 'No findings'}."])))
+        click.echo(text.plain("\n".join([*lines, f"{text.tally(findings) or 'No findings'}."])))
     sys.exit(1 if any(one.severity == "error" for one in findings) else 0)
 
 

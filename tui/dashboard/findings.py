@@ -14,16 +14,11 @@ from .ink import BLUE, BOLD, CYAN, DIM, GREEN, RED, Line, line
 _LABEL = 9
 
 
-def in_order(findings: tuple[Finding, ...]) -> list[Finding]:
-    """Errors first."""
-    return sorted(findings, key=lambda finding: finding.severity != "error")
-
-
 def _colour(finding: Finding) -> ink.Style:
     return RED if finding.severity == "error" else BLUE
 
 
-def listing(findings: list[Finding], selected: int, width: int, height: int) -> list[Line]:
+def listing(findings: tuple[Finding, ...], selected: int, width: int, height: int) -> list[Line]:
     places = [one_line(PurePosixPath(finding.place).name) for finding in findings]
     place_width = min(max(map(ink.length, places)), width // 3)
     code_width = min(max(len(finding.code) for finding in findings), width // 3)

@@ -7,7 +7,7 @@ from textual.binding import BindingType
 
 from ...core.protocol import events as ev
 from ...core.protocol.commands import Action
-from ...core.protocol.findings import Finding
+from ...core.protocol.findings import Finding, errors_first
 from ..text import tally
 from . import charts, findings, gauges, ink, kernels, log
 from .editor import CannotEdit, editor_command, run_editor
@@ -72,7 +72,7 @@ class Page(Frame):
 
     def finding(self) -> Finding | None:
         """The one that `e` opens."""
-        return next((each for each in findings.in_order(self.view.state.findings) if each.file), None)
+        return next((each for each in errors_first(self.view.state.findings) if each.file), None)
 
     def action_edit(self) -> None:
         view, finding = self.view, self.finding()
@@ -232,7 +232,7 @@ class Findings(Sheet):
         return [*keys, ("v", "verify")], [("esc", "back")]
 
     def finding(self) -> Finding | None:
-        found = findings.in_order(self.view.state.findings)
+        found = errors_first(self.view.state.findings)
         self._selected = max(min(self._selected, len(found) - 1), 0)
         return found[self._selected] if found else None
 
@@ -247,9 +247,7 @@ class Findings(Sheet):
         if chosen is None:
             text = "The doctor has found nothing" + (" in the way of replay." if state.graph else " so far.")
             return self.scrolled(("findings", BOLD), ink.wrap(text, width - 4), width, height, tiny)
-        listed = findings.listing(
-            findings.in_order(state.findings), self._selected, width - 4, height // 4 or 1
-        )
+        listed = findings.listing(errors_first(state.findings), self._selected, width - 4, height // 4 or 1)
         title = ink.joined([("findings", BOLD), tally(state.findings)])
         note = (f"{self._selected + 1} of {len(state.findings)}", DIM)
         top = listed if tiny else ink.box(listed, width, title=title, note=note)
