@@ -1,6 +1,8 @@
 """The private torch names that only the doctor uses. Checked against torch 2.11, 2.13, 2.14."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -30,6 +32,13 @@ def running_node() -> tuple[str, int] | None:
 
 def newest_node() -> int:
     return private("torch._C._autograd", "_get_sequence_nr")() - 1
+
+
+def in_plain_ops(op: Any) -> Callable[..., Any] | None:
+    """A higher-order op written in ordinary ones. The forms of all but these refuse a dispatch mode."""
+    if op.name() not in ("flex_attention", "flex_attention_backward"):
+        return None
+    return op.py_kernels[private("torch._C", "DispatchKey").CompositeExplicitAutograd]
 
 
 def has_storage(tensor: Tensor) -> bool:

@@ -2,17 +2,18 @@
 
 import sys
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from ..graphs._torch import identity, without_dispatch_modes
+from ..graphs._torch import identity, is_higher_order, without_dispatch_modes
 from ..graphs.opaque import in_opaque
 from ..graphs.undo import Undo, is_collective, storage_id, written_by
 from . import dice, rules
-from ._torch import newest_node, running_node, without_function_modes
+from ._torch import in_plain_ops, newest_node, running_node, without_function_modes
 from .leaves import tensors
 from .lines import Abandoned
 from .placement import MAKERS, MOVERS, Placement, Tracking, source_of
@@ -31,6 +32,7 @@ _LARGE_PRODUCT = 1 << 22  # multiplications
 _RESEEDED = Verdict(
     "reseeded-generator", "makes or seeds a device generator inside the step, which a graph cannot repeat"
 )
+_UNSEEN = Verdict("unexamined", "runs its functions where the doctor cannot follow them")
 
 
 @dataclass
@@ -84,8 +86,6 @@ class Calls(Tracking):
 
 
 class Ops(Undo):
-    supports_higher_order_operators = True
-
     def __init__(self, scene: Scene) -> None:
         super().__init__()
         self.trace = Trace(scene.placement.is_host)
@@ -102,10 +102,24 @@ class Ops(Undo):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        with without_function_modes():
-            if not hasattr(func, "tags"):  # flex_attention and its kind
-                return func(*args, **(kwargs or {}))
+        with nullcontext() if is_higher_order(func) else without_function_modes():
             return super().__torch_dispatch__(func, types, args, kwargs)
+
+    def run_higher_order(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        scene = self._scene
+        if (plain := in_plain_ops(func)) is None:
+            scene.report.block(_UNSEEN, func.name())
+            result = super().run_higher_order(func, args, kwargs)
+            for tensor in tensors(result):
+                self.trace.made(tensor)
+            return result
+        # These ops are traced but not judged: torch.compile puts one kernel in their place.
+        outer, scene.call = scene.call, Call(func.name(), judged=True)
+        try:
+            with self:
+                return plain(*args, **kwargs)
+        finally:
+            scene.call = outer
 
     def run(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         scene = self._scene

@@ -1,6 +1,7 @@
 """Keeps a step that runs for diagnosis only from reaching the outside world."""
 
 import builtins
+import errno
 import io
 import logging
 import os
@@ -18,7 +19,7 @@ import torch
 
 from .variables import Attribute
 
-_FILE_CHANGES = ("remove", "unlink", "rename", "replace", "mkdir", "rmdir", "symlink", "link", "system")
+_FILE_CHANGES = ("remove", "unlink", "rename", "replace", "rmdir", "symlink", "link", "system")
 
 
 class Patches(ExitStack):
@@ -81,6 +82,11 @@ def mute(patches: Patches, effect: Callable[[str], None]) -> None:
         effect("writes a file")
         return original(os.devnull, "wb" if "b" in mode else "w")
 
+    def make_no_folder(original: Any, path: Any, *args: Any, **kwargs: Any) -> None:
+        if os.path.isdir(path):  # torch.compile makes sure of its cache folder each time
+            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), path)
+        effect("changes files")
+
     def log(original: Any, logger: logging.Logger, record: logging.LogRecord) -> None:
         record.getMessage()  # formatting a tensor reads it
         effect("logs")
@@ -105,6 +111,7 @@ def mute(patches: Patches, effect: Callable[[str], None]) -> None:
     patches.wrap(io, "open", open_nothing)
     for name in _FILE_CHANGES:
         patches.wrap(os, name, dropped("changes files"))
+    patches.wrap(os, "mkdir", make_no_folder)
     patches.wrap(shutil, "rmtree", dropped("changes files"))
     patches.wrap(torch, "save", dropped("writes a file"))
     patches.wrap(queue.Queue, "put", enqueue)

@@ -40,6 +40,12 @@ def in_dispatch_mode() -> bool:
     return private("torch._C", "_len_torch_dispatch_stack")() > 0
 
 
+def in_fake_mode() -> bool:
+    """Whether torch is tracing with tensors that have no data."""
+    key = private("torch._C", "_TorchDispatchModeKey").FAKE
+    return private("torch._C", "_get_dispatch_mode")(key) is not None
+
+
 def identity(handle: torch.UntypedStorage | torch.Generator) -> int:
     """The C++ object's address: Python wrappers of one storage or generator come and go."""
     return handle._cdata  # type: ignore[union-attr]
@@ -69,6 +75,11 @@ def is_zero_tensor(tensor: Tensor) -> bool:
 
 def schema(op: Any) -> Any:
     return op._schema
+
+
+def is_higher_order(op: Any) -> bool:
+    """Whether it takes functions as arguments, as flex_attention and torch.cond do."""
+    return isinstance(op, private("torch._ops", "HigherOrderOperator"))
 
 
 def finished_work(result: object) -> object:

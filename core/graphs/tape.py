@@ -114,6 +114,10 @@ class Recorder(Undo):
             self.calls.append(self._rewinds.mark())
         return result
 
+    def run_higher_order(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        # Without Dynamo, the tensors that its functions close over would get no gradient.
+        raise NotImplementedError(f"the CPU tape cannot record `{func.name()}`")
+
     def _record(self, op: Any, args: Any, kwargs: Any, results: list[Tensor]) -> None:
         # Aliases keep today's shapes: `t_` and `unsqueeze_` may change the tensors' own later.
         args, kwargs, outputs = tree_map_only(Tensor, Tensor.detach, (args, kwargs, results))

@@ -7,7 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._torch import TorchDispatchMode, finished_work, identity, schema, tree_leaves, without_dispatch_modes
+from ._torch import (
+    TorchDispatchMode,
+    finished_work,
+    identity,
+    in_fake_mode,
+    is_higher_order,
+    schema,
+    tree_leaves,
+    without_dispatch_modes,
+)
 
 # Batch norm and cuDNN's RNN write these without declaring it.
 _UNDECLARED_WRITES = ("running_mean", "running_var", "dropout_state")
@@ -52,6 +61,8 @@ class Undo(TorchDispatchMode):
     Collectives are muted, so that one rank may run this alone. Override `run` to watch the ops.
     """
 
+    supports_higher_order_operators = True
+
     def __init__(self) -> None:
         super().__init__()
         self._needs_no_copy: set[int] = set()
@@ -64,9 +75,13 @@ class Undo(TorchDispatchMode):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
+        kwargs = kwargs or {}
+        if in_fake_mode():  # flex_attention derives its backward that way
+            return func(*args, **kwargs)
         if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # the subclass turns the op into plain ones, which come back here
-        kwargs = kwargs or {}
+        if is_higher_order(func):
+            return self.run_higher_order(func, args, kwargs)
         for tensor in written_by(func, args, kwargs):
             self._keep_storage(tensor)
         given = set()
@@ -87,6 +102,10 @@ class Undo(TorchDispatchMode):
             return (args[0], work) if len(schema(func).returns) == 2 else work
         if func.namespace == "_c10d_functional" and schema(func).name.endswith("::all_reduce"):
             return args[0].clone()
+        return func(*args, **kwargs)
+
+    def run_higher_order(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Such an op writes to no older tensor."""
         return func(*args, **kwargs)
 
     def restore(self) -> None:

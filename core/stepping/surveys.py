@@ -71,20 +71,11 @@ class Survey:
         return None
 
 
-class _DryRun(Undo):
-    supports_higher_order_operators = True
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not hasattr(func, "tags"):  # flex_attention and its kind
-            return func(*args, **(kwargs or {}))
-        return super().__torch_dispatch__(func, types, args, kwargs)
-
-
 def take_survey(
     subject: Subject, call: Callable[[], Outcome], sources: Iterable[Source], trusted: tuple[str, ...]
 ) -> Survey:
     """The optimizers make no update in it: theirs is the one use of the lr that a graph follows."""
-    questions, snapshot, undo = Questions(trusted), Snapshot(subject), _DryRun()
+    questions, snapshot, undo = Questions(trusted), Snapshot(subject), Undo()
     sources = [source for source in sources if isinstance(source.get(), int | float)]
     live = {}
     try:
