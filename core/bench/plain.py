@@ -10,8 +10,7 @@ from torch import Tensor, optim
 
 from ..config.schema import Config
 from ..stepping.nesting import Node, unflatten
-
-_DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+from ..training.options import AUTOCAST_DTYPES
 
 
 @dataclass(frozen=True)
@@ -58,7 +57,7 @@ class PlainStep:
     ) -> None:
         self.device, self.forward, self.optimizer = device, forward, optimizer
         self.capture_seconds = 0.0
-        self._dtype, self._clip = _DTYPES[config.precision], config.clip_grad_norm
+        self._dtype, self._clip = AUTOCAST_DTYPES[config.precision], config.clip_grad_norm
         self._parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         self.scaler = torch.amp.GradScaler(device.type, enabled=False)
         if scale := config.loss_scale:

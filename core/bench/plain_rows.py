@@ -15,6 +15,7 @@ from ..training import transforms
 from ..training.feeder import with_tensors
 from ..training.launch import is_lightning
 from ..training.parts import build_model, build_objective, build_optimizer, build_source
+from ..training.randomness import device_state
 from .plain import HandWrittenGraph, PlainStep, ReduceOverheadStep, Sample, tuned
 from .results import CHECKED_STEPS, CannotRun, Prepared, Totals
 from .rows import ROWS
@@ -55,10 +56,11 @@ class PlainRows:
         fresh, losses, durations, draws_random = self._fresh_samples(), [], [], False
         for sample in islice(fresh, CHECKED_STEPS):
             self._samples.append(sample)
-            state, scale, start = self._random_state(), self._step.scaler.get_scale(), time.perf_counter()
+            state, scale = device_state(self._device), self._step.scaler.get_scale()
+            start = time.perf_counter()
             losses.append(self._step(sample))
             durations.append(time.perf_counter() - start)
-            draws_random |= not torch.equal(state, self._random_state())
+            draws_random |= not torch.equal(state, device_state(self._device))
             # As in the engine, a skip does not advance the schedule. Timed steps save this second sync.
             if self._scheduler is not None and self._step.scaler.get_scale() >= scale:
                 self._scheduler.step()
@@ -121,11 +123,6 @@ class PlainRows:
         if self._device.type == "cuda":
             torch.cuda.synchronize(self._device)
         return time.perf_counter()
-
-    def _random_state(self) -> Tensor:
-        return (
-            torch.cuda.get_rng_state(self._device) if self._device.type == "cuda" else torch.get_rng_state()
-        )
 
     def _fresh_samples(self) -> Iterator[Sample]:
         signatures: dict[Hashable, int] = {}

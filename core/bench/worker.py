@@ -11,6 +11,7 @@ import torch
 
 from ..config.errors import ConfigError
 from ..config.schema import Config
+from ..doctor.explain import first_cause
 from ..stepping.failure import describe_failure
 from ..stepping.setup import setup_event
 from ..training.devices import choose_device
@@ -50,13 +51,6 @@ class Worker:
         return self._rows.kernels(rows)
 
 
-def _first_cause(error: BaseException) -> BaseException:
-    """Ending a failed capture raises an error of its own, which only says that there was an earlier one."""
-    while "previous error during capture" in str(error) and error.__context__ is not None:
-        error = error.__context__
-    return error
-
-
 def serve(connection: Connection) -> None:
     worker = Worker()
     with suppress(EOFError, OSError):
@@ -67,7 +61,7 @@ def serve(connection: Connection) -> None:
             except (CannotRun, ConfigError) as error:
                 result = error
             except Exception as error:
-                result = CannotRun(describe_failure(_first_cause(error)))
+                result = CannotRun(describe_failure(first_cause(error)))
             connection.send(result)
 
 

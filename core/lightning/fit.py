@@ -21,13 +21,13 @@ from ..stepping.watched import WatchedRun
 from ..training import randomness
 from ..training.checkpoint_files import listed_checkpoints
 from ..training.ranks import joined
+from ..training.saving import CHECKPOINT_SECONDS
 from ._lightning import package_of
 from .callback import Fit, GraphCallback
 from .checkpoints import Saved
 from .data import Epochs, loader_for
 from .trainer import prepare, refuse_keys, trainer_for
 
-CHECKPOINT_SECONDS = 600
 MOST_DIAGNOSED = 300  # steps: enough for a loss scale to fall from its ceiling to its floor
 
 

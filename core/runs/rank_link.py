@@ -60,9 +60,10 @@ class RankSink:
                     if not (data := self._sock.recv(1 << 16)):
                         break
                     for frame in decoder.feed(data):
-                        self._on_command(frame) if isinstance(
-                            frame, Command
-                        ) else self._flushes.popleft().set()
+                        if isinstance(frame, Command):
+                            self._on_command(frame)
+                        else:
+                            self._flushes.popleft().set()
         self._on_orphaned()
 
 

@@ -20,14 +20,13 @@ from .graphed_step import GraphedStep
 from .nesting import first_foreign
 from .optimizers import GraphedOptimizer
 from .outcome import Deferred, Outcome
-from .parallel import Parallel
+from .parallel import FSDP_ON_TAPE, Parallel
 from .peers import Peers
 from .replay import Call
 from .schedulers import Schedulers, lr_sources
 from .surveys import Paths, Source, Survey, explained, take_survey
 from .watched import WatchedRun
 
-_TAPE_FSDP = "FSDP frees and regrows its memory where the CPU tape cannot see it, so it runs eagerly."
 _SPLIT_SCALER = "GradScaler's `unscale_`, `step` and `update` are partly inside the graphed function."
 _MISSES_SHOWN = 4  # in a row: fewer come of a number that changes now and then
 
@@ -92,7 +91,7 @@ class GuestStep:
         self.verifying = False  # the next call is to be verified first
         run.adopt(self)
         if parallel.sharded and subject.device.type == "cpu":
-            self.step.report(finding("unsupported", _TAPE_FSDP, fix="Use a GPU, or DDP."))
+            self.step.report(FSDP_ON_TAPE)
 
     @property
     def findings(self) -> tuple[Finding, ...]:

@@ -10,9 +10,16 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from ..doctor.codes import finding
 from ..graphs._torch import abandon_ddp_step
 from ._torch import rebuild_reducer
 from .graphed_step import DDP_WARMUP
+
+FSDP_ON_TAPE = finding(
+    "unsupported",
+    "FSDP frees and regrows its memory where the CPU tape cannot see it, so it runs eagerly.",
+    fix="Use a GPU, or DDP.",
+)
 
 # `no_sync` turns the first off; each forward sets the second for the next.
 _SWITCHES = ("require_backward_grad_sync", "require_forward_param_sync")

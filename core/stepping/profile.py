@@ -4,6 +4,8 @@ import os
 import time
 import warnings
 from collections import defaultdict
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Literal
 
@@ -11,6 +13,7 @@ import torch
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity
 
+from ..protocol.driver import Sink
 from ..protocol.events import Kernel, Profiled, StepMode, Timing
 
 STEPS = 8  # at least; a launch is never split
@@ -105,3 +108,35 @@ class KernelProfile:
     def _wait(self) -> None:
         if self._device.type == "cuda":
             torch.cuda.synchronize(self._device)
+
+
+class Profiler:
+    """A run's profiles: one at a time, each when `wanted` has been set."""
+
+    def __init__(self, phase: Callable[[str], AbstractContextManager[None]], sink: Sink | None) -> None:
+        self._phase, self._sink = phase, sink
+        self._running: KernelProfile | None = None
+        self.wanted = False
+
+    @property
+    def waiting(self) -> bool:
+        return self.wanted and self._running is None
+
+    def start(self, device: torch.device, step: int, usual: Timing | None) -> None:
+        with self._phase("profiling"):
+            self.wanted, self._running = False, KernelProfile(device, step, usual)
+
+    def finish_if_due(self, step: int, mode: StepMode) -> bool:
+        """Call after each launch, with how it ran."""
+        if self._running is None or not self._running.due(step, mode):
+            return False
+        profile, self._running = self._running, None
+        with self._phase("profiling"):
+            profiled = profile.finish(step, self._sink.folder if self._sink else None)
+            if self._sink is not None:
+                self._sink.publish(profiled)
+        return True
+
+    def abandon(self) -> None:
+        if self._running is not None:
+            self._running.abandon()

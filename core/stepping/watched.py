@@ -17,7 +17,7 @@ from ..protocol.driver import Sink
 from ..protocol.findings import Finding, errors_first
 from .failure import describe_failure
 from .peers import Peers, rank, world_size
-from .profile import KernelProfile
+from .profile import Profiler
 from .rows import Rows
 
 if TYPE_CHECKING:
@@ -47,8 +47,8 @@ class WatchedRun:
         self.checkpoint: Callable[[], None] | None = None
         self.stopping = False
         self.summoned = False  # all ranks know that one of them has commands
-        self._paused = self._wants_profile = False
-        self._profile: KernelProfile | None = None
+        self._paused = False
+        self._profiler = Profiler(self.phase, sink)
         self._findings: tuple[Finding, ...] = ()
         self._mode: tuple[object, ...] = ()
         self._told: set[str] = set()
@@ -95,8 +95,12 @@ class WatchedRun:
 
         Ranks call it together. Each passes on its own commands only `between_steps`.
         """
-        if self._wants_profile or self._profile is not None:
-            self._go_on_profiling()
+        if self._profiler.waiting:
+            self.rows.finish()
+            device = self.guests[0].subject.device if self.guests else torch.device("cpu")
+            self._profiler.start(device, self.rows.steps, self.rows.timing)
+        else:
+            self._profiler.finish_if_due(self.rows.steps, self.rows.mode)
         if not (self.summoned if peers.size > 1 else self.has_commands()):
             return
         self.summoned = False
@@ -124,8 +128,7 @@ class WatchedRun:
         failed = not (error is None or isinstance(error, KeyboardInterrupt) or _clean_exit(error))
         # The device may be lost, and a dead rank's collectives never finish.
         with suppress(RuntimeError):
-            if self._profile is not None:
-                self._profile.abandon()
+            self._profiler.abandon()
             if not failed or all(guest.peers.size == 1 for guest in self.guests):
                 self.rows.finish()
                 for guest in self.guests:
@@ -167,7 +170,7 @@ class WatchedRun:
             if not self.guests:
                 self.publish(ev.Verified(self.rows.steps, False, f"Not verified: {_NO_STEP}.", False))
         else:
-            self._wants_profile = True
+            self._profiler.wanted = True
 
     def _decline(self, action: str, why: str) -> None:
         self.publish(ev.Message(f"`{action}` did nothing: {why}.", "warning"))
@@ -191,17 +194,6 @@ class WatchedRun:
                 group["lr"] *= lr / scheduled
             after = "until the script or a scheduler assigns another"
         return self.publish(ev.Message(f"The learning rate is now {lr:g}, {after}."))
-
-    def _go_on_profiling(self) -> None:
-        steps = self.rows.steps
-        if self._profile is None:
-            device = self.guests[0].subject.device if self.guests else torch.device("cpu")
-            with self.phase("profiling"):
-                self._wants_profile, self._profile = False, KernelProfile(device, steps, self.rows.timing)
-        elif self._profile.due(steps, self.rows.mode):
-            profile, self._profile = self._profile, None
-            with self.phase("profiling"):
-                self.publish(profile.finish(steps, self._sink.folder if self._sink else None))
 
     def _tell(self, fallback: str) -> None:
         if self._tells_stderr and fallback not in self._told and rank() == 0:

@@ -1,17 +1,17 @@
 """Save all that a run needs to go on bit for bit, and load it again."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..graphs._torch import local_part
 from ..protocol.driver import Sink
-from ..protocol.events import Checkpointed, Message, Rewound
+from ..protocol.events import Message, Rewound
 from ..protocol.state import Totals
 from ..stepping.peers import Peers
 from ..stepping.scaler import Scaler
 from ..stepping.schedule import Schedule
 from . import checkpoint_files as files
-from . import randomness, shards
+from . import randomness, saving, shards
 from .checkpoint_files import CheckpointError
 from .feeder import Feeder
 from .parts import Parts
@@ -58,38 +58,19 @@ class Checkpoints:
         """A checkpoint that cannot be written is a warning: training goes on."""
         assert self.folder is not None
         parts, applied = self._parts, totals.step - totals.skipped
-        finite = all(bool(local_part(each).isfinite().all()) for each in parts.objective.model.parameters())
-        if not all(self._peers.gather(finite)):
-            self._warn(totals.step, "the weights are not finite, and it would replace a sound one")
+        if not saving.worth_saving(parts.objective.model.parameters(), totals.step, self._sink, self._peers):
             return
         self._schedule.show(applied)
         own = {"data": self._feeder.state_dict(), "rng": randomness.get_states(parts.device)}
-        content = {
-            "cgtop_format": files.FORMAT,
-            "step": totals.step,
-            "skipped": totals.skipped,
-            "graph_steps": totals.graph_steps,
+        content = saving.header(totals) | {
             "validated": validated,
             "optimizer_kind": type(parts.optimizer).__name__,
             "scaler": {"scale": self._scaler.scale.item(), "streak": self._scaler.streak.item()},
             "schedule": self._schedule.state_dict(applied),
             "ranks": self._peers.gather(own),
         }
-        self._sink.flush()  # a resumed run reports only later steps, so the journal must hold these
         path = self.folder / files.FOLDER / f"step-{totals.step}{'' if parts.sharded else '.pt'}"
-        partial = path.with_name(files.PARTIAL)
-        try:
-            self._write(content, partial, path)
-        except (OSError, RuntimeError) as error:
-            files.remove(partial)
-            self._warn(totals.step, str(error.__context__ or error).splitlines()[0])
-        else:
-            self._sink.publish(Checkpointed(totals.step, str(path)))
-            if self._peers.rank == 0 and (names := files.unloadable(path)):
-                text = (
-                    f"This checkpoint cannot be resumed: it holds {', '.join(names)}. Keep only tensors and "
-                )
-                self._sink.publish(Message(text + "plain values in the state dicts.", "warning"))
+        saving.store(partial(self._write, content), path, totals.step, self._keep, self._sink, self._peers)
 
     def resume(self) -> tuple[Totals, int]:
         """Load the latest checkpoint, if there is one. Gives its totals, and the step last validated."""
@@ -131,24 +112,20 @@ class Checkpoints:
         if not self._feeder.load_state_dict(own["data"]):
             self._sink.publish(Message(_OTHER_DATA, "warning"))
         randomness.set_states(own["rng"], self._parts.device)
-        counts = content["step"], content["skipped"], content["graph_steps"]
-        self._sink.publish(Rewound(*counts))
-        return Totals(*counts), content["validated"]
+        totals = saving.totals_in(content)
+        self._sink.publish(Rewound(totals.step, totals.skipped, totals.graph_steps))
+        return totals, content["validated"]
 
-    def _write(self, content: dict[str, Any], partial: Path, path: Path) -> None:
-        parts, first = self._parts, self._peers.rank == 0
-        if first:
-            partial.parent.mkdir(exist_ok=True)
-            files.remove(partial)
+    def _write(self, content: dict[str, Any], path: Path) -> None:
+        parts = self._parts
         if parts.sharded:
             self._peers.gather(None)  # the first rank has cleared the folder
-            shards.save(parts.objective, parts.optimizer, partial, self._peers)
+            shards.save(parts.objective, parts.optimizer, path, self._peers)
         else:
             content |= parts.objective.weights()
             content["optimizer"] = files.without_numpy(parts.optimizer.state_dict())
-        if first:
-            files.write_durably(content, partial / files.RUN_FILE if parts.sharded else partial)
-            files.commit(partial, path, self._keep)
+        if self._peers.rank == 0:
+            files.write_durably(content, path / files.RUN_FILE if parts.sharded else path)
 
     def _load_whole(self, path: Path, content: dict[str, Any]) -> None:
         for name, expected in self._parts.objective.weights().items():
@@ -159,6 +136,3 @@ class Checkpoints:
             self._parts.optimizer.load_state_dict(content["optimizer"])
         except ValueError as error:
             raise CheckpointError(f"{path} does not fit the optimizer: {error}.") from error
-
-    def _warn(self, step: int, why: str) -> None:
-        self._sink.publish(Message(f"No checkpoint at step {step:,}: {why}.", "warning"))

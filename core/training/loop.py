@@ -6,7 +6,6 @@ from typing import NamedTuple
 from torch import nn
 
 from ..doctor._torch import is_compiled
-from ..doctor.codes import finding
 from ..doctor.subject import Subject
 from ..protocol import events as ev
 from ..protocol.commands import Command
@@ -15,8 +14,9 @@ from ..protocol.state import Totals
 from ..stepping.failure import TrainingError
 from ..stepping.graphed_step import GraphedStep
 from ..stepping.optimizers import GraphedOptimizer
+from ..stepping.parallel import FSDP_ON_TAPE
 from ..stepping.peers import Peers
-from ..stepping.profile import KernelProfile
+from ..stepping.profile import Profiler
 from ..stepping.reporter import Reporter
 from ..stepping.scaler import Scaler
 from ..stepping.schedule import Schedule
@@ -29,10 +29,9 @@ from .launcher import VERIFIED_STEPS, Launcher
 from .options import Options
 from .pace import Pace
 from .parts import Parts
+from .saving import CHECKPOINT_SECONDS
 from .update import Update
 from .validation import validate
-
-CHECKPOINT_SECONDS = 600
 
 
 class _Vote(NamedTuple):
@@ -92,8 +91,7 @@ class Loop:
         self._first = totals
         self._checkpoint_due = time.monotonic() + CHECKPOINT_SECONDS
         self._paused = self._stopping = self._verifying = False
-        self._profile: KernelProfile | None = None
-        self._wants_profile = False
+        self._profiler = Profiler(self.step.phase, sink)
         self._report_limits()
 
     def run(self) -> ev.Status:
@@ -135,8 +133,7 @@ class Loop:
         return True
 
     def close(self) -> None:
-        if self._profile is not None:
-            self._profile.abandon()
+        self._profiler.abandon()
         self._schedule.show(self._applied())
         self.step.release()
         self._feeder.close()
@@ -169,7 +166,9 @@ class Loop:
         steps = votes[0].steps if self.step.mode == ev.StepMode.GRAPH and casebook.wants_graph else 1
         if self._verifying and (casebook.blocker is None or not self._parts.source.runs_user_code):
             steps = max(steps, VERIFIED_STEPS)
-        self._start_profile()
+        if self._profiler.waiting and not self._paused:
+            reporter.finish()
+            self._profiler.start(self._parts.device, reporter.submitted, reporter.timing)
         done, total = reporter.submitted, self._options.steps
         ends = [period - done % period for period in self._periods] + (
             [] if total is None else [total - done]
@@ -200,7 +199,7 @@ class Loop:
             case "verify":
                 self._verifying = True
             case "profile":
-                self._wants_profile = True
+                self._profiler.wanted = True
 
     def _after(self, trained: bool, epoch_ended: bool) -> None:
         done, validation, every = (
@@ -208,10 +207,7 @@ class Loop:
             self._parts.validation,
             self._options.checkpoint.every,
         )
-        if self._profile is not None and self._profile.due(done, self.step.mode):
-            profile, self._profile = self._profile, None
-            with self.step.phase("profiling"):
-                self._sink.publish(profile.finish(done, self._sink.folder))
+        if self._profiler.finish_if_due(done, self.step.mode):
             self._reporter.interrupt()
         if validation and (epoch_ended if validation.every is None else done % validation.every == 0):
             self._validate()
@@ -219,14 +215,6 @@ class Loop:
             self._schedule.advance()
         if trained and every and done % every == 0:
             self._checkpoint()
-
-    def _start_profile(self) -> None:
-        if self._wants_profile and self._profile is None and not self._paused:
-            self._wants_profile = False
-            reporter = self._reporter
-            reporter.finish()
-            with self.step.phase("profiling"):
-                self._profile = KernelProfile(self._parts.device, reporter.submitted, reporter.timing)
 
     def _validate(self) -> None:
         done = self._reporter.submitted
@@ -293,7 +281,4 @@ class Loop:
                 ev.Message(f"Loss scaling takes more kernels: {self._scaler.no_kernels}", "warning")
             )
         if self._parts.sharded and self._parts.device.type == "cpu":
-            message = (
-                "FSDP frees and regrows its memory where the CPU tape cannot see it, so it runs eagerly."
-            )
-            self.step.report(finding("unsupported", message, fix="Use a GPU, or `parallel: ddp`."))
+            self.step.report(FSDP_ON_TAPE)
