@@ -1,7 +1,7 @@
 """The modes of a probe: they apply the rules to each call and op, and trace the device's work."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..graphs._torch import identity, is_higher_order, without_dispatch_modes
+from ..graphs._triton import Launch
 from ..graphs.opaque import in_opaque
 from ..graphs.undo import Undo, is_collective, storage_id, written_by
 from . import dice, rules
@@ -86,8 +87,8 @@ class Calls(Tracking):
 
 
 class Ops(Undo):
-    def __init__(self, scene: Scene) -> None:
-        super().__init__()
+    def __init__(self, scene: Scene, precious: Iterable[tuple[str, Tensor]] = ()) -> None:
+        super().__init__(precious)
         self.trace = Trace(scene.placement.is_host)
         self.count = 0
         self.sketched = False
@@ -120,6 +121,12 @@ class Ops(Undo):
                 return plain(*args, **kwargs)
         finally:
             scene.call = outer
+
+    def run_launch(self, launch: Launch) -> object:
+        report = self._scene.report
+        with without_function_modes():
+            self.trace.add_launch(launch.name, launch.arguments, report.here(), report.moment)
+            return super().run_launch(launch)
 
     def run(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         scene = self._scene

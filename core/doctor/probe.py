@@ -40,6 +40,10 @@ State = Mapping[Variable, Any]  # the variables that differ from the snapshot
 
 _SYNC = Verdict("explicit-sync", "waits for the device, so it cannot be captured")
 _COND = Verdict("torch-cond", "reads its predicate on the host, so it cannot be captured")
+_UNSEEN_WRITE = (
+    "`{}` is changed past torch's dispatcher, as by a C++ extension. The doctor cannot see whether that "
+    "code is given a number that changes, such as a count of steps."
+)
 _GENERATOR = (
     "A graph would keep one item of `{}`, and the doctor cannot look ahead in it to see whether that matters."
 )
@@ -85,6 +89,7 @@ class Prober:
         self._limits = math.inf, math.inf  # ops and lines
         held = self.snapshot.inventory.tensors.values()
         self._older = {storage_id(one.tensor): one for one in held if is_plain(one.tensor)}
+        self._precious = subject.precious(self.snapshot.inventory)
         self._bindings = list(self.snapshot.bindings())
         self._rehearsals: dict[int, Rehearsal] = {}
         self._standins = self._make_standins()
@@ -150,11 +155,10 @@ class Prober:
         report = self._report = Report(self.atlas, lines, set(self._older))
         patches = Patches()
         streams = Streams(self._subject.device, patches)
-        ops = Ops(
-            scene := Scene(
-                self.placement, report, streams, self._generators(), self.luck, self._limits[0], self.sketch
-            )
+        scene = Scene(
+            self.placement, report, streams, self._generators(), self.luck, self._limits[0], self.sketch
         )
+        ops = Ops(scene, self._precious)
         outcome = Outcome(ops.trace, lines, report.findings)
         try:
             with patches:
@@ -164,6 +168,8 @@ class Prober:
                 ops.trace.finish([*tensors_in(result), *self._kept_results()], len(lines.log))
                 for site, verdict in streams.unjoined():
                     report.block(verdict, "", site=site)
+            if not state and (name := ops.written_unseen()):
+                report.add(Site(), "unexamined", _UNSEEN_WRITE.format(name))
             written = self._host_tensors(ops, outcome)
         finally:
             ops.restore()

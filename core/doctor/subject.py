@@ -3,10 +3,15 @@
 from dataclasses import dataclass
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from ._torch import plain_parts
 from .inventory import Inventory
+from .leaves import tensors
+
+_MOST_BUFFER_BYTES = 1 << 20  # larger ones are tables, masks or quantized weights
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +34,20 @@ class Subject:
     def modules(self) -> list[nn.Module]:
         """The modules that can be reached from the roots and are part of no other."""
         return _outermost(self.inventory().modules)
+
+    def precious(self, inventory: Inventory) -> list[tuple[str, Tensor]]:
+        """What training changes, with names: optimizers' parameters and state, and small buffers."""
+        groups = (group["params"] for optimizer in self.optimizers for group in optimizer.param_groups)
+        found = [parameter for parameter in tensors(*groups) if parameter.requires_grad]
+        found += tensors(*(state for optimizer in self.optimizers for state in optimizer.state.values()))
+        for buffer in (buffer for module in inventory.modules for buffer in module.buffers(recurse=False)):
+            if not is_lazy(buffer) and buffer.numel() * buffer.element_size() <= _MOST_BUFFER_BYTES:
+                found.append(buffer)
+        named = []
+        for tensor in (tensor for tensor in found if not (is_lazy(tensor) or tensor.is_meta)):
+            held = inventory.tensors.get(id(tensor))
+            named += [(held.label if held else "optimizer.state", part) for part in plain_parts(tensor)]
+        return named
 
     @staticmethod
     def paths(inventory: Inventory) -> dict[int, str]:

@@ -93,6 +93,12 @@ class Trace:
         needed = torch.Tag.nondeterministic_seeded in op.tags or is_collective(op)
         self.ops.append(Op(str(op), arguments, tuple(writes), site, moment, needed))
 
+    def add_launch(self, name: str, given: Any, site: Site, moment: int) -> None:
+        """A Triton kernel, which may read and write any of its tensors."""
+        arguments = self.arguments(given, {})
+        self.read |= {one.memory for one in arguments if type(one) is Operand} - self.fresh.keys()
+        self.ops.append(Op(name, arguments, (), site, moment, True))
+
     def finish(self, results: Iterable[Tensor], moment: int) -> None:
         """Drop the ops whose results reach neither `results` nor an older tensor, such as logging's."""
         kept = [self._describe(part) for tensor in results for part in plain_parts(tensor)]

@@ -40,6 +40,11 @@ def in_dispatch_mode() -> bool:
     return private("torch._C", "_len_torch_dispatch_stack")() > 0
 
 
+def dispatch_mode() -> object:
+    """The one that would get an op now."""
+    return private("torch.utils._python_dispatch", "_get_current_dispatch_mode")()
+
+
 def in_fake_mode() -> bool:
     """Whether torch is tracing with tensors that have no data."""
     key = private("torch._C", "_TorchDispatchModeKey").FAKE

@@ -86,7 +86,8 @@ class Recorder(Undo):
         self.memory = 0
 
     def add(self, call: Call) -> None:
-        self.calls.append(call)
+        # What is made in inference mode can be refilled only there.
+        self.calls.append(torch.inference_mode()(call) if torch.is_inference_mode_enabled() else call)
         self.nodes += 1
 
     @contextmanager

@@ -1,14 +1,16 @@
 """Run tensor code, then take back all that it did to tensors and generators that existed before."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
 from functools import cache
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from ._torch import (
     TorchDispatchMode,
+    dispatch_mode,
     finished_work,
     identity,
     in_fake_mode,
@@ -17,6 +19,7 @@ from ._torch import (
     tree_leaves,
     without_dispatch_modes,
 )
+from ._triton import Launch, launches_through
 
 # Batch norm and cuDNN's RNN write these without declaring it.
 _UNDECLARED_WRITES = ("running_mean", "running_var", "dropout_state")
@@ -55,6 +58,10 @@ def set_generator_state(generator: torch.Generator, state: Tensor) -> None:
     (generator.graphsafe_get_state() if generator.device.type == "cuda" else generator).set_state(state)
 
 
+def _same_bytes(one: torch.UntypedStorage, other: torch.UntypedStorage) -> bool:
+    return torch.equal(*(torch.empty(0, dtype=torch.uint8, device=s.device).set_(s) for s in (one, other)))
+
+
 class Undo(TorchDispatchMode):
     """Saves each older storage before its first write, and each generator before its first draw.
 
@@ -63,14 +70,29 @@ class Undo(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self) -> None:
+    def __init__(self, precious: Iterable[tuple[str, Tensor]] = ()) -> None:
+        """`precious` tensors are saved at once, since an extension may write to them unseen."""
         super().__init__()
+        self._entered: list[ExitStack] = []
         self._needs_no_copy: set[int] = set()
         self._storages: list[tuple[torch.UntypedStorage, torch.UntypedStorage]] = []
         self._generators: dict[int, tuple[torch.Generator, Tensor]] = {}
         self._keep_generator(torch.default_generator)
         if torch.cuda.is_initialized():
             self._keep_generator(torch.cuda.default_generators[torch.cuda.current_device()])
+        self._unwritten: dict[int, str] = {}  # precious storages that no op has written
+        for name, tensor in precious:
+            self._keep_storage(tensor)
+            self._unwritten[storage_id(tensor)] = name
+
+    def __enter__(self) -> Self:
+        self._entered.append(stack := ExitStack())
+        stack.enter_context(launches_through(self._on_launch))
+        return super().__enter__()
+
+    def __exit__(self, *exception: object) -> None:
+        with self._entered.pop():
+            super().__exit__(*exception)
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
@@ -84,6 +106,7 @@ class Undo(TorchDispatchMode):
             return self.run_higher_order(func, args, kwargs)
         for tensor in written_by(func, args, kwargs):
             self._keep_storage(tensor)
+            self._unwritten.pop(storage_id(tensor), None)
         given = set()
         for leaf in tree_leaves((args, kwargs)):
             if isinstance(leaf, Tensor):
@@ -108,6 +131,26 @@ class Undo(TorchDispatchMode):
         """Such an op writes to no older tensor."""
         return func(*args, **kwargs)
 
+    def run_launch(self, launch: Launch) -> object:
+        """A Triton kernel does not say what it writes, and a copy of all it reads could fill the device."""
+        given = {storage_id(tensor): tensor.untyped_storage() for tensor in tensors_in(launch.arguments)}
+        copies = {key: storage.clone() for key, storage in given.items() if key not in self._needs_no_copy}
+        result = launch.run()
+        for key, storage in given.items():
+            self._unwritten.pop(key, None)
+            if key in copies and not _same_bytes(storage, copies[key]):
+                self._needs_no_copy.add(key)
+                self._storages.append((storage, copies[key]))
+        return result
+
+    def written_unseen(self) -> str | None:
+        """The name of a precious tensor that has changed, though no op wrote it. Call before `restore`."""
+        with without_dispatch_modes():
+            for storage, saved in self._storages:
+                if identity(storage) in self._unwritten and not _same_bytes(storage, saved):
+                    return self._unwritten[identity(storage)]
+        return None
+
     def restore(self) -> None:
         with without_dispatch_modes():
             for storage, saved in self._storages:
@@ -115,6 +158,12 @@ class Undo(TorchDispatchMode):
                     storage.copy_(saved)
             for generator, state in self._generators.values():
                 set_generator_state(generator, state)
+
+    def _on_launch(self, launch: Launch) -> object:
+        if dispatch_mode() is not self:  # it is another thread's, or part of an op
+            return launch.run()
+        with without_dispatch_modes():
+            return self.run_launch(launch)
 
     def _keep_storage(self, tensor: Tensor) -> None:
         if tensor.layout == torch.strided and storage_id(tensor) not in self._needs_no_copy:

@@ -35,7 +35,8 @@ class Edits:
         """Until new code is kept, run each step without effect first."""
         if not self._on_trial:
             return
-        snapshot, undo = Snapshot(self._subject), Undo()
+        snapshot = Snapshot(self._subject)
+        undo = Undo(self._subject.precious(snapshot.inventory))
         try:
             with torch.compiler.set_stance("force_eager"), redirect_stdout(io.StringIO()), undo:
                 step()

@@ -75,7 +75,8 @@ def take_survey(
     subject: Subject, call: Callable[[], Outcome], sources: Iterable[Source], trusted: tuple[str, ...]
 ) -> Survey:
     """The optimizers make no update in it: theirs is the one use of the lr that a graph follows."""
-    questions, snapshot, undo = Questions(trusted), Snapshot(subject), Undo()
+    questions, snapshot = Questions(trusted), Snapshot(subject)
+    undo = Undo(subject.precious(snapshot.inventory))
     sources = [source for source in sources if isinstance(source.get(), int | float)]
     live = {}
     try:

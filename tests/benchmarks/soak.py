@@ -1,7 +1,9 @@
 """Train for minutes under random commands, with viewers coming and going. No step may be lost, and memory
 must stay flat.
 
-python tests/benchmarks/soak.py demo_configs/mlp.yaml 300
+python tests/benchmarks/soak.py demo_configs/mlp.yaml 300 [COMMAND TO LEAVE OUT ...]
+
+Exit status 1 means a lost step, a failed command, or memory that grew by over 2% after the first sample.
 """
 
 import json
@@ -22,6 +24,7 @@ from terminal import CGTOP, Terminal
 
 ACTIONS = ["eager", "graph", "graph", "recapture", "recapture", "pause", "checkpoint", "verify", "profile"]
 SAMPLES = 10
+MOST_GROWTH = 1.02
 
 
 def cgtop(*words):
@@ -46,8 +49,8 @@ def run_process(home):
     return max((each for each in ours if each.pid != os.getpid()), key=lambda each: each.memory_info().rss)
 
 
-def main(config, seconds, home):
-    choose, done, viewers = random.Random(0), Counter(), []
+def main(config, seconds, actions, home):
+    choose, done, viewers, sizes = random.Random(0), Counter(), [], []
     others = set(device_users())
     cgtop(config, "steps=2000000000", "--detach", "--name", "soak")
     try:
@@ -60,7 +63,7 @@ def main(config, seconds, home):
         print(f"process {process.pid} is replaying; the driver knows it as {sorted(ours)}", flush=True)
         for sample in range(1, SAMPLES + 1):
             while time.monotonic() < start + seconds * sample / SAMPLES:
-                done[action := choose.choice(ACTIONS)] += 1
+                done[action := choose.choice(actions)] += 1
                 try:
                     cgtop("ctl", "soak", action)
                 except subprocess.CalledProcessError as error:
@@ -78,6 +81,7 @@ def main(config, seconds, home):
             time.sleep(1)
             host = process.memory_info().rss / 1e6
             device = sum(size for pid, size in device_users().items() if pid in ours) / 1e6
+            sizes.append((host, device))
             print(f"{time.monotonic() - start:4.0f} s: host {host:.0f} MB, device {device:.0f} MB")
     finally:
         for viewer in viewers:
@@ -90,10 +94,12 @@ def main(config, seconds, home):
     whole = steps == list(range(1, entry["step"] + 1))
     print(dict(done))
     print(f"{entry['status']} after {entry['step']:,} steps; {'none' if whole else 'SOME'} lost or doubled")
-    return 0 if whole and not done["failed"] else 1
+    flat = all(last <= first * MOST_GROWTH for first, last in zip(sizes[0], sizes[-1], strict=True))
+    return 0 if whole and flat and not done["failed"] else 1
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         os.environ["CGTOP_HOME"] = folder
-        sys.exit(main(sys.argv[1], float(sys.argv[2]), folder))
+        chosen = [action for action in ACTIONS if action not in sys.argv[3:]]
+        sys.exit(main(sys.argv[1], float(sys.argv[2]), chosen, folder))

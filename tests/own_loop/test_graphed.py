@@ -329,3 +329,19 @@ def test_replay_and_log_never_wait_for_the_gpu():
                 run.log(loss=step(x, y), index=index, positive=(x > 0).sum())
     assert state_of("run").totals.graph_steps >= 295
     assert [row["index"] for row in rows_of("run")[10:]] == list(range(290))
+
+
+def test_a_teacher_in_inference_mode_is_replayed(device):
+    def script(wrap, log):
+        model, teacher = network(device), network(device, seed=1)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+        @wrap
+        def step(x):
+            with torch.inference_mode():
+                target = teacher(x).softmax(1)
+            return update(model, optimizer, x, target.clone())
+
+        return [step(x) for x, _ in batches(device, 10)]
+
+    assert compare(script, device).totals.graph_steps == 7

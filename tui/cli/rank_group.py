@@ -30,6 +30,7 @@ class RankGroup:
         # It warns that it cannot take signals off the main thread. The ranks' links do that job.
         logging.getLogger("torch.distributed.elastic.multiprocessing.api").setLevel(logging.ERROR)
         self._host = host
+        os.environ.setdefault("OMP_NUM_THREADS", "1")  # it would do the same, with a banner
         os.environ[PARENT_RUN] = str(host.folder)
         self._arguments = parse_args(
             [
