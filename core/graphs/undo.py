@@ -71,8 +71,10 @@ class Undo(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, precious: Iterable[tuple[str, Tensor]] = ()) -> None:
-        """`precious` tensors are saved at once, since an extension may write to them unseen."""
+        """`precious` tensors are saved on entry, since an extension may write to them unseen."""
         super().__init__()
+        self._precious = iter(precious)  # the first entry uses it up
+        self._unwritten: dict[int, str] = {}  # precious storages that no op has written
         self._entered: list[ExitStack] = []
         self._needs_no_copy: set[int] = set()
         self._storages: list[tuple[torch.UntypedStorage, torch.UntypedStorage]] = []
@@ -80,12 +82,11 @@ class Undo(TorchDispatchMode):
         self._keep_generator(torch.default_generator)
         if torch.cuda.is_initialized():
             self._keep_generator(torch.cuda.default_generators[torch.cuda.current_device()])
-        self._unwritten: dict[int, str] = {}  # precious storages that no op has written
-        for name, tensor in precious:
-            self._keep_storage(tensor)
-            self._unwritten[storage_id(tensor)] = name
 
     def __enter__(self) -> Self:
+        for name, tensor in self._precious:
+            self._keep_storage(tensor)
+            self._unwritten[storage_id(tensor)] = name
         self._entered.append(stack := ExitStack())
         stack.enter_context(launches_through(self._on_launch))
         return super().__enter__()

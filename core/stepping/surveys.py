@@ -6,6 +6,7 @@ code is right for any later call on which all of the survey's questions have the
 
 from collections.abc import Callable, Hashable, Iterable
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -76,7 +77,7 @@ def take_survey(
 ) -> Survey:
     """The optimizers make no update in it: theirs is the one use of the lr that a graph follows."""
     questions, snapshot = Questions(trusted), Snapshot(subject)
-    undo = Undo(subject.precious(snapshot.inventory))
+    undo = Undo(replace(subject, optimizers=()).precious(snapshot.inventory))
     sources = [source for source in sources if isinstance(source.get(), int | float)]
     live = {}
     try:
