@@ -58,4 +58,11 @@ def explain(error: BaseException, paths: Mapping[int, str]) -> Finding:
         ((code, words) for pattern, code, words in _CAUSES if re.search(pattern, text)),
         ("capture-failed", "The capture failed"),
     )
+    if code == "host-to-device" and _inside(cause, "_higher_order_ops/flex_attention.py"):
+        message = "Uncompiled, `flex_attention` copies from the host, so it cannot be captured."
+        return site.finding(code, message, fix="Call `torch.compile(flex_attention)`, or compile the model.")
     return site.finding(code, f"{words} ({summary(cause)}).")
+
+
+def _inside(error: BaseException, file: str) -> bool:
+    return any(frame.f_code.co_filename.endswith(file) for frame, _ in traceback.walk_tb(error.__traceback__))

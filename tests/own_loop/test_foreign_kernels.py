@@ -108,6 +108,11 @@ def test_triton_kernels_are_replayed_and_probing_takes_their_writes_back(add_sca
 @pytest.mark.gpu
 def test_a_changing_number_that_reaches_a_triton_kernel_is_found(add_scaled):
     state = compare("cuda", lambda parameters: Momentum(parameters, add_scaled, decays=True))
-    (found,) = (each for each in state.findings if each.code == "frozen-value")
-    assert "`_add_scaled`" in found.message
+    found = errors(state.findings)[0]
+    assert (found.code, found.op, Path(found.file).name) == (
+        "frozen-value",
+        "_add_scaled",
+        "triton_kernels.py",
+    )
+    assert "`Momentum.count` changes" in found.message
     assert state.totals.graph_steps == 0

@@ -18,13 +18,13 @@ LENGTH, WIDTH, STEPS = 128, 16, 8
 
 
 class Attention(nn.Module):
-    def __init__(self, device, fades=False):
+    def __init__(self, device, fades=False, compiled=True):
         super().__init__()
         self.before, self.after = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)
         self.before.requires_grad_(device == "cuda")  # it has no backward on the CPU
         self.bias = nn.Parameter(torch.randn(LENGTH), requires_grad=device == "cuda")
         self.mask = create_block_mask(lambda b, h, q, k: q >= k, None, None, LENGTH, LENGTH, device)
-        self.attend = torch.compile(flex_attention) if device == "cuda" else flex_attention
+        self.attend = torch.compile(flex_attention) if device == "cuda" and compiled else flex_attention
         self.fades, self.calls = fades, 0
 
     def forward(self, x):
@@ -63,6 +63,12 @@ def test_flex_attention_is_replayed():
     state = compare(lambda: Attention("cuda"), "cuda")
     assert {found.code for found in state.findings} == {"cured"}
     assert state.totals.graph_steps == STEPS - 3
+
+
+@pytest.mark.gpu
+def test_uncompiled_flex_attention_is_told_to_compile():
+    (found,) = errors(compare(lambda: Attention("cuda", compiled=False), "cuda").findings)
+    assert (found.file, "torch.compile(flex_attention)" in found.fix) == (__file__, True)
 
 
 def test_the_doctor_passes_flex_attention_and_the_tape_declines_it():
