@@ -15,6 +15,8 @@ MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 # Where a tensor keeps its hooks.
 GRADIENT_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+# The updates of fused optimizers, which return nothing.
+FUSED_UPDATES = ("_fused_adam_", "_fused_adamw_", "_fused_sgd_")
 # Where `backward` and `grad` enter the autograd engine.
 RUN_BACKWARD = "_engine_run_backward"
 private("torch.autograd", RUN_BACKWARD)

@@ -14,7 +14,7 @@ from ..graphs._triton import Launch
 from ..graphs.opaque import in_opaque
 from ..graphs.undo import Undo, is_collective, storage_id, written_by
 from . import dice, rules
-from ._torch import in_plain_ops, newest_node, running_node, without_function_modes
+from ._torch import FUSED_UPDATES, in_plain_ops, newest_node, running_node, without_function_modes
 from .leaves import tensors
 from .lines import Abandoned
 from .placement import MAKERS, MOVERS, Placement, Tracking, source_of
@@ -105,6 +105,14 @@ class Ops(Undo):
     ) -> Any:
         with nullcontext() if is_higher_order(func) else without_function_modes():
             return super().__torch_dispatch__(func, types, args, kwargs)
+
+    def skip(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """Taking cgtop's own update back would cost a copy of the weights and of the optimizer's state."""
+        if not (in_opaque() and rules.short_name(func) in FUSED_UPDATES):
+            return False
+        report, arguments = self._scene.report, self.trace.arguments(args, kwargs)
+        self.trace.add(func, (args, kwargs), arguments, None, report.here(), report.moment)
+        return True
 
     def run_higher_order(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         scene = self._scene

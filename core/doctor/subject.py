@@ -36,10 +36,11 @@ class Subject:
         return _outermost(self.inventory().modules)
 
     def precious(self, inventory: Inventory) -> list[tuple[str, Tensor]]:
-        """What training changes, with names: optimizers' parameters and state, and small buffers."""
-        groups = (group["params"] for optimizer in self.optimizers for group in optimizer.param_groups)
+        """What an extension may change, with names: small buffers, and what a custom optimizer updates."""
+        custom = [each for each in self.optimizers if not type(each).__module__.startswith("torch.optim.")]
+        groups = (group["params"] for optimizer in custom for group in optimizer.param_groups)
         found = [parameter for parameter in tensors(*groups) if parameter.requires_grad]
-        found += tensors(*(state for optimizer in self.optimizers for state in optimizer.state.values()))
+        found += tensors(*(state for optimizer in custom for state in optimizer.state.values()))
         for buffer in (buffer for module in inventory.modules for buffer in module.buffers(recurse=False)):
             if not is_lazy(buffer) and buffer.numel() * buffer.element_size() <= _MOST_BUFFER_BYTES:
                 found.append(buffer)

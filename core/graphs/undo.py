@@ -105,6 +105,8 @@ class Undo(TorchDispatchMode):
             return NotImplemented  # the subclass turns the op into plain ones, which come back here
         if is_higher_order(func):
             return self.run_higher_order(func, args, kwargs)
+        if self.skip(func, args, kwargs):
+            return None
         for tensor in written_by(func, args, kwargs):
             self._keep_storage(tensor)
             self._unwritten.pop(storage_id(tensor), None)
@@ -127,6 +129,10 @@ class Undo(TorchDispatchMode):
         if func.namespace == "_c10d_functional" and schema(func).name.endswith("::all_reduce"):
             return args[0].clone()
         return func(*args, **kwargs)
+
+    def skip(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """True leaves out an op that returns nothing, so that what it would write needs no copy."""
+        return False
 
     def run_higher_order(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Such an op writes to no older tensor."""

@@ -345,3 +345,23 @@ def test_a_teacher_in_inference_mode_is_replayed(device):
         return [step(x) for x, _ in batches(device, 10)]
 
     assert compare(script, device).totals.graph_steps == 7
+
+
+def test_probing_a_fused_optimizer_finds_a_changing_number_and_trains_nothing(device):
+    def script(wrap, log):
+        model, loop = network(device), SimpleNamespace(calls=0)
+        optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+
+        @wrap
+        def step(x, y):
+            loop.calls += 1
+            (F.mse_loss(model(x), y) / loop.calls).backward()
+            optimizer.step()
+            optimizer.zero_grad()  # so the number reaches nothing but the update
+
+        for x, y in batches(device, 10):
+            step(x, y)
+        return model.state_dict()
+
+    state = compare(script, device)
+    assert (state.findings[0].code, state.totals.graph_steps) == ("frozen-value", 0)
