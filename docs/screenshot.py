@@ -1,6 +1,6 @@
 """Take the dashboard's picture, from a live run or a run folder.
 
-    python docs/screenshot.py linear --press 10s m 3s m 5s r 5s
+    python docs/screenshot.py linear --press 10s m 3s m 5s r 10s
 
 Braille and rules are drawn as shapes, and each letter is placed by itself, so the picture needs no
 particular font.
