@@ -58,6 +58,10 @@ def set_generator_state(generator: torch.Generator, state: Tensor) -> None:
     (generator.graphsafe_get_state() if generator.device.type == "cuda" else generator).set_state(state)
 
 
+def _is_wrapper(kind: type[Tensor]) -> bool:
+    return kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
 def _same_bytes(one: torch.UntypedStorage, other: torch.UntypedStorage) -> bool:
     return torch.equal(*(torch.empty(0, dtype=torch.uint8, device=s.device).set_(s) for s in (one, other)))
 
@@ -85,8 +89,9 @@ class Undo(TorchDispatchMode):
 
     def __enter__(self) -> Self:
         for name, tensor in self._precious:
-            self._keep_storage(tensor)
-            self._unwritten[storage_id(tensor)] = name
+            if not _is_wrapper(type(tensor)):
+                self._keep_storage(tensor)
+                self._unwritten[storage_id(tensor)] = name
         self._entered.append(stack := ExitStack())
         stack.enter_context(launches_through(self._on_launch))
         return super().__enter__()
@@ -101,7 +106,7 @@ class Undo(TorchDispatchMode):
         kwargs = kwargs or {}
         if in_fake_mode():  # flex_attention derives its backward that way
             return func(*args, **kwargs)
-        if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
+        if any(map(_is_wrapper, types)):
             return NotImplemented  # the subclass turns the op into plain ones, which come back here
         if is_higher_order(func):
             return self.run_higher_order(func, args, kwargs)

@@ -365,3 +365,15 @@ def test_probing_a_fused_optimizer_finds_a_changing_number_and_trains_nothing(de
 
     state = compare(script, device)
     assert (state.findings[0].code, state.totals.graph_steps) == ("frozen-value", 0)
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of MaskedTensors")
+def test_a_buffer_with_no_memory_of_its_own_is_left_alone(device):
+    def script(wrap, log):
+        model, ones = network(device), torch.ones(3, device=device)
+        model.register_buffer("wrapped", torch.masked.masked_tensor(ones, ones > 0))
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        step = wrap(lambda x, y: update(model, optimizer, x, y))
+        return [step(x, y) for x, y in batches(device, 10)]
+
+    assert compare(script, device).totals.graph_steps == 7
