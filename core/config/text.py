@@ -1,24 +1,21 @@
 """A config file's text, however an editor saved it."""
 
-import codecs
+import math
 import os
 import re
 import stat
 from pathlib import Path
+
+from charset_normalizer import CharsetMatch, from_bytes
 
 from .errors import ConfigError, did_you_mean
 from .schema import Place
 
 MAX_BYTES = 256 * 1024
 
-# UTF-32 first: its little-endian mark begins with UTF-16's.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
+# Likeliest first. Latin-1 reads any byte, so a comment in another code page does not cost the file.
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252", "latin_1"]
+_YAML_MARKS = re.compile(r"[:#\r\n]")
 _CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f]")
 # Text pasted from a web page has no-break spaces where YAML needs real ones.
 _PASTED_SPACE = re.compile(r"(?m)(?:^|(?<=[:,-]))[ \xa0]+|\xa0+(?= *(?:#|$))")
@@ -27,10 +24,12 @@ _PASTED_SPACE = re.compile(r"(?m)(?:^|(?<=[:,-]))[ \xa0]+|\xa0+(?= *(?:#|$))")
 def read_text(path: Path) -> str:
     place = Place(str(path))
     raw = _read_bytes(path, place)
-    try:
-        text = _decode(raw).rstrip("\x1a")  # DOS end-of-file mark
-    except UnicodeDecodeError:
-        text = "\x00"
+    # The library judges a reading by how like prose it is, which a config need not be.
+    readings = from_bytes(raw, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False)
+    best = min(readings, key=_rank)
+    text = str(best).rstrip("\x1a")  # DOS end-of-file mark
+    if best.encoding == "latin_1":  # its control characters are that other code page's letters
+        text = re.sub(r"[\x80-\x9f]", "\ufffd", text)
     text = re.sub(r"\r*\n|\r", "\n", text).lstrip("\ufeff")
     if "\x00" in text or len(_CONTROL.findall(text)) > len(text) / 20:
         raise ConfigError(place, "this is a binary file, not a YAML config.")
@@ -42,6 +41,12 @@ def read_text(path: Path) -> str:
             Place(place.file, line), f"YAML allows no control character {control[0]!a}. Remove it."
         )
     return _PASTED_SPACE.sub(lambda spaces: " " * len(spaces[0]), text)
+
+
+def _rank(reading: CharsetMatch) -> tuple[bool, bool, int]:
+    """Lowest for the likeliest encoding that gives something like YAML."""
+    text = str(reading)
+    return not _YAML_MARKS.search(text), "\x00" in text, _ENCODINGS.index(reading.encoding)
 
 
 def _read_bytes(path: Path, place: Place) -> bytes:
@@ -68,18 +73,3 @@ def _configs_in(folder: Path) -> list[str]:
         return sorted(name for name in os.listdir(folder) if name.endswith((".yaml", ".yml")))
     except OSError:
         return []
-
-
-def _decode(raw: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if raw.startswith(mark):
-            return raw.decode(encoding, "replace" if len(raw) > MAX_BYTES else "strict")
-    # Without a mark, the ASCII that starts a config shows UTF-16 by its zero bytes.
-    if re.match(rb"(?:[\t-~]\0){2}", raw):
-        return raw.decode("utf-16-le")
-    if re.match(rb"(?:\0[\t-~]){2}", raw):
-        return raw.decode("utf-16-be")
-    try:
-        return raw.decode()
-    except UnicodeDecodeError:
-        return raw.decode("cp1252", "replace")

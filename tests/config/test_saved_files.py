@@ -37,6 +37,16 @@ SAME = {
     "tabs that are not indentation": CLEAN.replace("steps: 1000", "steps:\t1000\t# note\n\t").encode(),
     "trailing tabs": CLEAN.replace("\n", "\t\n").encode(),
     "pasted spaces": CLEAN.replace(" ", "\xa0").encode(),
+    **{
+        f"{comment[:3]} in {name}": f"# {comment}\n{CLEAN}".encode(name)
+        for comment in ("é" * 200, "━" * 60, "-=*" * 90, "学习率 🚀", "coding: latin-1")
+        for name in ("utf-8", "utf-16", "utf-16-le", "utf-16-be")
+    },
+    **{
+        f"a comment in {name}": f"# {comment}\n".encode(name) + CLEAN.encode("cp1252")
+        for comment, name in [("日本語のコメント", "shift_jis"), ("学习率", "gbk"), ("привет, мир", "cp1251")]
+    },
+    "a long run of comments": ("#" * 3000 + "\n" + CLEAN).encode(),
     "merge key": MERGED.encode(),
     "merge list": MERGED.replace("*d, lr: 0.001", "[{lr: 0.001}, *d]").encode(),
     "anchor holder": ("x-size: &n 32\n" + CLEAN.replace("32", "*n")).encode(),
@@ -67,6 +77,13 @@ def test_gives_the_clean_files_result(write, name):
     assert clean["model"]["init_args"] == {"bias": False, "name": "café", "dtype": None}
     path.write_bytes(SAME[name])
     assert meaning(load_config(path)) == clean
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "cp1252"])
+@pytest.mark.parametrize("name", ["€5 – “x”", "größe µs ×2", "ÀÉÎÕÜ", "½ § ©", "cc™a™", "“…€c…"])
+def test_a_value_keeps_its_letters(tmp_path, name, encoding):
+    (path := tmp_path / "c.yaml").write_bytes(CLEAN.replace("café", name).encode(encoding))
+    assert load_config(path).model.init_args["name"] == name
 
 
 def test_a_tilde_is_the_home_folder(write, tmp_path, monkeypatch):
@@ -104,6 +121,8 @@ REFUSED = {
     "anchored typo": (CLEAN + "schedular: &s {}", ":13: unknown key `schedular`"),
     "escape code": (CLEAN + "seed: \x1b[0m1", ":13: YAML allows no control character"),
     "binary": (gzip.compress(CLEAN.encode()), ": this is a binary file"),
+    "a zero byte": (CLEAN + "\0", ": this is a binary file"),
+    "zero bytes": (CLEAN + "\0\0", ": this is a binary file"),
     "large": (CLEAN + "#" * 300_000, ": the file is larger than 256 KiB"),
     "deep": ("a: " + "[" * 100_000, ":1: values nest more than 64 deep"),
     "deep through aliases": (
