@@ -11,6 +11,7 @@ import msgspec
 from . import events as ev
 from .commands import Command
 from .history import Buckets, Series
+from .shortening import MAX_TEXT, with_short_text
 from .state import Heartbeat, Reset, Standing, Totals
 
 VERSION = 1
@@ -21,6 +22,7 @@ _ANY_PREAMBLE = re.compile(rb"\0cgtop frames (\d{1,9})\n")
 _MARK = b"\xf9\xc6"  # never valid UTF-8, so no printed text can pass for a frame
 _HEADER = struct.Struct("<2sIHI")  # mark, length, check of the length, CRC-32 of the payload
 _MAX_STEP = 1 << 62
+_TEXT_LIMITS = (MAX_TEXT, 2_000, 200)  # the first at which the frame fits
 
 
 class Joined(ev.Event, frozen=True):
@@ -90,11 +92,22 @@ def _length_check(length: int) -> int:
     return zlib.crc32(length.to_bytes(4, "little")) & 0xFFFF
 
 
-def _payload(frame: Frame) -> bytes:
+def _packed(frame: Frame) -> bytes:
     try:
         return _encode(frame)
     except UnicodeEncodeError:
         return _encode(_with_valid_text(frame))
+
+
+def _payload(frame: Frame) -> bytes:
+    """Never more than MAX_FRAME, which a reader would take for damage."""
+    if len(payload := _packed(frame)) <= MAX_TEXT:
+        return payload
+    for limit in _TEXT_LIMITS:
+        if len(payload := _packed(with_short_text(frame, limit))) <= MAX_FRAME:
+            return payload
+    what = f"a {type(frame).__name__} event of {len(payload) >> 20} MiB"
+    return _encode(ev.Message(f"{what} is left out: it has too many items for one frame", "warning"))
 
 
 def as_received(event: ev.Event) -> ev.Event:

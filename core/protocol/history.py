@@ -1,17 +1,27 @@
 """Per-step metrics in bounded memory: buckets that keep min, max and non-finite marks."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
+from itertools import islice
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .events import Event, Steps
+from .events import STEP_COLUMNS, Event, Steps
 
 # A bucket is at most 1/DETAIL as wide as it is old, so any "last N steps" window has DETAIL buckets or more.
 DETAIL = 512
+MAX_METRICS = 100  # besides the STEP_COLUMNS. Each costs 20 bytes in every bucket, reported there or not.
 _LOOSE_LIMIT = 4096
+
+
+def first_metrics(names: Iterable[str]) -> tuple[str, ...]:
+    """The names that a state keeps, in their order: the STEP_COLUMNS, and the first MAX_METRICS others."""
+    distinct = dict.fromkeys(names)
+    others = set(islice((name for name in distinct if name not in STEP_COLUMNS), MAX_METRICS))
+    return tuple(name for name in distinct if name in others or name in STEP_COLUMNS)
 
 
 class Buckets(Event, frozen=True):
@@ -90,7 +100,7 @@ class Series:
 
     @classmethod
     def joined(cls, parts: list["Series"]) -> Self:
-        names = tuple(dict.fromkeys(name for part in parts for name in part.names))
+        names = first_metrics(name for part in parts for name in part.names)
         return cls(names, np.concatenate([part._with_columns(names) for part in parts]))
 
     def __len__(self) -> int:
@@ -129,12 +139,13 @@ class Series:
         if names == self.names:
             return self.records
         wide = np.zeros(len(self), _record(len(names)))
-        columns = [names.index(name) for name in self.names]
+        kept = [column for column, name in enumerate(self.names) if name in names]
+        columns = [names.index(self.names[column]) for column in kept]
         for name in ("first", "count", "modes"):
             wide[name] = self.records[name]
         for name in ("low", "high", "mean", "finite", "bad"):
             wide[name] = 0 if name in ("finite", "bad") else np.nan
-            wide[name][:, columns] = self.records[name]
+            wide[name][:, columns] = self.records[name][:, kept]
         return wide
 
 

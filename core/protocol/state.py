@@ -9,10 +9,11 @@ import numpy as np
 
 from . import events as ev
 from .findings import Finding
-from .history import Buckets, History, Series
+from .history import MAX_METRICS, Buckets, History, Series, first_metrics
 
 LOG_LENGTH = 2000
 _VALIDATIONS_LIMIT = 4096  # beyond it, the older ones are thinned
+_VALIDATIONS_SIZE = 2 << 20  # the same, in about bytes: they all travel in one frame
 _BUCKETS_A_FRAME = 512
 
 LinkState = Literal["connecting", "live", "stale", "reconnecting", "read-only", "ended"]
@@ -43,13 +44,16 @@ class Totals(ev.Event, frozen=True):
     def after(self, steps: ev.Steps) -> "Totals":
         rows = steps.rows
         skips = np.flatnonzero(rows[:, steps.names.index("skipped")] if "skipped" in steps.names else [])
+        earlier = self.latest
+        if len(earlier) > MAX_METRICS:
+            earlier = {name: earlier[name] for name in first_metrics(earlier)}
         return Totals(
             step=steps.last,
             skipped=self.skipped + len(skips),
             graph_steps=self.graph_steps + steps.modes.count(ev.StepMode.GRAPH),
             last_skip=steps.first + int(skips[-1]) if len(skips) else self.last_skip,
             mode=ev.StepMode(steps.modes[-1]),
-            latest=self.latest | dict(zip(steps.names, rows[-1].tolist(), strict=True)),
+            latest=earlier | dict(zip(steps.names, rows[-1].tolist(), strict=True)),
             time=steps.time,
         )
 
@@ -180,8 +184,10 @@ class RunState:
                 self.profiles[event.mode] = event
             case ev.Validated():
                 self.validations.append(event)
-                if len(self.validations) > _VALIDATIONS_LIMIT:
-                    del self.validations[1 : _VALIDATIONS_LIMIT // 2 : 2]
+                size = sum(len(name) + 12 for name in event.metrics) + 1
+                limit = max(4, min(_VALIDATIONS_LIMIT, _VALIDATIONS_SIZE // size))
+                if len(self.validations) > limit:
+                    del self.validations[1 : limit // 2 : 2]
             case ev.Checkpointed():
                 self.checkpoint = event
             case ev.Rewound():

@@ -8,6 +8,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Self
 
@@ -16,6 +17,8 @@ from ..protocol import events as ev
 from ..protocol.blocks import coalesce
 from ..protocol.commands import Command
 from ..protocol.frames import as_received
+from ..protocol.history import MAX_METRICS
+from ..protocol.shortening import MAX_TEXT
 from ..protocol.state import Totals
 from ..system.sampler import Sampler
 from .errors import RunError
@@ -60,6 +63,7 @@ class RunHost:
 
         self._summary = read_summary(self.folder)
         self.state, reader = read_state(self.folder)
+        self._metrics = {*ev.STEP_COLUMNS, *self.state.history.series().names}
         self._journal = Journal(self.folder, reader.position, max_mb, self._warn)
         if self.state.started and not self.state.ended:
             self._keep(missing_end(self.folder, self.state, Summary()))
@@ -77,6 +81,7 @@ class RunHost:
         self._thread = threading.Thread(target=self._serve, name="cgtop-publisher", daemon=True)
         self._thread.start()
         _hosts.add(self)
+        _watch_for_forks()
 
     @classmethod
     def create(cls, name: str | None, source: str = "", *, max_mb: float = JournalLimits.max_mb) -> Self:
@@ -182,14 +187,26 @@ class RunHost:
             self._listener(shown, state.totals)
 
     def _keep(self, event: ev.Event) -> list[ev.Event]:
-        if not isinstance(event, ev.Steps | ev.Output):
+        if not _is_plain(event):
             event = as_received(event)  # a field of the wrong type would make the whole state unreadable
+        if isinstance(event, ev.Steps):
+            self._count_metrics(event.names)
         if isinstance(event, ev.Findings):
             event = event.after(self.state.findings)
         before = self.state.totals
         shown = fold(self.state, event)
         self._journal.add(event, before)
         return shown
+
+    def _count_metrics(self, names: tuple[str, ...]) -> None:
+        limit = len(ev.STEP_COLUMNS) + MAX_METRICS
+        if len(self._metrics) <= limit:
+            self._metrics.update(names)
+            if len(self._metrics) > limit:
+                self._warn(
+                    f"this run has more than {MAX_METRICS} metric names, and only the first {MAX_METRICS} "
+                    "are charted. The journal keeps every one, for `cgtop export`."
+                )
 
     def _disown(self) -> None:
         """In a forked worker: holding the lock or a socket would make a dead run look alive."""
@@ -201,9 +218,19 @@ class RunHost:
             self._prints.disown()
 
 
+def _is_plain(event: ev.Event) -> bool:
+    """Whether it is one of the frequent events, with no text to shorten."""
+    if isinstance(event, ev.Steps):
+        return max(map(len, event.names), default=0) <= MAX_TEXT
+    return isinstance(event, ev.Output) and len(event.text) <= MAX_TEXT
+
+
 def _after_fork() -> None:
     for host in _hosts:
         host._disown()
 
 
-os.register_at_fork(after_in_child=_after_fork)
+@cache
+def _watch_for_forks() -> None:
+    """A hook cannot be taken back, so a process gets one, and only once it hosts a run."""
+    os.register_at_fork(after_in_child=_after_fork)

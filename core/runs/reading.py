@@ -13,7 +13,7 @@ from .folder import JOURNAL, LAST_WORDS, STATE, is_foreign, is_owned
 from .summary import Summary, read_summary
 
 _CHUNK = 1 << 20
-_LAST_WORDS_BYTES = 16 << 10
+_LAST_WORDS_BYTES = 15 << 10  # from each end
 
 
 class JournalReader:
@@ -113,8 +113,12 @@ def missing_end(folder: Path, state: RunState, summary: Summary) -> ev.StatusCha
 def _last_words(folder: Path) -> str:
     try:
         with open(folder / LAST_WORDS, "rb") as file:
-            file.seek(max(0, file.seek(0, 2) - _LAST_WORDS_BYTES))
-            text = file.read().decode(errors="replace")
+            # Both ends: a traceback's start says that it is one, however long its message.
+            head = file.read(_LAST_WORDS_BYTES)
+            left_out = max(0, file.seek(0, 2) - len(head) - _LAST_WORDS_BYTES)
+            file.seek(len(head) + left_out)
+            gap = f" [shortened: {left_out:,} bytes left out] " if left_out else ""
+            text = (head + gap.encode() + file.read()).decode(errors="replace")
     except OSError:
         return ""
     return re.sub(r"\nExtension modules: .*", "", text).strip()

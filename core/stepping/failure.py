@@ -20,7 +20,11 @@ class TrainingError(RuntimeError):
 def describe_failure(error: BaseException) -> str:
     if isinstance(error, TrainingError):
         return str(error)
-    lines = str(error).strip().splitlines() or [""]
+    try:
+        said = str(error)
+    except Exception:  # the user's class has a faulty __str__; its name and line still say much
+        said = ""
+    lines = said.strip().splitlines() or [""]
     # A DataLoader worker's error arrives as text, with the real cause last.
     cause = f"{lines[0]} {lines[-1]}" if lines[0].startswith("Caught ") else lines[0]
     text = f"{type(error).__name__}: {cause}" if cause else type(error).__name__
@@ -29,6 +33,6 @@ def describe_failure(error: BaseException) -> str:
     ]
     if frames:
         text = f"{frames[-1].filename}:{frames[-1].lineno}: {text}"
-    if "device-side assert" in str(error):
+    if "device-side assert" in said:
         return f"{text}\n  {_ASSERT}"
     return f"{text}\n  {_MEMORY}" if isinstance(error, torch.OutOfMemoryError) else text
