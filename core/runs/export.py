@@ -14,6 +14,7 @@ from ..protocol.blocks import part
 from ..protocol.history import Buckets, Series
 from .errors import RunError
 from .reading import JournalReader
+from .replacing import replacing
 from .summary import read_summary
 
 _FIXED = ("step", *ev.STEP_COLUMNS, "mode")
@@ -76,12 +77,12 @@ class Record:
 
     @property
     def header(self) -> list[str]:
-        names = list(_FIXED)
+        names = dict.fromkeys(_FIXED)
         for name in self.metrics:
             while name in names:
                 name = f"metric_{name}"
-            names.append(name)
-        return names
+            names[name] = None
+        return list(names)
 
     @property
     def gaps(self) -> str:
@@ -135,7 +136,7 @@ def write_tensorboard(record: Record, folder: Path) -> None:
 
     folder.mkdir(parents=True, exist_ok=True)
     # One fixed name: a second export replaces the first, and does not draw every point twice.
-    with open(folder / "events.out.tfevents.0.cgtop", "wb") as file:
+    with replacing(folder / "events.out.tfevents.0.cgtop") as file:
         writer = RecordWriter(file)
         writer.write(Event(file_version="brain.Event:2").SerializeToString())
         for each in record.events():

@@ -4,9 +4,10 @@ import difflib
 import fcntl
 import os
 import re
+import shutil
 import socket
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from itertools import count
 from pathlib import Path
 
@@ -36,14 +37,14 @@ def all_folders() -> list[Path]:
         raise RunError(f"cannot list {runs_home()}: {error.strerror}") from None
 
 
-def _is_name(name: str) -> bool:
+def is_name(name: str) -> bool:
     sound = name.isprintable() and name == name.strip() and not re.search(r"^[-.]|[/:]", name)
     return sound and 0 < len(name.encode()) <= MAX_NAME_BYTES
 
 
 def find_run(run: str) -> Path:
     """The folder for a name, a unique prefix of one, or a path."""
-    if _is_name(run) and is_run(runs_home() / run):
+    if is_name(run) and is_run(runs_home() / run):
         return runs_home() / run
     if run and is_run(path := Path(os.path.expanduser(run))):
         return path.resolve()
@@ -93,7 +94,7 @@ class Claim:
     @classmethod
     def new(cls, name: str | None, source: str = "", identity: str = "", *, reuse: bool = False) -> "Claim":
         """A fresh run, named after `source` if `name` is None. With `reuse`, one that may exist."""
-        if name is not None and not _is_name(name):
+        if name is not None and not is_name(name):
             raise BadRequest(
                 f"{name!r} cannot name a run. A name is 1 to {MAX_NAME_BYTES} bytes of printable text "
                 "with no `/` or `:`, and does not start with `.` or `-`."
@@ -101,13 +102,20 @@ class Claim:
         try:
             for parent in (runs_home().parent, runs_home()):
                 parent.mkdir(0o700, parents=True, exist_ok=True)
-            folder = _make_numbered(source) if name is None else _make_named(name, reuse)
-            claim = cls.existing(folder)
-            write_summary(folder, read_summary(folder).starting(identity))
-            os.close(os.open(folder / JOURNAL, os.O_CREAT | os.O_WRONLY, 0o600))
+            folder, made = (_make_numbered(source), True) if name is None else _make_named(name, reuse)
+            with ExitStack() as undo:
+                undo.callback(_remove_if_empty, folder)
+                claim = cls.existing(folder)
+                if made:  # half a run would hold the name, and be in no list
+                    undo.callback(shutil.rmtree, folder, ignore_errors=True)
+                undo.callback(claim.release)
+                write_summary(folder, read_summary(folder).starting(identity))
+                os.close(os.open(folder / JOURNAL, os.O_CREAT | os.O_WRONLY, 0o600))
+                undo.pop_all()
         except OSError as error:
             raise RunError(
-                f"cannot make a run in {runs_home()}: {error.strerror}. Set CGTOP_HOME to a writable folder."
+                f"cannot make a run in {runs_home()}: {error.strerror}. "
+                "Set CGTOP_HOME to a writable folder on a disk with room."
             ) from None
         return claim
 
@@ -145,17 +153,25 @@ def _wait_for_other_host(folder: Path) -> None:
             raise BadRequest(f"`{folder.name}` is still running on {seen.host}. Stop it there first.")
 
 
-def _make_named(name: str, reuse: bool) -> Path:
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
+
+
+def _make_named(name: str, reuse: bool) -> tuple[Path, bool]:
+    """The folder, and whether it is new."""
     folder = runs_home() / name
     # A typo in the config must not cost the name. The journal is added to, so nothing is lost.
     before = read_summary(folder)
     try:
-        folder.mkdir(0o700, exist_ok=reuse or (before.status, before.step) == ("failed", 0))
+        folder.mkdir(0o700)
     except FileExistsError:
+        if folder.is_dir() and (reuse or (before.status, before.step) == ("failed", 0)):
+            return folder, False
         raise BadRequest(
             f"a run named `{name}` exists. Choose another name, go on with --resume, or `cgtop rm` it."
         ) from None
-    return folder
+    return folder, True
 
 
 def _make_numbered(source: str) -> Path:

@@ -1,13 +1,12 @@
 """The runs on this machine, or on this shared disk."""
 
-import shutil
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from ..protocol.events import ENDED, Status
 from .errors import BadRequest, RunError
-from .folder import Claim, all_folders, runs_home
+from .folder import all_folders, runs_home
 from .reading import final_state, is_over
 from .summary import read_summary
 
@@ -74,14 +73,3 @@ def latest_with_identity(identity: str) -> str | None:
     summaries = {folder.name: read_summary(folder) for folder in all_folders()}
     names = [name for name, summary in summaries.items() if summary.identity == identity]
     return max(names, key=lambda name: summaries[name].updated, default=None)
-
-
-def remove_run(folder: Path) -> None:
-    # Any folder can be given as a run, and this deletes all of it.
-    if not read_summary(folder).host and folder not in all_folders():
-        raise BadRequest(f"{folder} is not a run folder")
-    try:
-        Claim.existing(folder).release()  # NFS cannot delete a folder that holds an open file
-        folder.unlink() if folder.is_symlink() else shutil.rmtree(folder)
-    except OSError as error:
-        raise RunError(f"cannot remove {folder}: {error.strerror}") from None

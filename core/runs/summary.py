@@ -11,7 +11,7 @@ from ..protocol.events import ENDED, Status
 from ..protocol.frames import valid_text
 from ..protocol.state import RunState
 
-_FILE = "summary.json"
+SUMMARY = "summary.json"
 _SIZE = 1024
 
 
@@ -52,7 +52,7 @@ class Summary(msgspec.Struct, frozen=True):
 
 def write_summary(folder: Path, summary: Summary) -> None:
     """In place and at a fixed size, so that the status stays true on a full disk."""
-    file = os.open(folder / _FILE, os.O_CREAT | os.O_WRONLY, 0o600)
+    file = os.open(folder / SUMMARY, os.O_CREAT | os.O_WRONLY, 0o600)
     try:
         os.write(file, msgspec.json.encode(summary).ljust(_SIZE - 1) + b"\n")
     finally:
@@ -63,7 +63,7 @@ def read_summary(folder: Path) -> Summary:
     """An empty Summary if the file is missing or damaged."""
     for _ in range(3):  # a read may overlap a write
         try:
-            with open(folder / _FILE, "rb") as file:
+            with open(folder / SUMMARY, "rb") as file:
                 return msgspec.json.decode(file.read(_SIZE), type=Summary)
         except (msgspec.DecodeError, UnicodeDecodeError):
             time.sleep(0.005)

@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+import stat
 import sys
 import time
 from contextlib import closing
@@ -73,7 +74,7 @@ def _print_lines(feed: "Feed", as_json: bool) -> int:
             link = feed.link
             report.show(feed.poll())
             if report.state.ended:
-                return report.finish(link.host)
+                return report.finish(link.host) or _output_status(report.gone)
             if link.state == "ended":
                 report.warn(link.detail)
                 return 1
@@ -81,7 +82,13 @@ def _print_lines(feed: "Feed", as_json: bool) -> int:
                 link_state = link.state
                 report.warn(f"{link.state}: {link.detail}" if link.detail else link.state)
             time.sleep(0.1)
-    return 0
+    return _output_status(report.gone)
+
+
+def _output_status(gone: bool) -> int:
+    """A reader may leave, as `head` does. A file that takes no more is a failure."""
+    mode = os.fstat(1).st_mode
+    return int(gone and not stat.S_ISFIFO(mode) and not stat.S_ISSOCK(mode))
 
 
 def choose() -> int:

@@ -18,6 +18,7 @@ from ...core.bench.schedule import Progress, run_bench
 from ...core.config.errors import did_you_mean
 from ...core.config.loader import load_config
 from .. import text
+from . import stdout
 from .launching import own_command
 from .options import overrides_argument
 
@@ -78,7 +79,7 @@ def bench(
         signal.signal(ending, signal.default_int_handler)
     with _progress_bar() as progress:
         report = run_bench(loaded, rows, seconds, viewer, progress)
-    click.echo(json.dumps(to_json(report), allow_nan=False) if as_json else "\n".join(to_lines(report)))
+    stdout.echo(json.dumps(to_json(report), allow_nan=False) if as_json else "\n".join(to_lines(report)))
     sys.exit(0 if report.timed and report.losses_agree is not False else 1)
 
 

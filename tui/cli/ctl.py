@@ -1,6 +1,7 @@
 """`cgtop ctl`: give a run one command, and wait until it has acted."""
 
 import math
+import sys
 import time
 from contextlib import closing
 from typing import get_args
@@ -25,6 +26,7 @@ _ANSWERS: dict[Action, type | tuple[type, ...]] = {
 }
 _LINK_PATIENCE = 20.0
 _PATIENCE = {"stop": 120.0, "verify": 60.0, "profile": 60.0}  # seconds; 10 for the others
+_RELIED_ON = ("checkpoint", "stop", "verify")  # exit status 0 says that the weights are saved, or right
 _WORTH_WAITING = ("checkpointing", "verifying", "profiling")  # phases
 
 
@@ -120,10 +122,16 @@ def _await_effect(feed: Feed, state: RunState, action: Action) -> None:
                 asked = event.time
         if state.status.status == "failed":
             raise RunError(f"the run failed: {state.status.cause}")
-        if link.state == "ended" or (action != "stop" and (state.ended or _holds(state, action))):
+        if link.state == "ended" and not state.ended:
+            raise RunError(f"the run was lost before it acted on `{action}`: {link.detail}")
+        if link.state == "ended" if action == "stop" else _holds(state, action):
             return
+        if state.ended and action != "stop":
+            raise RunError(f"the run {state.status.status} before it acted on `{action}`")
     doing = f" (it is {text.one_line(state.phases[-1].name)})" if state.phases else ""
     click.echo(f"sent `{action}`; the run has not acted on it yet{doing}", err=True)
     if action == "stop" and state.started:
         where = f", on {feed.link.host}" if feed.link.host else ""
         click.echo(f"To end it without a checkpoint{where}: kill -9 {state.started.pid}", err=True)
+    if action in _RELIED_ON:
+        sys.exit(1)

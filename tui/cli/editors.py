@@ -5,6 +5,8 @@ import json
 import click
 from click.shell_completion import get_completion_class
 
+from . import stdout
+
 
 @click.command(short_help="Print the JSON Schema of a config.")
 def schema() -> None:
@@ -17,7 +19,7 @@ def schema() -> None:
     """
     from ...core.config.json_schema import json_schema
 
-    click.echo(json.dumps(json_schema(), indent=2))
+    stdout.echo(json.dumps(json_schema(), indent=2))
 
 
 @click.command(short_help="Print the completion script for a shell.")
@@ -32,4 +34,4 @@ def completion(ctx: click.Context, shell: str) -> None:
     """
     completer = get_completion_class(shell)
     assert completer
-    click.echo(completer(ctx.find_root().command, {}, "cgtop", "_CGTOP_COMPLETE").source())
+    stdout.echo(completer(ctx.find_root().command, {}, "cgtop", "_CGTOP_COMPLETE").source())

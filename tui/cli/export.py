@@ -1,14 +1,18 @@
 """`cgtop export`."""
 
-import sys
+import codecs
+import os
 from pathlib import Path
+from typing import TextIO, cast
 
 import click
 
 from ...core.runs.errors import BadRequest, RunError
+from . import stdout
 from .options import run_argument
 
 _BY_SUFFIX = {".jsonl": "jsonl", ".pt": "weights", ".pth": "weights"}
+_DEFAULT_ENDINGS = {"weights": ".pt", "tensorboard": "-tensorboard"}
 
 
 @click.command(short_help="Write out a run's steps or its weights.")
@@ -42,33 +46,51 @@ def export(run: str, kind: str | None, output: Path | None) -> None:
         if kind not in ("csv", "jsonl"):
             raise BadRequest(f"--format {kind} cannot go to standard output. Give --output a path.")
         output = None
-    if output and output.exists() and output.resolve().is_relative_to(folder.resolve()) and output.is_file():
-        raise BadRequest(f"{output} is a file of the run itself. Export to another path.")
+    if not output and kind in _DEFAULT_ENDINGS:
+        output = Path(folder.name + _DEFAULT_ENDINGS[kind])
     try:
-        if kind == "weights":
-            _export_weights(folder, output or Path(f"{folder.name}.pt"))
+        if output:
+            _refuse_a_runs_file(output, folder)
+        if output and kind == "weights":
+            _export_weights(folder, output)
         else:
             _export_steps(folder, kind, output)
     except BrokenPipeError:
         raise
     except OSError as error:
-        raise RunError(f"cannot write {error.filename or output or 'the export'}: {error.strerror}") from None
+        raise RunError(f"cannot write {output or 'the export'}: {error.strerror or error}") from None
+
+
+def _refuse_a_runs_file(output: Path, exported: Path) -> None:
+    from ...core.runs.folder import is_run, runs_home
+    from ...core.runs.removing import removed_home
+
+    target = Path(os.path.realpath(output))
+    homes = (runs_home().resolve(), removed_home().resolve())
+    for folder in target.parents:
+        if folder == exported.resolve() or (folder.parent in homes and is_run(folder)):
+            if target.is_file():
+                raise BadRequest(
+                    f"{output} is a file of the run `{folder.name}` itself. Export to another path."
+                )
+            if target.is_relative_to(folder / "checkpoints"):
+                raise BadRequest(f"{output} could be taken for a checkpoint. Export to another path.")
 
 
 def _export_steps(folder: Path, kind: str, output: Path | None) -> None:
     from ...core.runs.export import Record, write_csv, write_jsonl, write_tensorboard
+    from ...core.runs.replacing import replacing
 
     record, write = Record(folder), write_csv if kind == "csv" else write_jsonl
-    if kind == "tensorboard":
-        output = output or Path(f"{folder.name}-tensorboard")
+    if output and kind == "tensorboard":
         write_tensorboard(record, output)
         _say(f"wrote TensorBoard events to {output}")
     elif output:
-        with open(output, "w", encoding="utf-8", newline="") as file:
-            write(record, file)
+        with replacing(output) as file:
+            write(record, cast(TextIO, codecs.getwriter("utf-8")(file)))
     else:
-        write(record, sys.stdout)
-        sys.stdout.flush()
+        with stdout.writing() as out:
+            write(record, out)
     if record.gaps:
         _say(f"warning: {record.gaps}")
 
@@ -81,8 +103,12 @@ def _export_weights(folder: Path, output: Path) -> None:
 
     try:
         step = export_weights(folder, output)
-    except FileNotFoundError as error:
+    except OSError as error:
+        if error.errno:  # the system's refusal; without a number, it says why there are no weights
+            raise
         raise RunError(str(error)) from None
+    except RuntimeError as error:
+        raise RunError(f"cannot export the weights to {output}: {error}") from None
     _say(f"wrote the weights of step {step:,} to {output}")
 
 

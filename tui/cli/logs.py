@@ -1,10 +1,12 @@
 """`cgtop logs`."""
 
+import sys
 import time
 from typing import TYPE_CHECKING
 
 import click
 
+from . import stdout
 from .options import run_argument
 
 if TYPE_CHECKING:
@@ -13,7 +15,7 @@ if TYPE_CHECKING:
 
 @click.command(short_help="Print a run's events and output.")
 @run_argument
-@click.option("-f", "--follow", is_flag=True, help="Go on printing until the run ends.")
+@click.option("-f", "--follow", is_flag=True, help="Go on printing until the run ends; exit 1 if it fails.")
 def logs(run: str, follow: bool) -> None:
     """Print RUN's events, what its code printed, and the traceback if it failed."""
     from ...core.protocol.events import ENDED, Setup, Started, StatusChanged
@@ -21,18 +23,19 @@ def logs(run: str, follow: bool) -> None:
     from ...core.runs.reading import JournalReader, final_state, is_over
 
     folder = find_run(run)
-    reader, ended, on_tape = JournalReader(folder), False, False
+    reader, status, on_tape = JournalReader(folder), "starting", False
     while True:
         over = is_over(folder)
         for event in reader.read():
             on_tape = event.on_tape if isinstance(event, Setup) else on_tape
             _print_event(event, on_tape)
             if isinstance(event, Started | StatusChanged):
-                ended = isinstance(event, StatusChanged) and event.status in ENDED
-        if over and not ended:
-            _print_event(final_state(folder).status, on_tape)
+                status = event.status if isinstance(event, StatusChanged) else "starting"
+        if over and status not in ENDED:
+            _print_event(end := final_state(folder).status, on_tape)
+            status = end.status
         if over or not follow:
-            return
+            sys.exit(1 if follow and status == "failed" else 0)
         time.sleep(0.2)
 
 
@@ -41,6 +44,6 @@ def _print_event(event: "Event", on_tape: bool) -> None:
     from .lines import log_line
 
     if (line := log_line(event, on_tape)) is not None:
-        click.echo(line)
+        stdout.echo(line)
     if details := getattr(event, "traceback", ""):
-        click.echo(plain(details).rstrip())
+        stdout.echo(plain(details).rstrip())

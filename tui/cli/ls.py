@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from . import stdout
 from .options import json_option
 
 if TYPE_CHECKING:
@@ -69,4 +70,4 @@ def ls(as_json: bool) -> None:
     entries = list_runs()
     objects = (json_line(vars(entry) | {"folder": str(entry.folder)}) for entry in entries)
     for line in objects if as_json else run_table(entries):
-        click.echo(line)
+        stdout.echo(line)
