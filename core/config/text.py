@@ -15,7 +15,7 @@ MAX_BYTES = 256 * 1024
 
 # Likeliest first. Latin-1 reads any byte, so a comment in another code page does not cost the file.
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252", "latin_1"]
-_YAML_MARKS = re.compile(r"[:#\r\n]")
+_YAML_MARKS = re.compile(r"[:#]")
 _CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f]")
 # Text pasted from a web page has no-break spaces where YAML needs real ones.
 _PASTED_SPACE = re.compile(r"(?m)(?:^|(?<=[:,-]))[ \xa0]+|\xa0+(?= *(?:#|$))")
