@@ -19,19 +19,27 @@ from .feed import STALE_SECONDS, Inbox, Link
 
 _OPTIONS = ("RemoteCommand=none", "ServerAliveInterval=5", "ServerAliveCountMax=3", "Compression=yes")
 _QUIET_OPTIONS = ("BatchMode=yes", "ConnectTimeout=10")  # a prompt would land in the dashboard
+# A jump host's ssh gets none of those options. With no terminal to open, it would turn to an askpass program.
+_QUIET_ENVIRONMENT = {"SSH_ASKPASS_REQUIRE": "never", "SSH_ASKPASS": "false"}  # before 8.4, only the second
 _MAX_GREETING = 1 << 20  # bytes of shell start-up text
 _GIVE_UP = 30.0  # seconds of silence, after which a new connection is tried
 _LONGEST_PAUSE = 10.0
 
 
 class _Connection:
-    def __init__(self, arguments: list[str]) -> None:
+    def __init__(self, arguments: list[str], *, may_prompt: bool) -> None:
         # Not a pipe: a master process (ControlPersist) would hold it open.
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115 (closed in `close`)
         self._shown = 0
         try:
             self._ssh = subprocess.Popen(
-                arguments, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._errors, bufsize=0
+                arguments,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=self._errors,
+                bufsize=0,
+                env=None if may_prompt else os.environ | _QUIET_ENVIRONMENT,
+                start_new_session=not may_prompt,  # so that it has no /dev/tty
             )
         except OSError as error:
             self._errors.close()
@@ -108,7 +116,9 @@ class RemoteFeed:
         """With no `show`, nobody is there to answer a prompt."""
         options = [word for option in _OPTIONS + (() if show else _QUIET_OPTIONS) for word in ("-o", option)]
         command = f"{self._remote_command} relay -- {shlex.quote(self._run)}"
-        connection = _Connection([*self._ssh, "-T", *options, "--", self._host, command])
+        connection = _Connection(
+            [*self._ssh, "-T", *options, "--", self._host, command], may_prompt=bool(show)
+        )
         try:
             return connection, self._await_preamble(connection, show)
         except BaseException:

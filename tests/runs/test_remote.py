@@ -133,6 +133,46 @@ def test_a_passphrase_goes_to_ssh_and_then_keys_go_to_the_run(shell, ssh, remote
     shell.assert_no_process_left()
 
 
+@pytest.mark.parametrize("askpass", [None, "prefer", "force"])
+def test_reconnecting_through_a_jump_host_never_prompts(shell, ssh, remote_command, askpass):
+    terminals = pytest.importorskip("terminal")
+    config = Path(ssh.split()[-1])
+    plain, key = config.with_name("user"), shell.folder / "jump-key"
+    shutil.copy(plain, key)
+    subprocess.run(["ssh-keygen", "-p", "-P", "", "-N", "quiet meadow", "-f", key], check=True)
+    shared = config.read_text().replace(f"IdentityFile {plain}\n", "").split("RemoteCommand")[0]
+    (shell.folder / "config").write_text(
+        f"Host jump\nIdentityFile {key}\nBatchMode no\n"
+        f"Host box\nProxyJump jump\nIdentityFile {plain}\n{shared}"
+    )
+    asked, program = shell.folder / "asked", shell.folder / "askpass"
+    asked.touch()
+    program.write_text(f"#!/bin/sh\necho asked >> {asked}\necho quiet meadow\n")
+    program.chmod(0o700)
+    environ = {"SSH_ASKPASS": str(program), "DISPLAY": "unused", "SSH_ASKPASS_REQUIRE": askpass or ""}
+    options = ["--ssh", f"ssh -F {shell.folder}/config", "--remote-command", remote_command]
+    with (
+        closing(RunHost.create("a")),
+        terminals.Terminal(terminals.CGTOP, "attach", "box:a", *options, **environ) as terminal,
+    ):
+        if not askpass:
+            terminal.expect("passphrase")
+            terminal.type("quiet meadow\n")
+        terminal.expect("live")
+        terminal.written = b""
+        (client,) = psutil.Process(terminal.process.pid).children()
+        client.kill()
+        terminal.expect("passphrase|closed|cannot reach")
+        assert b"passphrase" not in terminal.written
+        assert asked.read_text() == ("asked\n" if askpass else "")
+        terminal.expect("reconnecting")
+        shutil.copy(plain, key)  # as good as adding it to an agent
+        terminal.expect("live")
+        terminal.hang_up()
+        terminal.wait()
+    shell.assert_no_process_left()
+
+
 @pytest.mark.parametrize(
     ("target", "command", "status", "said"),
     [
