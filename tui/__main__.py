@@ -3,8 +3,11 @@
 import os
 import sys
 
+from . import signals
+
 
 def main() -> None:
+    signals.hold()  # until the command has its handlers, or is known to want none
     try:
         # A closed standard stream's number would go to the next file opened, such as the run's lock.
         while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:

@@ -1,11 +1,11 @@
 """Fit a Spec's arguments to its callable's signature."""
 
-import inspect
 import re
 from inspect import Parameter
 from typing import Any
 
 from .errors import ConfigError, did_you_mean, listed, quote
+from .parameters import parameters_of
 from .scalars import number_hint, read_scalar
 from .schema import Place, Spec
 
@@ -37,7 +37,7 @@ class Call:
         self._spec = spec
         self._name = quote(spec.class_path)
         try:
-            self._parameters = dict(inspect.signature(target).parameters)
+            self._parameters = dict(parameters_of(target))
         except (TypeError, ValueError):  # built-in functions have none
             self._parameters = {"kwargs": Parameter("kwargs", Parameter.VAR_KEYWORD)}
         positional = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)

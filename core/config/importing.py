@@ -6,11 +6,12 @@ import importlib.util
 import os
 import pkgutil
 import sys
-from importlib.machinery import PathFinder
+from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from ._processes import call_in_spawned
 from .errors import ConfigError, did_you_mean, quote
 from .failures import install_hint, user_failure
 from .schema import Place
@@ -77,7 +78,21 @@ def _import_file(file: Path, folder: Path) -> ModuleType:
     except BaseException:
         del sys.modules[private_name]
         raise
+    call_in_spawned(_make_importable, private_name, file)
     return module
+
+
+class _FileFinder:
+    def __init__(self, name: str, file: Path) -> None:
+        self._name, self._file = name, file
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        return importlib.util.spec_from_file_location(name, self._file) if name == self._name else None
+
+
+def _make_importable(name: str, file: Path) -> None:
+    """A loader worker that was not forked imports its dataset's module by name."""
+    sys.meta_path.insert(0, _FileFinder(name, file))
 
 
 def _is_free_for(root: Path, parts: list[str]) -> bool:

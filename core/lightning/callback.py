@@ -1,11 +1,11 @@
 """The callback: it opens a run, puts the graphed step in place for one fit, and takes it away again."""
 
-import inspect
 from contextlib import ExitStack
 from typing import Any, Literal
 
 import lightning.pytorch
 
+from ..config.parameters import parameters_of
 from ..config.schema import Checkpoint, Graph
 from ..protocol import events as ev
 from ..protocol.driver import Sink
@@ -14,6 +14,7 @@ from ..stepping.failure import TrainingError
 from ..stepping.guest import checked_settings
 from ..stepping.hosting import open_host
 from ..stepping.setup import setup_event
+from ..stepping.termination import Termination
 from ..stepping.watched import WatchedRun
 from . import checkpoints
 from ._lightning import Internals
@@ -32,6 +33,7 @@ class Fit:
         self.internals = internals = Internals(trainer)
         self.seam = Seam(trainer, internals, settings, run)
         self.saved_at = -1
+        self.termination: Termination | None = None
 
     def start(self) -> None:
         trainer, run = self._trainer, self.run
@@ -94,7 +96,7 @@ class GraphCallback(lightning.pytorch.Callback):
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage != "fit":
             return
-        if "dataloader_iter" in inspect.signature(pl_module.training_step).parameters:
+        if "dataloader_iter" in parameters_of(pl_module.training_step):
             raise TrainingError(
                 f"{type(pl_module).__name__}.training_step takes `dataloader_iter`, and a graph cannot fetch "
                 "its own data. Take `batch` instead."
@@ -143,6 +145,9 @@ class GraphCallback(lightning.pytorch.Callback):
             run.publish(ev.Rewound(trainer.global_step))
         if host is not None:
             self.run_name, host.on_command = host.name, run.commands.append
+            fit.termination = Termination(host, run.report_steps, lambda: self._close(None))
+            run.on_attend = fit.termination.obey
+            fit.undo.callback(fit.termination.end)
             fit.undo.callback(host.close)
         return fit
 
@@ -150,7 +155,8 @@ class GraphCallback(lightning.pytorch.Callback):
         fit, self._fit = self._fit, None
         if fit is not None:
             with fit.undo:
-                self._ended(fit, fit.run.finish(error))
+                status = fit.run.finish(error)
+                self._ended(fit, fit.termination.status(status, error) if fit.termination else status)
 
     def _ended(self, fit: Fit, status: ev.StatusChanged) -> None:
         fit.run.publish(status)

@@ -26,7 +26,7 @@ _PROFILER_CHATTER = re.compile(
 
 # Waits on a pipe that only the run process holds. If that closes with no goodbye, the process has died,
 # and what it wrote last (an abort's message, a fault's stack) is still unread in the stderr pipe, fd 1 here.
-_WITNESS = 'umask 077; read -r _ || exec tee -a "$0" <&1 >&2'
+_WITNESS = 'trap "" HUP INT TERM USR1; umask 077; read -r _ || exec tee -a "$0" <&1 >&2'
 
 
 class _Stream:

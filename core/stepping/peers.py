@@ -4,6 +4,7 @@ import gc
 import os
 from collections.abc import Sequence
 from datetime import timedelta
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
@@ -16,8 +17,11 @@ from .failure import TrainingError
 T = TypeVar("T")
 _LOST = "Another rank has died or cannot be reached."
 
-# A forked loader worker that collected an inherited process group would crash, joining threads it lacks.
-os.register_at_fork(after_in_child=gc.freeze)
+
+@cache
+def _freeze_in_forks() -> None:
+    """A forked loader worker that collected an inherited group would crash, joining threads it lacks."""
+    os.register_at_fork(after_in_child=gc.freeze)
 
 
 def rank() -> int:
@@ -36,6 +40,8 @@ class Peers:
     """A single process, or the ranks of a gloo group."""
 
     def __init__(self, group: "dist.ProcessGroup | None" = None) -> None:
+        if group is not None:
+            _freeze_in_forks()
         self.group = group
         self.rank = 0 if group is None else dist.get_rank(group)
         self.size = 1 if group is None else dist.get_world_size(group)
@@ -43,6 +49,8 @@ class Peers:
     @classmethod
     def of_world(cls, patience: float = 1800) -> "Peers":
         """Every rank must call this together. `patience` is how many seconds to wait for a rank."""
+        if dist.is_available() and dist.is_initialized():
+            _freeze_in_forks()
         many = world_size() > 1
         return cls(dist.new_group(backend="gloo", timeout=timedelta(seconds=patience)) if many else None)
 

@@ -45,6 +45,7 @@ class WatchedRun:
         self.guests: list[GuestStep] = []
         self.wants_graph = wants_graph
         self.checkpoint: Callable[[], None] | None = None
+        self.on_attend: Callable[[], None] = lambda: None  # also while paused
         self.stopping = False
         self.summoned = False  # all ranks know that one of them has commands
         self._paused = False
@@ -95,6 +96,7 @@ class WatchedRun:
 
         Ranks call it together. Each passes on its own commands only `between_steps`.
         """
+        self.on_attend()
         if self._profiler.waiting:
             self.rows.finish()
             device = self.guests[0].subject.device if self.guests else torch.device("cpu")
@@ -112,6 +114,7 @@ class WatchedRun:
             if not self._paused or self.stopping:
                 return
             time.sleep(_NAP)
+            self.on_attend()
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
@@ -122,6 +125,11 @@ class WatchedRun:
             yield
         finally:
             self.publish(ev.Phase(outer or "training"))
+
+    def report_steps(self) -> None:
+        with suppress(RuntimeError):  # the device may be lost
+            if all(guest.peers.size == 1 for guest in self.guests):  # a dead rank's collectives never finish
+                self.rows.finish()
 
     def finish(self, error: BaseException | None = None) -> ev.StatusChanged:
         """Report the last steps and free the graphs. Gives the status that a run ending in `error` has."""

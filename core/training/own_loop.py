@@ -70,7 +70,7 @@ def graphed(
 
 @contextmanager
 def watch(
-    name: str | None = None, *, steps: int | None = None, checkpoint: Callable[[], object] | None = None
+    name: str | None = None, *, steps: float | None = None, checkpoint: Callable[[], object] | None = None
 ) -> Iterator[Run]:
     """Publish the training inside as a run to attach to. `stop` leaves the block between two steps.
 

@@ -1,6 +1,7 @@
 """The run that `watch` gives: it tells one step of the user's loop from the next."""
 
 import math
+import os
 from collections.abc import Callable
 from contextlib import suppress
 from numbers import Real
@@ -17,6 +18,7 @@ from ..stepping.guest import GuestStep
 from ..stepping.hosting import open_host
 from ..stepping.peers import Peers
 from ..stepping.setup import setup_event
+from ..stepping.termination import Termination
 from ..stepping.watched import WatchedRun
 
 MOST_METRICS = 256  # in one step
@@ -69,24 +71,42 @@ class Steering:
             raise Stop
 
 
+def _checked_total(steps: object) -> int | None:
+    """`1e3` and NumPy's integers are whole numbers too."""
+    if steps is None:
+        return None
+    if isinstance(steps, bool) or not isinstance(steps, int | float | np.integer | np.floating):
+        raise TypeError(f"`steps` is a whole number or None, not a {type(steps).__name__}")
+    if not 0 <= steps < 2**63 or steps % 1:
+        raise ValueError(f"`steps` is a whole number from 0 up, or None if it is unknown, not {steps}")
+    return int(steps)
+
+
 class Run(Steering):
     current: ClassVar["Run | None"] = None
 
-    def __init__(self, name: str | None, steps: int | None, checkpoint: Callable[[], object] | None) -> None:
-        if Run.current is not None:
+    def __init__(
+        self, name: str | None, steps: float | None, checkpoint: Callable[[], object] | None
+    ) -> None:
+        self._pid = os.getpid()
+        if Run.current is not None and Run.current._pid == self._pid:
             raise RuntimeError(f"`watch` cannot be nested, and `{Run.current.name}` is still open")
         if not isinstance(name, str | None):
             raise TypeError(f"a run's name is a string, not a {type(name).__name__}")
+        if checkpoint is not None and not callable(checkpoint):
+            raise TypeError(f"`checkpoint` is a function that saves one, not a {type(checkpoint).__name__}")
+        self._steps, self._save = _checked_total(steps), checkpoint
         self._host = host = open_host(name)
         super().__init__(WatchedRun(host))
         self.name: str | None = name if host is None else host.name
         self.folder: Path | None = None if host is None else host.folder
-        self._steps, self._save = steps, checkpoint
         self._shown_guests = -1
         if checkpoint is not None:
             self.watched.checkpoint = self._checkpoint
         if host is not None:
             host.on_command = self.watched.commands.append
+        self._termination = Termination(host, self.watched.report_steps, lambda: self.close(None))
+        self.watched.on_attend = self._termination.obey
         self.watched.publish(ev.StatusChanged("running"))
         Run.current = self
 
@@ -105,6 +125,7 @@ class Run(Steering):
             self._show_setup(next((v.device for v in values.values() if isinstance(v, Tensor)), None))
         rows.row.update(values)
         self.logged.update(values)
+        self._termination.obey()
 
     def log_validation(self, metrics: dict[str, Any] | None = None, /, **named: Any) -> None:
         """Report a validation, whose `loss` is drawn over the training loss. This reads its tensors."""
@@ -112,6 +133,7 @@ class Run(Steering):
         values = {name: float(metrics[name]) for name in sorted(metrics, key=lambda name: name != "loss")}
         self.watched.rows.interrupt()
         self.watched.publish(ev.Validated(self.watched.rows.steps + self._complete(), values))
+        self._termination.obey()
 
     def before(self, guest: GuestStep) -> None:
         super().before(guest)
@@ -124,10 +146,13 @@ class Run(Steering):
             if self._complete():
                 with suppress(RuntimeError):  # the device may be lost
                     self._close_step()
-            self.watched.publish(self.watched.finish(error))
+            if self._termination.received and (self._steps or 0) > self.watched.rows.steps:
+                self.watched.stopping = True  # the script's own handler left the loop early
+            self.watched.publish(self._termination.status(self.watched.finish(error), error))
         finally:
             if self._host is not None:
                 self._host.close()
+            self._termination.end()
 
     def _check(self, metrics: dict[str, Any]) -> None:
         if Run.current is not self:
@@ -156,7 +181,7 @@ class Run(Steering):
         assert self._save is not None
         try:
             path = self._save()
-        except OSError as error:
+        except Exception as error:
             self.watched.publish(ev.Message(f"No checkpoint: {describe_failure(error)}", "warning"))
         else:
             shown = str(path) if isinstance(path, str | Path) else ""

@@ -1,6 +1,5 @@
 """One function that `graphed` was given: what it trains, and where, is learnt from its calls."""
 
-import inspect
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from types import FunctionType
@@ -12,6 +11,7 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from ..config.parameters import parameters_of
 from ..config.schema import Graph
 from ..doctor.codes import finding
 from ..doctor.snapshot import Snapshot
@@ -46,7 +46,7 @@ class _Self(Constant):
 class OwnStep:
     def __init__(self, fn: Callable[..., Any], optimizers: Sequence[Optimizer], settings: Graph) -> None:
         self._fn, self._optimizers, self._settings = fn, optimizers, settings
-        self._is_method = isinstance(fn, FunctionType) and [*inspect.signature(fn).parameters][:1] == ["self"]
+        self._is_method = isinstance(fn, FunctionType) and [*parameters_of(fn)][:1] == ["self"]
         self._passed: dict[int, object] = {}  # modules and the like among the arguments
         self._guest: GuestStep | None = None
         self._outdated = True

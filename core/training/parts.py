@@ -1,6 +1,5 @@
 """The live objects of a run, and how a config becomes them."""
 
-import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,6 +11,7 @@ from torch.optim import Optimizer
 
 from ..config.errors import ConfigError
 from ..config.objects import build, resolve
+from ..config.parameters import parameters_of
 from ..config.schema import Config, Data
 from .objective import Objective
 from .randomness import seed_all
@@ -122,6 +122,6 @@ def as_source(built: Any, data: Data, loading: Loading) -> Source:
 
 def _has_argument(target: Callable[..., Any], name: str) -> bool:
     try:
-        return name in inspect.signature(target).parameters
+        return name in parameters_of(target)
     except (TypeError, ValueError):
         return False

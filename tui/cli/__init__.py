@@ -13,6 +13,7 @@ from click.shell_completion import CompletionItem
 
 from ...core.config.errors import ConfigError
 from ...core.runs.errors import BadRequest, RunError
+from .. import signals
 
 _COMMANDS = {
     "run": "run",
@@ -29,6 +30,7 @@ _COMMANDS = {
     "completion": "editors",
 }
 _INTERNAL = {"host": "run", "relay": "attach"}
+_TRAINING = ("run", "demo", "host")
 _OWN_OPTIONS = ("-h", "--help", "--version")
 
 
@@ -95,6 +97,8 @@ def main(ctx: click.Context) -> None:
     Runs live under $CGTOP_HOME (default ~/.local/state/cgtop). Exit status: 0 done, 1 the run failed or
     `check` found an error, 2 bad usage or config.
     """
+    if ctx.invoked_subcommand not in _TRAINING:
+        signals.release()
     if ctx.invoked_subcommand is None:
         from .attach import choose
 

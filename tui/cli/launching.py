@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import signal
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -12,7 +11,8 @@ from ...core.config.schema import Config
 from ...core.runs.errors import RunError
 from ...core.runs.folder import LAST_WORDS, Claim
 from ...core.runs.listing import latest_with_identity
-from .process import SIGNALS
+from .. import signals
+from .resuming import refuse_anothers_run
 
 PARENT_RUN = "CGTOP_PARENT_RUN"  # set for the ranks that a run process starts
 
@@ -41,6 +41,8 @@ def claim_run(config: Config, overrides: tuple[str, ...], name: str | None, resu
     identity = _identity(config, overrides)
     if resume and name is None:
         name = latest_with_identity(identity)
+    elif resume and name is not None:
+        refuse_anothers_run(name, config.path, identity)
     return Claim.new(name, str(config.path), identity, reuse=resume)
 
 
@@ -56,11 +58,8 @@ def spawned(
     process = None
     try:
         # The child inherits the mask, and holds these signals back until it can handle them.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
-        try:
+        with signals.held():
             process = _start(command, claim)
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         yield process
     except KeyboardInterrupt:
         if process:

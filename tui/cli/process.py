@@ -1,5 +1,6 @@
 """What every process that trains has in common: a slow start, signals, and a clean exit."""
 
+import atexit
 import os
 import signal
 import sys
@@ -16,8 +17,10 @@ from ...core.config.schema import Config
 from ...core.protocol import events as ev
 from ...core.protocol.commands import Command
 from ...core.protocol.driver import Driver, Sink
+from .. import signals
+from ..workers import shelter_workers
 
-SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
+_ONE_INTERRUPT = 0.04  # seconds; `timeout` signals its child and then the whole group
 _START_UP_GRACE = 1.0  # seconds for a driver that has not trained yet to obey `stop`
 
 
@@ -33,16 +36,18 @@ class Supervisor:
     def __init__(self) -> None:
         self.signalled = False
         self.interrupts = 0
+        self._interrupted = float("-inf")
         self._stop_asked: float | None = None
         self._driver: Driver | None = None
         self._waiting: deque[Command] = deque()
         self._done = threading.Event()
 
     def take_signals(self) -> None:
-        for number in SIGNALS:
+        for number in signals.SIGNALS:
             signal.signal(number, self._on_signal)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
-        os.register_at_fork(after_in_child=_signals_for_worker)
+        signals.release()
+        shelter_workers()
+        atexit.register(_ignore_signals)
 
     def start(self, sink: Sink, make_driver: Callable[[], Driver]) -> None:
         sink.publish(ev.Phase("importing", "torch"))
@@ -75,7 +80,9 @@ class Supervisor:
             self.send(Command("checkpoint"))
         elif number != signal.SIGHUP:
             self.signalled = True
-            self.interrupts += number == signal.SIGINT
+            if number == signal.SIGINT and time.monotonic() - self._interrupted > _ONE_INTERRUPT:
+                self._interrupted = time.monotonic()
+                self.interrupts += 1
             self.send(Command("stop"))
 
     def _run(self, sink: Sink, make_driver: Callable[[], Driver]) -> None:
@@ -94,10 +101,10 @@ class Supervisor:
             self._done.set()
 
 
-def _signals_for_worker() -> None:
-    """Ctrl-C reaches the whole process group, and a loader's worker must outlive the last checkpoint."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+def _ignore_signals() -> None:
+    """Python drops its handlers before it unloads torch, and a late signal would falsify the exit status."""
+    for number in signals.SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
 
 
 def exit_now(status: int) -> NoReturn:

@@ -14,6 +14,8 @@ from .launching import PARENT_RUN
 from .lines import exit_status
 from .process import Supervisor, exit_now, launch_driver
 
+_PARENT_GRACE = 3.0  # seconds for a run process, signalled too, to end all its ranks at once
+
 
 class _StatusKeeper:
     """Remembers the status. With no link to a run process, it drops every event."""
@@ -46,6 +48,9 @@ def serve_as_rank(supervisor: Supervisor, rank: int, config: Config, resume: boo
     supervisor.start(sink, partial(launch_driver, config, sink, resume))
     while not (done := supervisor.wait(0.1)):
         if sink.status.status == "starting" and supervisor.start_up_ignores_stop and supervisor.signalled:
+            # Leaving first would look like a failure to the other ranks.
+            if link and (supervisor.wait(_PARENT_GRACE) or sink.status.status != "starting"):
+                continue
             sink.publish(ev.StatusChanged("stopped", "during start-up"))
             break
     sink.flush()

@@ -15,6 +15,7 @@ from ...core.protocol import events as ev
 from ...core.protocol.commands import Command
 from ...core.runs.host import RunHost
 from ...core.runs.rank_link import RankHub
+from .. import signals
 from .launching import PARENT_RUN, own_command
 
 if TYPE_CHECKING:
@@ -59,6 +60,7 @@ class RankGroup:
         from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
         from torch.distributed.run import run
 
+        signals.hold()  # a rank inherits the mask, and keeps it until it has its handlers
         failures: dict[int, ProcessFailure] = {}
         try:
             run(self._arguments)

@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import signal
 import sys
 import time
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from .. import signals
 from .options import has_terminal, overrides_argument, training_options
 
 if TYPE_CHECKING:
@@ -50,8 +52,12 @@ def run(
     if detach and rank is not None:
         raise click.UsageError("--detach does not work under torchrun. Use `devices: N`, or detach torchrun.")
     foreground = rank is not None or (not detach and (headless or as_json or not has_terminal()))
+    if not config.is_file():  # a pipe may never end
+        signals.release()
     loaded = load_config(config, overrides)
     if not foreground:
+        signal.signal(signal.SIGUSR1, lambda *_: None)  # meant for a run process, and this is only its viewer
+        signals.release()
         claim = claim_run(loaded, overrides, name, resume)
         with spawned(claim, loaded, overrides, resume) as process:
             sys.exit(_announce(process, claim.folder, as_json) if detach else _watch(claim.folder))
