@@ -1,48 +1,66 @@
 """Lightning checkpoints in a run's folder, with what the run needs beside them to go on."""
 
 import io
-from functools import partial
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
+from torch import nn
 
 from ..protocol.driver import Sink
 from ..stepping.guest import GuestStep
 from ..stepping.peers import Peers
+from ..stepping.watched import WatchedRun
 from ..training import checkpoint_files as files
-from ..training import randomness, saving
+from ..training import randomness, saving, soundness
 
 _HYPERPARAMETERS = ("hyper_parameters", "datamodule_hyper_parameters")
+_keepers: "WeakKeyDictionary[WatchedRun, saving.Keeper]" = WeakKeyDictionary()
 
 
 def save(content: dict[str, Any], guest: GuestStep, sink: Sink | None, keep: int) -> None:
-    """All ranks call together. A checkpoint that cannot be written is a warning: training goes on."""
-    totals, alone = guest.run.rows.totals, Peers()  # only the first rank has a folder, and it has all weights
+    """For a fit that saves only on request. All ranks call together."""
+    modules = list(guest.subject.modules())
+    module = max(modules, key=lambda each: sum(1 for _ in each.modules()))  # the one that holds the others
+    if sink is not None and guest.run not in _keepers:
+        keeper = _keepers[guest.run] = saving.Keeper(sink, keep, Peers())
+        # The first checkpoint replaces none, so its infinities can pass as meant.
+        keeper.by_design = {
+            name: (0, count) for name, (_, count) in soundness.census(module, Peers()).items()
+        }
+    save_with(_keepers.get(guest.run), content, guest, module)
+
+
+def save_with(
+    keeper: saving.Keeper | None, content: dict[str, Any], guest: GuestStep, module: nn.Module
+) -> None:
+    """All ranks call together. Only the first has a folder, and it has all weights."""
     generators = guest.peers.gather(randomness.get_states(guest.subject.device))
-    if sink is None or sink.folder is None:
-        return
-    weights = (each for module in guest.subject.modules() for each in module.parameters())
-    if not saving.worth_saving(weights, totals.step, sink, alone):
+    if keeper is None or keeper.folder is None:
         return
     for key in (key for key in _HYPERPARAMETERS if key in content and not _readable(content[key])):
         del content[key]
-    content |= saving.header(totals)
     content |= {"lr_factors": [each.factor for each in guest.optimizers], "generators": generators}
-    path = sink.folder / files.FOLDER / f"step-{totals.step}.pt"
-    saving.store(partial(files.write_durably, content), path, totals.step, keep, sink, alone)
+
+    def write(record: dict[str, Any], path: Path) -> None:
+        files.write_durably(files.without_numpy(content) | record, path)
+
+    keeper.save(write, guest.run.rows.totals, module, guest.subject.optimizers)
 
 
 class Saved:
     """The run's own part of a checkpoint."""
 
-    def __init__(self, path: Path) -> None:
-        content = files.read(path)
+    def __init__(self, path: Path, content: dict[str, Any]) -> None:
         if "lr_factors" not in content:
             raise files.CheckpointError(f"{path} is not from a run of a LightningModule.")
         self.path = path
         self.totals = saving.totals_in(content)
         self.epochs_done: int | None = content["epochs_done"]
+        self.epoch: int = content["epoch"] if self.epochs_done is None else self.epochs_done
+        self.validation_owed: bool = content.get("validation_owed", False)
+        self.record = {key: content[key] for key in saving.RECORD if key in content}
         self.lr_factors: list[float] = content["lr_factors"]
         self.generators: list[dict[str, Any]] = content["generators"]  # by rank
 

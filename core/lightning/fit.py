@@ -17,22 +17,47 @@ from ..protocol.commands import Command
 from ..protocol.driver import Sink
 from ..protocol.state import Totals
 from ..stepping.peers import Peers
+from ..stepping.setup import setup_event
 from ..stepping.watched import WatchedRun
-from ..training import randomness
-from ..training.checkpoint_files import listed_checkpoints
+from ..training import randomness, settings, soundness
+from ..training.checkpoint_files import CheckpointError, read
 from ..training.ranks import joined
-from ..training.saving import CHECKPOINT_SECONDS
+from ..training.saving import CHECKPOINT_SECONDS, Keeper, nothing_left
+from ._evaluation import Evaluation
 from ._lightning import package_of
 from .callback import Fit, GraphCallback
-from .checkpoints import Saved
+from .checkpoints import Saved, save_with
 from .data import Epochs, loader_for
 from .trainer import prepare, refuse_keys, trainer_for
+from .validation import Validations
 
 MOST_DIAGNOSED = 300  # steps: enough for a loss scale to fall from its ceiling to its floor
 
 
+class _KeptFit(Fit):
+    def __init__(self, trainer: Any, run: WatchedRun, sink: Sink, config: Config, keeper: Keeper) -> None:
+        super().__init__(trainer, run, sink, config.graph, config.checkpoint.keep)
+        self._keeper = keeper
+        self.validations = Validations(trainer, self)
+
+    def save(self, epochs_done: int | None = None) -> None:
+        if (guest := self.seam.guest) is not None:
+            self.saved_at = self.run.rows.steps
+            own = {"epochs_done": epochs_done, "validation_owed": self.validations.owed}
+            save_with(self._keeper, self.internals.checkpoint() | own, guest, self._trainer.lightning_module)
+
+    def require_checkpoint(self) -> None:
+        """All ranks fail if the first could not save the last step."""
+        if (guest := self.seam.guest) is not None and (steps := self.run.rows.steps):
+            own = "" if self._keeper.folder is None else self._keeper.unsaved(steps)
+            if problem := guest.peers.gather(own)[0]:
+                raise CheckpointError(problem)
+
+
 class _Configured(GraphCallback):
     """Reports to a run that exists already, and keeps its checkpoints."""
+
+    _fit: _KeptFit | None
 
     def __init__(self, config: Config, sink: Sink, take_commands: Callable[[], list[Command]]) -> None:
         super().__init__(mode=config.mode)
@@ -40,18 +65,27 @@ class _Configured(GraphCallback):
         self._due = time.monotonic() + CHECKPOINT_SECONDS
         self._owed = False  # a checkpoint
         self.sink = sink
+        self.keeper = Keeper(sink, config.checkpoint.keep, Peers(), settings.of_config(config))
         self.saved: Saved | None = None
+        self.max_steps: int | None = (
+            None  # the real limit, if the Trainer was given another so that it starts
+        )
         self.status: ev.Status = "finished"
 
     def _open(self, trainer: Any) -> Fit:
         run = WatchedRun(self.sink, self._take_commands, wants_graph=self._wants_graph, tells_stderr=False)
         if self.saved is not None:
             run.rows.restart(self.saved.totals)
-        return Fit(trainer, run, self.sink, self._settings, self._config.checkpoint.keep)
+        fit = _KeptFit(trainer, run, self.sink, self._config, self.keeper)
+        if self.max_steps is not None:
+            fit.validations.evaluation.set_max_steps(self.max_steps)
+        return fit
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         super().on_train_start(trainer, pl_module)
         if (saved := self.saved) is None or self._fit is None:
+            if self.keeper.folder is not None:  # `setup` and `configure_model` may have added to the module
+                self.keeper.by_design = soundness.census(pl_module, Peers())
             return
         guest, self._fit.saved_at = self._fit.seam.current_guest(), saved.totals.step
         for optimizer, factor in zip(guest.optimizers, saved.lr_factors, strict=True):
@@ -60,6 +94,14 @@ class _Configured(GraphCallback):
             randomness.set_states(saved.generators[guest.peers.rank], guest.subject.device)
         if saved.epochs_done is not None:
             self._fit.internals.start_epoch_afresh(saved.epochs_done)
+        if self.keeper.folder is not None:
+            self.keeper.resumed(saved.path, saved.record)
+        if saved.validation_owed and trainer.enable_validation:
+            self._fit.validations.repeat()
+            self._owed = not self._fit.validations.owed
+            self._save_if_owed()
+        if saved.totals.step >= (self._config.steps or float("inf")):
+            trainer.should_stop = True
 
     def on_train_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
@@ -70,30 +112,42 @@ class _Configured(GraphCallback):
         if every is None and trainer.is_global_zero and time.monotonic() > self._due:
             self._due = time.monotonic() + CHECKPOINT_SECONDS
             fit.run.commands.append(Command("checkpoint"))
-        more_follows = trainer.is_last_batch or fit.internals.validation_due()
+        validates = fit.internals.validation_due()
         super().on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
         steps = fit.run.rows.steps
         last = fit.run.stopping or steps == self._config.steps
         self._owed |= last or bool(every and steps % every == 0)
-        if not more_follows:
+        if not (validates or trainer.is_last_batch):
             self._save_if_owed()
-            if fit.run.stopping:
-                trainer.limit_val_batches = 0  # Lightning would validate before it stops
+        if fit.run.stopping and not validates:
+            trainer.limit_val_batches = 0  # Lightning would validate before it stops
         if last and not pl_module.automatic_optimization:
             trainer.should_stop = True  # under manual optimization, `max_steps` would count each update
+
+    def on_validation_batch_end(self, trainer: Any, pl_module: Any, *args: Any, **kwargs: Any) -> None:
+        if self._fit is not None:
+            self._fit.validations.attend()
+
+    def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._fit is not None:
+            self._fit.validations.attend(ended=True)
 
     # A resumed Trainer skips the rest of the saved batch's turn, so a checkpoint waits for that to be done.
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         super().on_validation_end(trainer, pl_module)
-        if not trainer.is_last_batch and self._fit is not None and self._fit.seam.between_steps:
-            self._save_if_owed()
+        if self._fit is not None:
+            self._fit.validations.owed = False
+            if not trainer.is_last_batch and self._fit.seam.between_steps:
+                self._save_if_owed()
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         self._save_if_owed(trainer.current_epoch)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        self._owed |= self._fit is not None and self._fit.saved_at != self._fit.run.rows.steps
-        self._save_if_owed(trainer.current_epoch)
+        if (fit := self._fit) is not None:
+            self._owed |= fit.validations.owed or fit.saved_at != fit.run.rows.steps
+            self._save_if_owed(None if fit.validations.owed else trainer.current_epoch)
+            self._require_checkpoint(fit)
         super().on_train_end(trainer, pl_module)
 
     def _save_if_owed(self, epochs_done: int | None = None) -> None:
@@ -101,6 +155,9 @@ class _Configured(GraphCallback):
             self._owed = False
             with self._fit.run.phase("checkpointing"):
                 self._fit.save(epochs_done)
+
+    def _require_checkpoint(self, fit: _KeptFit) -> None:
+        fit.require_checkpoint()
 
     def _ended(self, fit: Fit, status: ev.StatusChanged) -> None:
         self.status = status.status
@@ -121,6 +178,9 @@ class _Diagnosing(_Configured):
             guest.verifying = self._verified = True
 
     def _save_if_owed(self, epochs_done: int | None = None) -> None:
+        pass
+
+    def _require_checkpoint(self, fit: _KeptFit) -> None:
         pass
 
 
@@ -171,16 +231,40 @@ def _train(config: Config, module: Any, device: torch.device, callback: _Configu
                 )
         for loader in (each for each in data.values() if isinstance(each, Epochs)):
             stack.callback(loader.source.close)
-        saved = callback.saved = _latest(sink, peers) if resume else None
+        saved = callback.saved = _latest(callback.keeper, module, sink, peers) if resume else None
         if peers.rank:  # dropout and augmentation differ by rank
             randomness.seed_all(randomness.derived_seed(config.seed, peers.rank))
-        if saved is None or saved.totals.step < (config.steps or float("inf")):
-            trainer.fit(module, **data, ckpt_path=saved and saved.path, weights_only=True)
+        if saved is not None and not _goes_on(config, saved, callback, trainer):
+            step = saved.totals.step
+            sink.publish(setup_event(device, config.precision, [module], step, peers.size))
+            if step > (config.steps or step) or saved.epoch > (config.epochs or saved.epoch):
+                sink.publish(nothing_left(step))
+            return
+        trainer.fit(module, **data, ckpt_path=saved and saved.path, weights_only=True)
 
 
-def _latest(sink: Sink, peers: Peers) -> Saved | None:
-    listed = peers.gather(listed_checkpoints(sink.folder) if sink.folder else [])[0]
-    saved = Saved(listed[-1][1]) if listed else None
+def _goes_on(config: Config, saved: Saved, callback: _Configured, trainer: Any) -> bool:
+    """Whether a step is left, or the validation that the last one was owed."""
+    if config.epochs and saved.epoch >= config.epochs:
+        return False
+    if saved.validation_owed and saved.totals.step == config.steps:
+        callback.max_steps = trainer.max_steps
+        Evaluation(trainer).set_max_steps(-1)
+        return True
+    return not config.steps or saved.totals.step < config.steps
+
+
+def _latest(keeper: Keeper, module: Any, sink: Sink, peers: Peers) -> Saved | None:
+    keeper.by_design = soundness.census(module, Peers())
+    latest, problem = None, ""
+    try:
+        latest = keeper.latest() if peers.rank == 0 else None
+    except CheckpointError as error:
+        problem = str(error)
+    path, problem = peers.gather((latest and latest[0], problem))[0]
+    if problem:
+        raise CheckpointError(problem)
+    saved = None if path is None else Saved(path, latest[1] if latest else read(path, checked=False))
     totals = Totals() if saved is None else saved.totals
     sink.publish(ev.Rewound(totals.step, totals.skipped, totals.graph_steps))
     return saved

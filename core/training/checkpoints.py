@@ -2,7 +2,7 @@
 
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..protocol.driver import Sink
 from ..protocol.events import Message, Rewound
@@ -11,10 +11,11 @@ from ..stepping.peers import Peers
 from ..stepping.scaler import Scaler
 from ..stepping.schedule import Schedule
 from . import checkpoint_files as files
-from . import randomness, saving, shards
+from . import randomness, saving, shards, soundness
 from .checkpoint_files import CheckpointError
 from .feeder import Feeder
 from .parts import Parts
+from .settings import Settings
 from .weights import mismatch
 
 _OTHER_SETTINGS = (
@@ -24,17 +25,21 @@ _OTHER_SETTINGS = (
 _OTHER_DATA = "An epoch has another number of batches than it had at the checkpoint, so this one starts over."
 
 
-def export_weights(run_folder: Path, output: Path) -> int:
-    """Write the latest checkpoint's state dict, which loads into the plain model. Gives its step."""
-    if not (saved := files.listed_checkpoints(run_folder)):
+def export_weights(run_folder: Path, output: Path, warn: files.Warn = files.to_stderr) -> int:
+    """Write the latest readable checkpoint's state dict, which loads into the plain model. Gives its step."""
+    if not files.listed_checkpoints(run_folder):
         raise FileNotFoundError(f"{run_folder.name} has no checkpoint yet.")
-    step, path = saved[-1]
     try:
-        weights = files.read_weights(path)
+        step, weights = files.latest_weights(run_folder, warn)
     except CheckpointError as error:
         raise FileNotFoundError(str(error)) from error
-    files.write_durably(weights, output)
+    files.write_in_place_of(weights, output)
     return step
+
+
+class Validated(NamedTuple):
+    step: int = 0  # of the last whole validation
+    owed: bool = False  # a later one has begun
 
 
 class Checkpoints:
@@ -49,41 +54,44 @@ class Checkpoints:
         keep: int,
         sink: Sink,
         peers: Peers,
+        settings: Settings,
     ) -> None:
         self._parts, self._scaler, self._schedule, self._feeder = parts, scaler, schedule, feeder
-        self._keep, self._sink, self._peers = keep, sink, peers
-        self.folder = peers.gather(sink.folder)[0]
+        self._sink, self._peers = sink, peers
+        self._keeper = saving.Keeper(sink, keep, peers, settings)
+        self.folder = self._keeper.folder
+        if self.folder is not None:
+            self._keeper.by_design = soundness.census(parts.objective, peers)
 
-    def save(self, totals: Totals, validated: int) -> None:
+    def save(self, totals: Totals, validated: Validated) -> None:
         """A checkpoint that cannot be written is a warning: training goes on."""
-        assert self.folder is not None
         parts, applied = self._parts, totals.step - totals.skipped
-        if not saving.worth_saving(parts.objective.model.parameters(), totals.step, self._sink, self._peers):
-            return
         self._schedule.show(applied)
         own = {"data": self._feeder.state_dict(), "rng": randomness.get_states(parts.device)}
-        content = saving.header(totals) | {
-            "validated": validated,
+        content = {
+            "validated": validated.step,
+            "validation_owed": validated.owed,
             "optimizer_kind": type(parts.optimizer).__name__,
             "scaler": {"scale": self._scaler.scale.item(), "streak": self._scaler.streak.item()},
             "schedule": self._schedule.state_dict(applied),
             "ranks": self._peers.gather(own),
         }
-        path = self.folder / files.FOLDER / f"step-{totals.step}{'' if parts.sharded else '.pt'}"
-        saving.store(partial(self._write, content), path, totals.step, self._keep, self._sink, self._peers)
+        write = partial(self._write, content)
+        self._keeper.save(write, totals, parts.objective, [parts.optimizer], sharded=parts.sharded)
 
-    def resume(self) -> tuple[Totals, int]:
-        """Load the latest checkpoint, if there is one. Gives its totals, and the step last validated."""
-        saved = self._peers.gather(files.listed_checkpoints(self.folder) if self.folder else [])[0]
-        if not saved:
+    def require(self, step: int) -> None:
+        """After the last `save`: raises if the run would end without its last step on disk."""
+        if self.folder is not None and step and (problem := self._keeper.unsaved(step)):
+            raise CheckpointError(problem)
+
+    def resume(self) -> tuple[Totals, Validated]:
+        """Load the latest checkpoint that can be read, if there is any."""
+        if (latest := self._keeper.latest()) is None:
             self._sink.publish(Rewound(0))
-            return Totals(), 0
-        path = saved[-1][1]
-        try:
-            content = files.read(path)
-        except CheckpointError as error:
-            older = f" Move it away to go on from step {saved[-2][0]:,}." if len(saved) > 1 else ""
-            raise CheckpointError(f"{error}{older}") from error
+            return Totals(), Validated()
+        path, content = latest
+        if "ranks" not in content:
+            raise CheckpointError(f"{path} is from a run of a LightningModule, and this model is none.")
         if (ranks := len(content["ranks"])) != self._peers.size or path.is_dir() != self._parts.sharded:
             raise CheckpointError(
                 f"{path} was written by {ranks} {'sharded ' * path.is_dir()}rank{'s' * (ranks > 1)}. "
@@ -114,12 +122,12 @@ class Checkpoints:
         randomness.set_states(own["rng"], self._parts.device)
         totals = saving.totals_in(content)
         self._sink.publish(Rewound(totals.step, totals.skipped, totals.graph_steps))
-        return totals, content["validated"]
+        self._keeper.resumed(path, content)
+        return totals, Validated(content["validated"], content.get("validation_owed", False))
 
-    def _write(self, content: dict[str, Any], path: Path) -> None:
-        parts = self._parts
+    def _write(self, content: dict[str, Any], record: dict[str, Any], path: Path) -> None:
+        parts, content = self._parts, record | content
         if parts.sharded:
-            self._peers.gather(None)  # the first rank has cleared the folder
             shards.save(parts.objective, parts.optimizer, path, self._peers)
         else:
             content |= parts.objective.weights()

@@ -22,6 +22,7 @@ from .loop import Loop
 from .objective import Objective
 from .options import Options
 from .parts import Parts, Validation, placed
+from .settings import described, name_of
 from .source import Loading, Source
 from .sources import source_of
 
@@ -90,6 +91,14 @@ class Engine(Background):
         validation = None
         if validation_data is not None:
             validation = Validation(_source(validation_data, Loading(batch_size)), validate_every)
+        recorded = described(
+            {"model": name_of(model), "loss": name_of(loss), "step": name_of(step), "data": name_of(data)}
+            | {"batch_size": batch_size, "shuffle": shuffle, "seed": seed}
+            | {
+                key: getattr(settings, key)
+                for key in ("precision", "loss_scale", "accumulate", "clip_grad_norm")
+            }
+        )
 
         def job() -> Status:
             with working_on(where):
@@ -99,7 +108,9 @@ class Engine(Background):
                 parts = Parts(
                     where, objective, objective, optimizer, source, scheduler, interval == "step", validation
                 )
-                return Loop(parts, settings, self.sink, self.inbox, Peers(), resume=resume).run()
+                return Loop(
+                    parts, settings, self.sink, self.inbox, Peers(), resume=resume, settings=recorded
+                ).run()
 
         super().__init__(job, sink or EventQueue(folder))
 

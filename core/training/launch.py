@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 
 import torch
 from torch import nn
@@ -11,9 +12,9 @@ from torch import nn
 from ..config.errors import ConfigError
 from ..config.schema import Config
 from ..protocol.driver import Sink
-from ..protocol.events import Phase, Status
+from ..protocol.events import Message, Phase, Status
 from ..stepping.peers import Peers
-from . import transforms
+from . import settings, transforms
 from .background import Background, Inbox
 from .devices import choose_device, working_on
 from .loop import Loop
@@ -21,6 +22,7 @@ from .options import Options
 from .parts import Parts, Validation, build_model, build_objective, build_optimizer, build_source
 from .randomness import derived_seed, seed_all
 from .ranks import joined, local_rank
+from .weights import load_initial_weights
 
 
 def launch(config: Config, sink: Sink, *, resume: bool = False) -> Background:
@@ -48,7 +50,13 @@ def begin(config: Config, sink: Sink) -> tuple[torch.device, nn.Module]:
         raise ConfigError(config.place("device"), str(error)) from None
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    return device, build_model(config)
+    model = build_model(replace(config, init_from=None))
+    if config.init_from is not None:  # here, where its warnings can reach the run's log
+        place = config.place("init_from")
+        load_initial_weights(
+            model, config.init_from, place, lambda text: sink.publish(Message(text, "warning"))
+        )
+    return device, model
 
 
 def is_lightning(model: nn.Module) -> bool:
@@ -96,4 +104,6 @@ def assembled(
             device, objective, trained, optimizer, source, scheduler, per_step, validation,
             distributed=parallel is not None, sharded=parallel == "fsdp",
         )  # fmt: skip
-        yield Loop(parts, Options.of(config), sink, inbox, peers, resume=resume)
+        yield Loop(
+            parts, Options.of(config), sink, inbox, peers, resume=resume, settings=settings.of_config(config)
+        )

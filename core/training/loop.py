@@ -22,14 +22,15 @@ from ..stepping.scaler import Scaler
 from ..stepping.schedule import Schedule
 from ..stepping.setup import setup_event
 from .background import Inbox
-from .checkpoints import Checkpoints
+from .checkpoints import Checkpoints, Validated
 from .feeder import Feeder
 from .health import Health
 from .launcher import VERIFIED_STEPS, Launcher
 from .options import Options
 from .pace import Pace
 from .parts import Parts
-from .saving import CHECKPOINT_SECONDS
+from .saving import CHECKPOINT_SECONDS, nothing_left
+from .settings import Settings
 from .update import Update
 from .validation import validate
 
@@ -45,9 +46,18 @@ class _Vote(NamedTuple):
 
 class Loop:
     def __init__(
-        self, parts: Parts, options: Options, sink: Sink, inbox: Inbox, peers: Peers, *, resume: bool = False
+        self,
+        parts: Parts,
+        options: Options,
+        sink: Sink,
+        inbox: Inbox,
+        peers: Peers,
+        *,
+        resume: bool = False,
+        settings: Settings | None = None,
     ) -> None:
         self._parts, self._options, self._sink, self._inbox, self._peers = parts, options, sink, inbox, peers
+        self._heard: list[Command] = []  # taken from the inbox, and not applied yet
         device, objective, validation = parts.device, parts.objective, parts.validation
         self._scaler = Scaler(options.loss_scale, device)
         self._schedule = schedule = Schedule(parts.optimizer, parts.scheduler, parts.per_step, device)
@@ -56,12 +66,14 @@ class Loop:
         stop_at_epochs = schedule.per_epoch or validates_epochs or parts.source.runs_user_code
         self._feeder = Feeder(parts.source, options, device, stop_at_epochs)
         self._checkpoints = Checkpoints(
-            parts, self._scaler, schedule, self._feeder, options.checkpoint.keep, sink, peers
+            parts, self._scaler, schedule, self._feeder, options.checkpoint.keep, sink, peers, settings or {}
         )
-        sink.publish(
-            setup_event(device, options.precision, [objective.model], self._total_steps(), peers.size)
-        )
-        totals, self._validated = self._checkpoints.resume() if resume else (Totals(), 0)
+        totals, self._validated = self._checkpoints.resume() if resume else (Totals(), Validated())
+        total = self._total_steps()
+        if total is not None and totals.step > total:
+            total = totals.step
+            sink.publish(nothing_left(total))
+        sink.publish(setup_event(device, options.precision, [objective.model], total, peers.size))
         self._health = Health(self._scaler.lowest)
         self._reporter = Reporter(device, self._publish_metrics, totals, peers.rank)
 
@@ -97,6 +109,8 @@ class Loop:
     def run(self) -> ev.Status:
         self._sink.publish(ev.StatusChanged("running"))
         try:
+            if self._validated.owed:
+                self._validate()
             while self.round():
                 pass
             self._reporter.finish()
@@ -107,6 +121,7 @@ class Loop:
             self._salvage()
             raise
         self.close()
+        self._checkpoints.require(self._reporter.submitted)
         return "stopped" if self._stopping else "finished"
 
     def round(self) -> bool:
@@ -142,7 +157,7 @@ class Loop:
 
     def _meet(self) -> int:
         """Apply every rank's commands at the same step. Gives the number of steps to fetch."""
-        reporter, pace, commands = self._reporter, self._pace, self._inbox.take()
+        reporter, pace, commands = self._reporter, self._pace, self._take_commands()
         if self._options.checkpoint.every is None and time.monotonic() > self._checkpoint_due:
             commands.append(Command("checkpoint"))
         replayed = reporter.totals.graph_steps - self._first.graph_steps
@@ -174,6 +189,24 @@ class Loop:
             [] if total is None else [total - done]
         )
         return max(0, min([steps, *ends]))
+
+    def _has_commands(self) -> bool:
+        self._heard += self._inbox.take()
+        return bool(self._heard)
+
+    def _take_commands(self) -> list[Command]:
+        commands, self._heard = self._heard + self._inbox.take(), []
+        return commands
+
+    def _obey_in_validation(self) -> bool:
+        """Waits while paused. False if the run is to stop."""
+        while True:
+            for commands in self._peers.gather(self._take_commands()):
+                for command in commands:
+                    self._apply(command)
+            if self._stopping or not self._paused:
+                return not self._stopping
+            self._inbox.wait(0.05)
 
     def _apply(self, command: Command) -> None:
         match command.action:
@@ -209,21 +242,26 @@ class Loop:
         )
         if self._profiler.finish_if_due(done, self.step.mode):
             self._reporter.interrupt()
+        if epoch_ended and self._schedule.per_epoch:
+            self._schedule.advance()  # first, since a checkpoint may be written during the validation
         if validation and (epoch_ended if validation.every is None else done % validation.every == 0):
             self._validate()
-        if epoch_ended and self._schedule.per_epoch:
-            self._schedule.advance()
-        if trained and every and done % every == 0:
+        if trained and every and done % every == 0 and not self._stopping:
             self._checkpoint()
 
     def _validate(self) -> None:
-        done = self._reporter.submitted
-        if self._parts.validation is None or done == self._validated:
+        done, parts, peers = self._reporter.submitted, self._parts, self._peers
+        if parts.validation is None or done == self._validated.step:
             return
         self._reporter.finish()
+        self._validated = self._validated._replace(owed=True)
         with self.step.phase("validating"):
-            metrics = self._peers.gather(validate(self._parts, self._parts.validation, self._options))[0]
-        self._validated = done
+            own = validate(
+                parts, parts.validation, self._options, peers, self._has_commands, self._obey_in_validation
+            )
+        if (metrics := peers.gather(own)[0]) is None:
+            return
+        self._validated = Validated(done)
         self._sink.publish(ev.Validated(done, metrics))
         if self._schedule.on_plateau:
             self._schedule.advance(metrics["loss"])

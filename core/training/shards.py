@@ -8,17 +8,25 @@ import torch
 from torch.optim import Optimizer
 
 from ..stepping.peers import Peers
+from .checkpoint_files import reason
 from .objective import Objective
 
 
 def save(objective: Objective, optimizer: Optimizer, folder: Path, peers: Peers) -> None:
     import torch.distributed.checkpoint as dcp
 
+    class Writer(dcp.FileSystemWriter):
+        def write_data(self, plan: Any, planner: Any) -> Any:
+            try:
+                return super().write_data(plan, planner)
+            except RuntimeError as error:  # it is pickled for the other ranks, which drops its causes
+                raise RuntimeError(reason(error)) from None
+
     try:
         with warnings.catch_warnings(action="ignore"):
-            dcp.save(_state(objective, optimizer), checkpoint_id=folder, process_group=peers.group)
+            dcp.save(_state(objective, optimizer), storage_writer=Writer(folder), process_group=peers.group)
     except dcp.CheckpointException as error:
-        raise RuntimeError(next(iter(error.failures.values()))[0]) from None
+        raise RuntimeError(reason(next(iter(error.failures.values()))[0])) from None
 
 
 def load(objective: Objective, optimizer: Optimizer, folder: Path, peers: Peers) -> None:

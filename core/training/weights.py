@@ -8,12 +8,12 @@ from torch import Tensor, nn
 
 from ..config.errors import ConfigError, listed
 from ..config.schema import Place
-from .checkpoint_files import CheckpointError, read_weights
+from .checkpoint_files import CheckpointError, Warn, read_weights, to_stderr
 
 
-def load_initial_weights(model: nn.Module, path: Path, place: Place) -> None:
+def load_initial_weights(model: nn.Module, path: Path, place: Place, warn: Warn = to_stderr) -> None:
     try:
-        weights = read_weights(path)
+        weights = read_weights(path, warn)
     except CheckpointError as error:
         raise ConfigError(place, str(error)) from None
     if problem := mismatch(model.state_dict(), weights):

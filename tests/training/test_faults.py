@@ -150,10 +150,11 @@ def test_a_run_that_cannot_learn_warns_and_then_fails(spoil, scale, words, monke
     assert (record.state.checkpoint is None) == (scale is None)  # NaN weights are never saved
 
 
-def test_a_checkpoint_that_cannot_be_written_is_only_a_warning(tmp_path):
+def test_a_checkpoint_that_cannot_be_written_is_a_warning_until_the_end(tmp_path):
     (tmp_path / "checkpoints").write_text("in the way")
-    record = run(regression(), folder=tmp_path, steps=8, expect="finished", checkpoint=Checkpoint(every=5))
-    assert "No checkpoint at step 5" in record.messages
+    record = run(regression(), folder=tmp_path, steps=8, checkpoint=Checkpoint(every=5))
+    assert "No checkpoint at step 5" in record.messages and record.state.totals.step == 8
+    assert "ended at step 8 without a checkpoint: File exists" in record.state.status.cause
 
 
 def test_a_format_1_checkpoint_resumes(tmp_path):

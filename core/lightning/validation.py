@@ -1,0 +1,92 @@
+"""Commands during a Trainer's validation."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from ..protocol.commands import Command
+from ..protocol.events import Phase
+from ..stepping.overrides import overriding
+from ..training import randomness
+from ._evaluation import Evaluation
+
+if TYPE_CHECKING:
+    from .callback import Fit
+
+
+class _Interrupted(Exception):
+    pass
+
+
+class Validations:
+    """Hooks may swap the weights for a validation. So a checkpoint leaves it, and it then starts again."""
+
+    def __init__(self, trainer: Any, fit: "Fit") -> None:
+        self._trainer, self._fit = trainer, fit
+        self.evaluation = Evaluation(trainer)
+        self.evaluation.wrap(fit.undo, self._validate, self._train_epoch)
+        self.owed = False  # one has begun and not ended
+        self._listening = self._wants_checkpoint = False
+
+    def attend(self, *, ended: bool = False) -> None:
+        """After each batch, and after the last. A rank whose data has ended keeps meeting the others."""
+        run, seam = self._fit.run, self._fit.seam
+        while self._listening and seam.guest is not None:
+            peers = seam.guest.peers
+            busy, asked = map(any, zip(*peers.gather((not ended, run.has_commands())), strict=True))
+            if not busy:
+                return
+            if asked:
+                run.summoned = True
+                with overriding(vars(run), checkpoint=self._ask_for_checkpoint):
+                    run.attend(peers)
+            if run.stopping or (self._wants_checkpoint and seam.between_steps):
+                raise _Interrupted
+            if not ended:
+                return
+
+    def repeat(self) -> None:
+        """At the start of a fit, whose checkpoint is from a validation that did not end."""
+        try:
+            self.evaluation.run_before_training()
+        except _Interrupted:
+            self._trainer.should_stop = True
+
+    def _ask_for_checkpoint(self) -> None:
+        self._wants_checkpoint = True
+
+    def _validate(self, validate: Callable[[], Any]) -> Any:
+        fit, device = self._fit, self._trainer.strategy.root_device
+        generators, self.owed = randomness.get_states(device), True
+        while True:
+            try:
+                with overriding(vars(self), _listening=True):
+                    result = validate()
+            except _Interrupted:
+                with torch.no_grad():
+                    self.evaluation.abandon()
+            else:
+                self.owed = False
+                if self._wants_checkpoint and self._trainer.is_global_zero:  # gradients are half accumulated
+                    fit.run.commands.append(Command("checkpoint"))
+                self._wants_checkpoint = False
+                return result
+            randomness.set_states(generators, device)
+            fit.run.publish(Phase("training"))
+            if not fit.seam.between_steps:  # the stop waits for the step's other batches
+                self.owed = False
+                return []
+            if self._wants_checkpoint:
+                self._wants_checkpoint = False
+                with fit.run.phase("checkpointing"):
+                    fit.save()
+            if fit.run.stopping:
+                self._trainer.training = self._trainer.should_stop = True
+                raise _Interrupted
+
+    def _train_epoch(self, train: Callable[[], None]) -> None:
+        try:
+            train()
+        except _Interrupted:
+            raise StopIteration from None  # the epoch's end would look for the validation's metrics
