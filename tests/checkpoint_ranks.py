@@ -1,5 +1,6 @@
 """Runs under torchrun: what one of two ranks hears or suffers around a checkpoint, both must act on."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -22,6 +23,7 @@ def check(config):
     rank, folder = dist.get_rank(), config.parent
 
     def run(expect, *overrides, in_validation=()):
+        os.environ["WORLD_SIZE"] = "2"  # a Trainer removes it when it is done
         record = Record({}, folder if rank == 0 else None)
         driver = launch(load_config(config, ["parallel=ddp", *overrides]), record, resume=True)
         project.VALIDATED.clear()

@@ -28,7 +28,8 @@ def census(module: nn.Module, peers: Peers) -> Census:
 
 def judge(module: nn.Module, optimizers: Iterable[Optimizer], by_design: Census, peers: Peers) -> Verdict:
     """`by_design` is the module's census from before training."""
-    parameters, nans, infinities = dict(module.named_parameters()), set(), set()
+    parameters = dict(module.named_parameters())
+    nans, infinities = set[str](), set[str]()
     saved = {id(each) for each in module.state_dict(keep_vars=True).values()}
     buffers = [(name, each) for name, each in module.named_buffers() if id(each) in saved]
     for name, counts in _counted([*parameters.items(), *buffers], peers).items():
