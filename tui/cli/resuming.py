@@ -26,7 +26,9 @@ def refuse_anothers_run(name: str, config: Path, identity: str) -> None:
             f"`{name}` was recorded by `watch` or GraphCallback in {source or 'a script'}, and no config can "
             f"resume it. {ways_out}"
         )
-    if steps > saved and not (saved and same_file):
+    # A run that broke is often started again with the override that mends it.
+    broke = not state.ended or state.status.status == "failed"
+    if steps > saved and not (same_file and (saved or broke)):
         origin = f"{source} in another folder or with other overrides" if same_file else source
         raise BadRequest(
             f"`{name}` is a run of {origin}, and resuming it so would discard its steps {saved + 1:,} to "
