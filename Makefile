@@ -1,5 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# With an NVIDIA GPU, the torch that the CUDA tests have run on; without, the one that CI tests.
+TORCH ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo 2.11.0 || echo 2.13.0)
+INSTALL = $(BIN)/python -m pip install -c constraints.txt torch==$(TORCH)
 
 .PHONY: demo test lint install
 
@@ -15,15 +18,15 @@ lint: .venv/.lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-install: .venv/.cgtop
+install: .venv/.torch-$(TORCH)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-.venv/.cgtop: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/python -m pip install -c constraints.txt -e .
-	@touch $@
+.venv/.torch-$(TORCH): pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) -e .
+	@rm -f .venv/.torch-*; touch $@
 
-.venv/.test .venv/.lint: .venv/.%: .venv/.cgtop
-	$(BIN)/python -m pip install -c constraints.txt -e '.[$*]'
+.venv/.test .venv/.lint: .venv/.%: .venv/.torch-$(TORCH)
+	$(INSTALL) -e '.[$*]'
 	@touch $@

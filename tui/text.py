@@ -97,6 +97,12 @@ def _describe(event: ev.Event, on_tape: bool) -> str | None:
             return f"{event.name} started on {event.host}{source} (pid {event.pid})"
         case ev.Setup():
             return _setup(event)
+        case ev.GpuUnusable():
+            return f"warning: training on the CPU, since the GPU cannot be used. {event.cause}"
+        case ev.Stalled(over=True):
+            return f"replays finish again, after {seconds(event.seconds)}"
+        case ev.Stalled():
+            return f"warning: stalled after step {count(event.step)}. {stall(event)}"
         case ev.StatusChanged():
             return f"{event.status}: {event.cause}" if event.cause else event.status
         case ev.ModeChanged():
@@ -140,6 +146,11 @@ def _describe(event: ev.Event, on_tape: bool) -> str | None:
         case ev.Output():
             return event.text
     return None
+
+
+def stall(stalled: ev.Stalled) -> str:
+    end = f" The run fails after {seconds(stalled.timeout)}." if stalled.timeout else ""
+    return f"No replay has finished for over {seconds(int(stalled.seconds) or stalled.seconds)}.{end}"
 
 
 def _setup(setup: ev.Setup) -> str:

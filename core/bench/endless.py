@@ -1,10 +1,10 @@
 """Timing runs for as long as it takes, past the end of a config's schedule."""
 
-import inspect
 from dataclasses import replace
 from typing import Any
 
 from ..config.objects import resolve
+from ..config.parameters import parameters_of
 from ..config.schema import Config, Spec
 
 
@@ -25,7 +25,7 @@ class Endless:
 
 def without_end(config: Config) -> Config:
     scheduler = config.scheduler
-    if scheduler is not None and "optimizer" in inspect.signature(resolve(scheduler.source)).parameters:
+    if scheduler is not None and "optimizer" in parameters_of(resolve(scheduler.source)):
         source = Spec(f"{__name__}.Endless", {"scheduler": scheduler.source}, place=scheduler.source.place)
         scheduler = replace(scheduler, source=source)
     return replace(config, steps=None, epochs=None, scheduler=scheduler)

@@ -107,6 +107,10 @@ class Graph:
     max_graphs: Annotated[int, Key("Batch signatures that get a graph; others run eagerly.", least=1)] = 8
     force: Annotated[bool, Key("Replay even when the doctor finds that unfaithful.")] = False
     nsight: Annotated[bool, Key("NVTX ranges, and cudaProfilerStart after the first capture.")] = False
+    timeout: Annotated[
+        float | None,
+        Key("Seconds with no replay finishing, after which the run fails; null: never.", above=0),
+    ] = 600.0
 
 
 @dataclass(frozen=True)

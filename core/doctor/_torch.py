@@ -1,4 +1,4 @@
-"""The private torch names that only the doctor uses. Checked against torch 2.11, 2.13, 2.14."""
+"""The private torch names that only the doctor uses. Checked against torch 2.11 to 2.16."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager

@@ -65,6 +65,9 @@ CODES = {
         "error", "Use an optimizer that takes `capturable=True`, or keep its step count in a device tensor."
     ),
     "unsupported": Code("error", ""),
+    "torch-limit": Code(
+        "error", "Your code is not at fault. Use torch 2.11 with a current driver, or update cgtop."
+    ),
     "capture-failed": Code("error", "Move this call out of the step, or train with `mode: eager`."),
     # Would replay wrongly.
     "frozen-value": Code("error", _COUNT_ON_DEVICE),

@@ -7,7 +7,9 @@ from collections.abc import Mapping
 import torch
 
 from ..graphs.conditional import CondError
+from ..graphs.features import TorchLimit
 from ..protocol.findings import Finding
+from .codes import finding
 from .places import Site, site_of
 
 # What CUDA says about every call after the one that broke the capture.
@@ -49,6 +51,8 @@ def site_of_error(error: BaseException, paths: Mapping[int, str]) -> Site:
 
 def explain(error: BaseException, paths: Mapping[int, str]) -> Finding:
     cause = first_cause(error)
+    if limit := next((each for each in (error, cause) if isinstance(each, TorchLimit)), None):
+        return finding("torch-limit", str(limit))
     site = site_of_error(cause, paths)
     if isinstance(cause, CondError):
         fix = "Give both branches of `cond` results of one shape and dtype that need no gradient."

@@ -12,7 +12,7 @@ from torch import Tensor
 from ..graphs._torch import identity, is_higher_order, without_dispatch_modes
 from ..graphs._triton import Launch
 from ..graphs.opaque import in_opaque
-from ..graphs.undo import Undo, is_collective, storage_id, written_by
+from ..graphs.undo import Undo, storage_id, written_by
 from . import dice, rules
 from ._torch import FUSED_UPDATES, in_plain_ops, newest_node, running_node, without_function_modes
 from .leaves import tensors
@@ -147,17 +147,16 @@ class Ops(Undo):
         name, given, site = rules.short_name(func), tensors(args, kwargs), scene.report.here()
         if self._on_host(name, given, kwargs, trusted):
             return self._run_on_host(func, name, args, kwargs, site)
-        verdict = None if trusted else self._judge(func, name, args, kwargs, given, site)
+        if not trusted:
+            self._judge(func, name, args, kwargs, given, site)
         draws = torch.Tag.nondeterministic_seeded in func.tags
         generator = self._check_generator(args, kwargs, given, site) if draws else None
         arguments = self.trace.arguments(args, kwargs)
         if scene.sketch and func in _PRODUCTS and args[-2].numel() * args[-1].shape[-1] >= _LARGE_PRODUCT:
             self.sketched = True
             result = args[-1].new_zeros(*args[-2].shape[:-1], args[-1].shape[-1])
-        elif trusted or verdict is not None or scene.call.judged or scene.placement.simulated:
-            result = super().run(func, args, kwargs)
         else:
-            result = self._run_listening(func, args, kwargs)
+            result = super().run(func, args, kwargs)
         if generator is not None:
             self._remember(generator)
         if name == "lift_fresh":
@@ -208,9 +207,7 @@ class Ops(Undo):
             self.host_writes.setdefault(storage_id(tensor), site)
         return result
 
-    def _judge(
-        self, func: Any, name: str, args: Any, kwargs: Any, given: list[Tensor], site: Site
-    ) -> Verdict | None:
+    def _judge(self, func: Any, name: str, args: Any, kwargs: Any, given: list[Tensor], site: Site) -> None:
         scene, placement = self._scene, self._scene.placement
         on_host = [tensor for tensor in given if placement.is_host(tensor)]
         self.host_read.update(map(storage_id, on_host))
@@ -231,23 +228,6 @@ class Ops(Undo):
             verdict = scene.streams.work(site, _outside_distributed)
         if verdict is not None and not scene.call.judged:
             scene.report.block(verdict, scene.call.name, str(func))
-        return verdict
-
-    def _run_listening(self, func: Any, args: Any, kwargs: Any) -> Any:
-        """CUDA's own check finds the waits that no rule knows of."""
-        if is_collective(func) or func.is_view:
-            return super().run(func, args, kwargs)
-        outer = torch.cuda.get_sync_debug_mode()
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            return super().run(func, args, kwargs)
-        except RuntimeError as error:
-            if "synchronizing CUDA operation" not in str(error):
-                raise
-        finally:
-            torch.cuda.set_sync_debug_mode(outer)
-        self._scene.report.block(rules.WAIT, self._scene.call.name, str(func))
-        return super().run(func, args, kwargs)
 
     def _check_generator(
         self, args: Any, kwargs: Any, given: list[Tensor], site: Site

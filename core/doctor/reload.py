@@ -199,7 +199,8 @@ class _Edit:
     def _run(self, statement: ast.stmt, owner: type | None) -> None:
         made: dict[str, Any] = {}
         exec(compile(ast.Module([statement], []), self.file, "exec", dont_inherit=True), self._globals, made)
-        made.pop("__annotations__", None)
+        for name in ("__annotations__", "__annotate__", "__conditional_annotations__"):  # the last two: 3.14
+            made.pop(name, None)
         for name, value in made.items():
             if owner is None:
                 self._result._put(Entry(self._globals, name, name), value)

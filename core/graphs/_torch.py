@@ -1,5 +1,7 @@
-"""The private torch names that cgtop uses. Checked against torch 2.11, 2.13, 2.14."""
+"""The private torch names that cgtop uses. Checked against torch 2.11 to 2.16."""
 
+import ctypes
+import inspect
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, suppress
 from functools import cache
@@ -9,14 +11,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .features import TorchLimit
 
-class MissingInternal(RuntimeError):
+NEWEST_READ = (2, 16)
+
+
+class MissingInternal(TorchLimit):
     @classmethod
     def named(cls, name: str) -> "MissingInternal":
-        return cls(
-            f"cgtop needs {name}, which torch {torch.__version__} does not have. "
-            "Install torch 2.11 to 2.14, or update cgtop."
-        )
+        return cls(f"cgtop needs {name}, which torch {torch.__version__} does not have.")
 
 
 @cache
@@ -100,13 +103,33 @@ def wait_for_work(boxed: object) -> None:
         work.wait()
 
 
-def release_broken_capture(device: int, pool: object) -> None:
-    """Do the clean-up that `capture_end` leaves out when it throws."""
-    if torch.__version__ >= "2.14":
-        return  # `reset` releases the pool there, and a second release is a fault
-    with suppress(RuntimeError):  # 2.13 has ended it already
+def _release() -> tuple[int, ...]:
+    """Nightlies and vendors' builds count as the release that they lead up to."""
+    return tuple(int(part) for part in torch.__version__.split(".")[:2])
+
+
+def new_graph(generators: Sequence[torch.Generator]) -> torch.cuda.CUDAGraph:
+    """One that may draw from `generators` as well as from the default one."""
+    kind: Any = torch.cuda.CUDAGraph
+    if room := inspect.signature(kind.__new__).parameters.get("num_rng_states"):  # from 2.16
+        return kind(keep_graph=True, num_rng_states=room.default + len(generators))
+    graph = kind(keep_graph=True)
+    for generator in generators if _release() < (2, 14) else ():  # later ones do it at the first draw
+        graph.register_generator_state(generator)
+    return graph
+
+
+def abandon_capture(graph: torch.cuda.CUDAGraph, device: int, pool: object) -> None:
+    """Clean up after a `capture_end` that threw.
+
+    The graph must never be destroyed: 2.11's pinned allocator keeps a pointer to it, and from 2.14 that would
+    release the pool again, and free a cuBLAS workspace that other graphs use.
+    """
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(graph))
+    with suppress(RuntimeError):  # from 2.13 it has been ended
         private("torch._C", "_cuda_endAllocateToPool")(device, pool)
-    private("torch._C", "_cuda_releasePool")(device, pool)
+    if _release() <= NEWEST_READ:  # a leak is safer than a second release
+        private("torch._C", "_cuda_releasePool")(device, pool)
 
 
 def check_and_unscale(grads: Sequence[Tensor], found_inf: Tensor, inverse: Tensor) -> None:

@@ -6,8 +6,8 @@ from typing import Protocol, TypeVar
 
 import torch
 
-from .cuda import CudaBackend
 from .tape import TapeBackend, recording
+from .trials import TriedBackend
 
 T = TypeVar("T")
 
@@ -34,7 +34,7 @@ class Backend(Protocol):
 
 
 def backend_for(device: torch.device) -> Backend:
-    return CudaBackend(device) if device.type == "cuda" else TapeBackend()
+    return TriedBackend(device) if device.type == "cuda" else TapeBackend()
 
 
 def capturing(device: torch.device) -> bool:

@@ -11,6 +11,7 @@ from torch import Tensor
 from . import conditional_node
 from ._torch import tree_map_only, without_dispatch_modes
 from .driver import DriverError
+from .features import Feature, counting_draws, uses
 from .tape import recording
 from .undo import Undo, tensors_in
 
@@ -46,12 +47,14 @@ def cond(pred: Tensor | bool, true_fn: Branch, false_fn: Branch | None = None) -
     if purpose == "probe":
         return _both(true_fn, false_fn, lambda side: nullcontext())
     if pred.is_cuda:
+        uses[Feature.COND] += 1
         with without_dispatch_modes(), suppress(DriverError):  # a capture will report it
             conditional_node.equip(pred.device.index)
     taken, other = (true_fn, false_fn) if _read(pred) else (false_fn, true_fn)
     if purpose == "warmup" and other is not None:
-        _without_effect(other)
-    return _call(taken)
+        _without_effect(other, pred.device)
+    with counting_draws(pred.device, Feature.RANDOM_IN_COND):
+        return _call(taken)
 
 
 def when(pred: Tensor, fn: Branch) -> None:
@@ -89,12 +92,13 @@ def _read(pred: Tensor) -> bool:
         return bool(pred)
 
 
-def _without_effect(branch: Branch) -> None:
+def _without_effect(branch: Branch, device: torch.device) -> None:
     with without_dispatch_modes():
         undo = Undo()
         try:
             # A branch may well fail on the very values that its predicate guards against.
-            with suppress(Exception), torch.compiler.set_stance("force_eager"), undo:
+            draws = counting_draws(device, Feature.RANDOM_IN_COND)
+            with suppress(Exception), torch.compiler.set_stance("force_eager"), draws, undo:
                 branch()
         finally:
             undo.restore()

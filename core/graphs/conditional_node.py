@@ -75,9 +75,10 @@ def capturing_into(body: Any, device: int) -> Iterator[None]:
     _thread.depth = depth + 1
     try:
         with ExitStack() as stack:
-            stack.enter_context(torch.cuda.stream(stream))
+            # First, since from 2.14 it looks for the stream's graph, and torch knows none for a body.
             if depth == 0:
                 stack.enter_context(torch.cuda.use_mem_pool(equipment.pool, device))
+            stack.enter_context(torch.cuda.stream(stream))
             yield
     finally:
         _thread.depth = depth

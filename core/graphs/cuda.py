@@ -10,16 +10,15 @@ from typing import Any, TypeVar
 
 import torch
 
-from ._torch import release_broken_capture
+from ._torch import abandon_capture, new_graph
 from .driver import DriverError, checked, cu
+from .groups import before_group_shutdown
 
 T = TypeVar("T")
 
 # Destroying a graph frees the cuBLAS workspace of its stream, which that stream's other graphs point
 # into. So the graphs of a stream, failed ones included, are destroyed together.
 _graphs_of_stream: defaultdict[int, list["CudaGraph"]] = defaultdict(list)
-# The pinned allocator of torch 2.11 keeps a pointer to a graph whose `capture_end` threw.
-_broken: list[torch.cuda.CUDAGraph] = []
 
 
 def _destroy_with(graphs: list["CudaGraph"], stream: int) -> None:
@@ -30,25 +29,35 @@ def _destroy_with(graphs: list["CudaGraph"], stream: int) -> None:
     graphs.clear()
 
 
+def destroy_all_graphs() -> None:
+    for stream, graphs in list(_graphs_of_stream.items()):
+        with suppress(RuntimeError):  # the device may be lost
+            for device in {graph.device for graph in graphs}:
+                torch.cuda.synchronize(device)
+        _destroy_with(list(graphs), stream)
+
+
 @contextmanager
 def _capture_conditions() -> Iterator[None]:
-    """A sync raises at its own line, before it invalidates the stream; no collection frees a graph."""
+    """No collection frees a graph. A sync debug mode of the user's is off: from 2.12 torch itself syncs."""
     collecting, sync_mode = gc.isenabled(), torch.cuda.get_sync_debug_mode()
     gc.disable()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Synchronization debug mode|The CUDA Graph is empty")
-        torch.cuda.set_sync_debug_mode("error")
+        if sync_mode:
+            torch.cuda.set_sync_debug_mode("default")
         try:
             yield
         finally:
-            torch.cuda.set_sync_debug_mode(sync_mode)
+            if sync_mode:
+                torch.cuda.set_sync_debug_mode(sync_mode)
             if collecting:
                 gc.enable()
 
 
 class CudaGraph:
-    def __init__(self) -> None:
-        self.native = torch.cuda.CUDAGraph(keep_graph=True)
+    def __init__(self, device: torch.device, generators: Sequence[torch.Generator]) -> None:
+        self.native, self.device = new_graph(generators), device
         self.closed = False
 
     @property
@@ -69,7 +78,7 @@ class CudaBackend:
     """
 
     def __init__(self, device: torch.device) -> None:
-        self._device = device
+        self.device = device
         current = torch.cuda.current_stream(device)
         # DDP remembers the stream it was built on, so a caller's own side stream is the one to use.
         self._stream = torch.cuda.Stream(device) if current == torch.cuda.default_stream(device) else current
@@ -81,7 +90,7 @@ class CudaBackend:
 
     @contextmanager
     def on_own_stream(self) -> Iterator[None]:
-        caller = torch.cuda.current_stream(self._device)
+        caller = torch.cuda.current_stream(self.device)
         if caller == self._stream:
             yield
             return
@@ -95,12 +104,11 @@ class CudaBackend:
     def capture(self, fn: Callable[[], T], generators: Sequence[torch.Generator] = ()) -> tuple[CudaGraph, T]:
         if self._pool_holder is None or self._pool_holder.closed:
             self._pool, self._pool_holder = torch.cuda.graph_pool_handle(), None
-        torch.cuda.synchronize(self._device)
+        torch.cuda.synchronize(self.device)
         torch.cuda.empty_cache()  # a pool cannot use what eager steps and dead pools left cached
-        before = torch.cuda.memory_reserved(self._device)
-        graph = CudaGraph()
-        for generator in generators:
-            graph.native.register_generator_state(generator)
+        before = torch.cuda.memory_reserved(self.device)
+        graph = CudaGraph(self.device, generators)
+        before_group_shutdown(destroy_all_graphs)
         alone = not _graphs_of_stream[self._stream.cuda_stream]
         try:
             with self.on_own_stream(), _capture_conditions():
@@ -110,23 +118,25 @@ class CudaBackend:
             if alone:
                 self.release()
             raise
-        self.memory += max(0, torch.cuda.memory_reserved(self._device) - before)
+        self.memory += max(0, torch.cuda.memory_reserved(self.device) - before)
         return graph, outputs
 
     def release(self) -> None:
         """Destroy the graphs. Those of other backends on this stream become `closed` too."""
         if self._graphs:
-            torch.cuda.synchronize(self._device)
+            torch.cuda.synchronize(self.device)
         _destroy_with(self._graphs, self._stream.cuda_stream)
         self.memory = 0
 
     def _record(self, graph: CudaGraph, fn: Callable[[], T], generators: Sequence[torch.Generator]) -> T:
-        graph.native.capture_begin(self._pool, capture_error_mode="thread_local")
         try:
+            graph.native.capture_begin(self._pool, capture_error_mode="thread_local")
             outputs = fn()
         except BaseException:
-            with suppress(RuntimeError):  # it only says that there was a previous error
-                self._end(graph, generators)
+            torch.cuda.set_stream(self._stream)  # the step may have left another one current
+            if torch.cuda.is_current_stream_capturing():  # `capture_begin` can fail before or after that
+                with suppress(RuntimeError):  # it only says that there was a previous error
+                    self._end(graph, generators)
             raise
         self._end(graph, generators)
         return outputs
@@ -135,8 +145,7 @@ class CudaBackend:
         try:
             graph.native.capture_end()
         except RuntimeError:
-            _broken.append(graph.native)
-            release_broken_capture(self._device.index, self._pool)
+            abandon_capture(graph.native, self.device.index, self._pool)
             self._pool_holder = None  # the pinned allocator still records to it, and would refuse it
             self._leave_capture_mode(generators)
             raise
@@ -145,11 +154,9 @@ class CudaBackend:
         self._pool_holder = self._pool_holder or graph
 
     def _leave_capture_mode(self, generators: Sequence[torch.Generator]) -> None:
-        """A generator believes that it is capturing until some capture of its own ends well."""
-        tiny = torch.cuda.CUDAGraph()
-        for generator in generators:
-            tiny.register_generator_state(generator)
-        with torch.cuda.stream(torch.cuda.Stream(self._device, priority=-1)):
+        """In 2.11 a generator believes that it is capturing until some capture of its own ends well."""
+        tiny = new_graph(generators)
+        with torch.cuda.stream(torch.cuda.Stream(self.device, priority=-1)):
             tiny.capture_begin(capture_error_mode="thread_local")
-            torch.zeros(1, device=self._device)
+            torch.zeros(1, device=self.device)
             tiny.capture_end()

@@ -11,6 +11,7 @@ from ..protocol import events as ev
 from ..protocol.driver import Sink
 from ..protocol.state import Totals
 from ..stepping.failure import TrainingError
+from ..stepping.gpu_problem import report_unusable_gpu
 from ..stepping.guest import checked_settings
 from ..stepping.hosting import open_host
 from ..stepping.setup import setup_event
@@ -20,6 +21,7 @@ from . import checkpoints
 from ._lightning import Internals
 from .seam import Seam
 from .shortcuts import take_shortcuts
+from .validation import Validations
 
 _PRECISIONS = {"32-true": "fp32", "16-mixed": "fp16", "bf16-mixed": "bf16"}
 
@@ -33,6 +35,7 @@ class Fit:
         self.internals = internals = Internals(trainer)
         self.seam = Seam(trainer, internals, settings, run)
         self.saved_at = -1
+        self.validations = Validations(trainer, self)
         self.termination: Termination | None = None
 
     def start(self) -> None:
@@ -85,11 +88,12 @@ class GraphCallback(lightning.pytorch.Callback):
         mode: Literal["graph", "eager"] = "graph",
         max_graphs: int = Graph.max_graphs,
         force: bool = False,
+        timeout: float | None = Graph.timeout,
     ) -> None:
         if mode not in ("graph", "eager"):
             raise ValueError(f"`mode` is graph or eager, not {mode!r}")
         self._name, self._wants_graph = name, mode == "graph"
-        self._settings = checked_settings(warmup, max_graphs, force)
+        self._settings = checked_settings(warmup, max_graphs, force, timeout)
         self._fit: Fit | None = None
         self.run_name: str | None = None  # of the latest fit, on the first rank
 
@@ -124,6 +128,14 @@ class GraphCallback(lightning.pytorch.Callback):
             self._fit.run.rows.finish()
             self._fit.run.publish(ev.Phase("validating"))
 
+    def on_validation_batch_end(self, trainer: Any, pl_module: Any, *args: Any, **kwargs: Any) -> None:
+        if self._fit is not None:
+            self._fit.validations.attend()
+
+    def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._fit is not None:
+            self._fit.validations.attend(ended=True)
+
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         if self._fit is not None:
             self._fit.report_validation()
@@ -139,6 +151,7 @@ class GraphCallback(lightning.pytorch.Callback):
         Internals(trainer)  # a Lightning that will not do leaves no run behind
         host = open_host(self._name)
         run = WatchedRun(host, wants_graph=self._wants_graph)
+        report_unusable_gpu(trainer.strategy.root_device, run.publish)
         fit = Fit(trainer, run, host, self._settings, Checkpoint.keep)
         if trainer.global_step:
             run.rows.restart(Totals(trainer.global_step))

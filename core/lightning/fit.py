@@ -29,7 +29,6 @@ from .callback import Fit, GraphCallback
 from .checkpoints import Saved, save_with
 from .data import Epochs, loader_for
 from .trainer import prepare, refuse_keys, trainer_for
-from .validation import Validations
 
 MOST_DIAGNOSED = 300  # steps: enough for a loss scale to fall from its ceiling to its floor
 
@@ -38,7 +37,6 @@ class _KeptFit(Fit):
     def __init__(self, trainer: Any, run: WatchedRun, sink: Sink, config: Config, keeper: Keeper) -> None:
         super().__init__(trainer, run, sink, config.graph, config.checkpoint.keep)
         self._keeper = keeper
-        self.validations = Validations(trainer, self)
 
     def save(self, epochs_done: int | None = None) -> None:
         if (guest := self.seam.guest) is not None:
@@ -65,6 +63,7 @@ class _Configured(GraphCallback):
         self._due = time.monotonic() + CHECKPOINT_SECONDS
         self._owed = False  # a checkpoint
         self.sink = sink
+        self.give_up: Callable[[str], None] | None = None
         self.keeper = Keeper(sink, config.checkpoint.keep, Peers(), settings.of_config(config))
         self.saved: Saved | None = None
         self.max_steps: int | None = (
@@ -74,6 +73,7 @@ class _Configured(GraphCallback):
 
     def _open(self, trainer: Any) -> Fit:
         run = WatchedRun(self.sink, self._take_commands, wants_graph=self._wants_graph, tells_stderr=False)
+        run.give_up = self.give_up or run.give_up
         if self.saved is not None:
             run.rows.restart(self.saved.totals)
         fit = _KeptFit(trainer, run, self.sink, self._config, self.keeper)
@@ -123,14 +123,6 @@ class _Configured(GraphCallback):
             trainer.limit_val_batches = 0  # Lightning would validate before it stops
         if last and not pl_module.automatic_optimization:
             trainer.should_stop = True  # under manual optimization, `max_steps` would count each update
-
-    def on_validation_batch_end(self, trainer: Any, pl_module: Any, *args: Any, **kwargs: Any) -> None:
-        if self._fit is not None:
-            self._fit.validations.attend()
-
-    def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        if self._fit is not None:
-            self._fit.validations.attend(ended=True)
 
     # A resumed Trainer skips the rest of the saved batch's turn, so a checkpoint waits for that to be done.
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
@@ -190,10 +182,12 @@ def fit(
     device: torch.device,
     sink: Sink,
     take_commands: Callable[[], list[Command]],
+    give_up: Callable[[str], None],
     *,
     resume: bool = False,
 ) -> ev.Status:
     callback = _Configured(config, sink, take_commands)
+    callback.give_up = give_up
     _train(config, module, device, callback, resume)
     return callback.status
 

@@ -24,6 +24,8 @@ class Sink(Protocol):
 class Driver(Protocol):
     """Something that trains in a background thread. Its last event is a StatusChanged in ENDED."""
 
+    abandoned: bool  # it has ended with its thread stuck, so Python's own exit could hang
+
     def start(self) -> object: ...
 
     def send(self, command: Command) -> None:

@@ -58,6 +58,21 @@ class Setup(Event, frozen=True):
         return self.backend == "cpu tape"
 
 
+class GpuUnusable(Event, frozen=True):
+    """The machine has an NVIDIA GPU that torch cannot use, so the run is on the CPU."""
+
+    cause: str
+
+
+class Stalled(Event, frozen=True):
+    """No replay has finished for `seconds`."""
+
+    step: int
+    seconds: float
+    timeout: float | None = None  # the run fails when `seconds` reaches it
+    over: bool = False  # one has finished after all
+
+
 class Phase(Event, frozen=True):
     """What the run is busy with: importing, building, warmup, compiling, diagnosing, capturing,
     training, validating, checkpointing, verifying or profiling."""

@@ -82,6 +82,8 @@ class Standing(ev.Event, frozen=True):
     profiles: dict[str, ev.Profiled]
     validations: list[ev.Validated]
     checkpoint: ev.Checkpointed | None
+    stalled: ev.Stalled | None = None
+    gpu_unusable: str = ""
 
 
 _STANDING_FIELDS = tuple(name for name in Standing.__struct_fields__ if name not in ("time", "phases"))
@@ -106,6 +108,8 @@ class RunState:
     profiles: dict[str, ev.Profiled] = field(default_factory=dict)  # by mode
     validations: list[ev.Validated] = field(default_factory=list)
     checkpoint: ev.Checkpointed | None = None
+    stalled: ev.Stalled | None = None  # while it lasts
+    gpu_unusable: str = ""  # the cause
     log: deque[ev.Event] = field(default_factory=lambda: deque(maxlen=LOG_LENGTH))  # events worth a line
     updated: float = 0.0  # time of the newest event
 
@@ -166,8 +170,13 @@ class RunState:
                 self.started, self.status = event, ev.StatusChanged("starting", time=event.time)
                 self.phases.clear()
                 self.findings, self.verified = (), None  # the code may have been edited since
+                self.stalled, self.gpu_unusable = None, ""
             case ev.Setup():
                 self.setup = event
+            case ev.GpuUnusable():
+                self.gpu_unusable = event.cause
+            case ev.Stalled():
+                self.stalled = None if event.over else event
             case ev.StatusChanged():
                 self.status = event
             case ev.ModeChanged():

@@ -1,4 +1,4 @@
-"""The private torch names that a step inside a user's loop needs. Checked against torch 2.11, 2.13, 2.14."""
+"""The private torch names that a step inside a user's loop needs. Checked against torch 2.11 to 2.16."""
 
 from typing import Any
 

@@ -31,6 +31,7 @@ from .peers import Peers
 from .replay import Call, Replay
 from .signatures import Known, Signatures, refusal
 from .staleness import Staleness
+from .stalls import StallWatch
 
 DDP_WARMUP = 11  # DDP rebuilds its buckets and times itself over its first ten steps
 
@@ -48,6 +49,7 @@ class GraphedStep:
         settings: Graph,
         publish: Publish,
         position: Callable[[], int],
+        give_up: Callable[[str], None],
         *,
         wants_graph: bool = True,
         optimizers: Sequence[GraphedOptimizer] | None = None,
@@ -57,8 +59,9 @@ class GraphedStep:
         compiled: bool = False,
         review: Callable[[Sequence[Finding]], Sequence[Finding]] = tuple,
     ) -> None:
-        """`position` gives the steps done, for events. `keeps_grads=False` promises that `fn` starts and
-        ends with no gradients. With `peers`, all ranks must capture in the same call. `lockstep` sees to
+        """`position` gives the steps done, for events. `give_up` fails a stalled run, from another thread.
+        `keeps_grads=False` promises that `fn` starts and ends with no gradients.
+        With `peers`, all ranks must capture in the same call. `lockstep` sees to
         that, if all make the same calls with the same `variant` and call `expect_changes` together."""
         self._fn, self._subject, self._settings = fn, subject, settings
         self._publish, self._position, self._keeps_grads = publish, position, keeps_grads
@@ -69,6 +72,7 @@ class GraphedStep:
             GraphedOptimizer(each, subject.device) for each in subject.optimizers
         ]
         self.backend = backend_for(subject.device)
+        self._stalls = StallWatch(subject.device, settings.timeout, publish, position, give_up)
         self._doctor = Doctor(subject)
         self._edits = Edits(subject, publish)
         self._staleness = Staleness(self._doctor, self._optimizers)
@@ -220,7 +224,7 @@ class GraphedStep:
             optimizer.push_lrs()
         self.mode = StepMode.GRAPH
         self._enter("training")
-        with self._range("replay"):
+        with self._range("replay"), self._stalls:
             return replay(call)
 
     def _eager(self, run: Callable[[], Any], call: Call) -> Any:

@@ -31,11 +31,13 @@ _SPLIT_SCALER = "GradScaler's `unscale_`, `step` and `update` are partly inside 
 _MISSES_SHOWN = 4  # in a row: fewer come of a number that changes now and then
 
 
-def checked_settings(warmup: int, max_graphs: int, force: bool) -> Graph:
+def checked_settings(warmup: int, max_graphs: int, force: bool, timeout: float | None) -> Graph:
     for name, value, least in (("warmup", warmup, 0), ("max_graphs", max_graphs, 1)):
         if not isinstance(value, int) or value < least:
             raise ValueError(f"`{name}` is a whole number from {least} up, not {value!r}")
-    return Graph(warmup=warmup, max_graphs=max_graphs, force=force)
+    if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
+        raise ValueError(f"`timeout` is a number of seconds above 0, or None for no limit, not {timeout!r}")
+    return Graph(warmup=warmup, max_graphs=max_graphs, force=force, timeout=timeout)
 
 
 def _settings_of(scaler: GradScaler) -> tuple[float, ...]:
@@ -82,6 +84,7 @@ class GuestStep:
                 settings,
                 self._publish,
                 lambda: self.run.rows.steps,
+                lambda cause: self.run.give_up(cause),
                 wants_graph=run.wants_graph,
                 optimizers=self.optimizers,
                 peers=self.peers,

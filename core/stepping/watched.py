@@ -1,6 +1,7 @@
 """A run whose loop is not cgtop's: it routes commands to its graphed steps, and merges what they find."""
 
 import math
+import os
 import sys
 import time
 import traceback
@@ -45,6 +46,7 @@ class WatchedRun:
         self.guests: list[GuestStep] = []
         self.wants_graph = wants_graph
         self.checkpoint: Callable[[], None] | None = None
+        self.give_up: Callable[[str], None] = self._end_process
         self.on_attend: Callable[[], None] = lambda: None  # also while paused
         self.stopping = False
         self.summoned = False  # all ranks know that one of them has commands
@@ -140,12 +142,22 @@ class WatchedRun:
             if not failed or all(guest.peers.size == 1 for guest in self.guests):
                 self.rows.finish()
                 for guest in self.guests:
-                    guest.step.release()  # a graph that holds collectives would hang `destroy_process_group`
+                    guest.step.release()
         if error is not None and failed:
             return ev.StatusChanged(
                 "failed", describe_failure(error), "".join(traceback.format_exception(error))
             )
         return ev.StatusChanged("stopped" if self.stopping or error is not None else "finished")
+
+    def _end_process(self, cause: str) -> None:
+        """The script's thread is stuck in the device's queue, where no exception reaches it."""
+        self.publish(ev.StatusChanged("failed", cause))
+        if self._sink is not None:
+            self._sink.flush()
+        with suppress(OSError, ValueError):
+            sys.stdout.flush()
+            print(f"cgtop: {cause}", file=sys.stderr, flush=True)
+        os._exit(1)
 
     def _obey(self, command: Command, peers: Peers) -> None:
         action = command.action

@@ -1,10 +1,15 @@
 """GPU readings from NVML. Whatever the driver does not support is None, field by field."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from ..protocol.events import Gpu
+
+PCI_DEVICES = Path("/sys/bus/pci/devices")
+_NVIDIA, _DISPLAY_CLASS = "0x10de", "0x03"
 
 
 @cache
@@ -77,3 +82,24 @@ def all_gpus() -> tuple[tuple[Gpu, ...], str]:
         except nvml.NVMLError as error:
             problem = f"NVML: {error}"
     return tuple(gpus), "" if gpus else problem
+
+
+def driver_cuda() -> tuple[int, int] | None:
+    """The newest CUDA that the driver runs."""
+    nvml, _ = _nvml()
+    if nvml is not None:
+        with suppress(nvml.NVMLError):
+            major, rest = divmod(nvml.nvmlSystemGetCudaDriverVersion(), 1000)
+            return major, rest // 10
+    return None
+
+
+def card_on_bus() -> bool:
+    """Whether there is an NVIDIA card, whatever state its driver is in."""
+    with suppress(OSError):
+        return any(
+            (each / "vendor").read_text().strip() == _NVIDIA
+            and (each / "class").read_text().startswith(_DISPLAY_CLASS)
+            for each in PCI_DEVICES.iterdir()
+        )
+    return False

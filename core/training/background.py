@@ -41,7 +41,7 @@ class Background:
         self._thread = threading.Thread(target=self._run, args=[job], name="cgtop-engine", daemon=True)
         self._ending = threading.Lock()
         self._ended = threading.Event()
-        self._abandoned = False
+        self.abandoned = False
 
     def start(self) -> Self:
         self._thread.start()
@@ -51,13 +51,13 @@ class Background:
         self.inbox.put(command)
 
     def join(self, timeout: float | None = None) -> bool:
-        if self._ended.wait(timeout) and not self._abandoned:
+        if self._ended.wait(timeout) and not self.abandoned:
             self._thread.join()
         return self._ended.is_set()
 
     def abandon(self, cause: str) -> None:
         """Fail now, though the thread may be stuck in a collective for good."""
-        self._abandoned = True
+        self.abandoned = True
         self._end(StatusChanged("failed", cause))
 
     def _run(self, job: Callable[[], Status]) -> None:

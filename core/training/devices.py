@@ -5,14 +5,20 @@ from contextlib import contextmanager
 
 import torch
 
+from ..stepping.gpu_problem import gpu_problem
+
 
 def choose_device(name: str, local_rank: int = 0) -> torch.device:
     """Raises ValueError for a device that is not there."""
-    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+    if name == "cpu":
         return torch.device("cpu")
-    if not torch.cuda.is_available():
+    problem = gpu_problem(local_rank + (0 if name == "auto" else torch.device(name).index or 0))
+    if problem or not torch.cuda.is_available():
+        if name == "auto":
+            return torch.device("cpu")
         why = "finds no GPU" if torch.version.cuda else "is a CPU build"
-        raise ValueError(f"`{name}` was asked for, but torch {torch.__version__} {why}. Use `auto` or `cpu`.")
+        problem = problem or f"torch {torch.__version__} {why}. Use `auto` or `cpu`."
+        raise ValueError(f"`{name}` was asked for, but {problem}")
     device = torch.device("cuda" if name == "auto" else name)
     if device.type != "cuda":
         raise ValueError(f"the device is auto, cpu, cuda or cuda:N, not `{name}`.")

@@ -109,7 +109,14 @@ class Engine(Background):
                     where, objective, objective, optimizer, source, scheduler, interval == "step", validation
                 )
                 return Loop(
-                    parts, settings, self.sink, self.inbox, Peers(), resume=resume, settings=recorded
+                    parts,
+                    settings,
+                    self.sink,
+                    self.inbox,
+                    Peers(),
+                    self.abandon,
+                    resume=resume,
+                    settings=recorded,
                 ).run()
 
         super().__init__(job, sink or EventQueue(folder))

@@ -13,6 +13,7 @@ from ..config.errors import ConfigError
 from ..config.schema import Config
 from ..protocol.driver import Sink
 from ..protocol.events import Message, Phase, Status
+from ..stepping.gpu_problem import report_unusable_gpu
 from ..stepping.peers import Peers
 from . import settings, transforms
 from .background import Background, Inbox
@@ -34,7 +35,7 @@ def launch(config: Config, sink: Sink, *, resume: bool = False) -> Background:
             if is_lightning(model):
                 from ..lightning.fit import fit
 
-                return fit(config, model, device, sink, driver.inbox.take, resume=resume)
+                return fit(config, model, device, sink, driver.inbox.take, driver.abandon, resume=resume)
             with assembled(config, model, device, sink, driver.inbox, driver.abandon, resume) as loop:
                 return loop.run()
 
@@ -50,6 +51,8 @@ def begin(config: Config, sink: Sink) -> tuple[torch.device, nn.Module]:
         raise ConfigError(config.place("device"), str(error)) from None
     if device.type == "cuda":
         torch.cuda.set_device(device)
+    if config.device == "auto":
+        report_unusable_gpu(device, sink.publish, local_rank())
     model = build_model(replace(config, init_from=None))
     if config.init_from is not None:  # here, where its warnings can reach the run's log
         place = config.place("init_from")
@@ -105,5 +108,12 @@ def assembled(
             distributed=parallel is not None, sharded=parallel == "fsdp",
         )  # fmt: skip
         yield Loop(
-            parts, Options.of(config), sink, inbox, peers, resume=resume, settings=settings.of_config(config)
+            parts,
+            Options.of(config),
+            sink,
+            inbox,
+            peers,
+            on_lost,
+            resume=resume,
+            settings=settings.of_config(config),
         )

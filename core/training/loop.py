@@ -1,6 +1,7 @@
 """The engine's loop: commands, a fetch, its launches, and whatever falls due between two steps."""
 
 import time
+from collections.abc import Callable
 from typing import NamedTuple
 
 from torch import nn
@@ -52,6 +53,7 @@ class Loop:
         sink: Sink,
         inbox: Inbox,
         peers: Peers,
+        give_up: Callable[[str], None],
         *,
         resume: bool = False,
         settings: Settings | None = None,
@@ -88,6 +90,7 @@ class Loop:
             options.graph,
             sink.publish,
             lambda: self._reporter.submitted,
+            give_up,
             wants_graph=options.mode == "graph",
             optimizers=[GraphedOptimizer(parts.optimizer, device, schedule.lrs)],
             keeps_grads=False,

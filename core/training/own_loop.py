@@ -25,12 +25,18 @@ def graphed(
     warmup: int = 3,
     max_graphs: int = 8,
     force: bool = False,
+    timeout: float | None = 600,
 ) -> Callable[P, R]: ...
 
 
 @overload
 def graphed(
-    *, optimizers: Optimizers = None, warmup: int = 3, max_graphs: int = 8, force: bool = False
+    *,
+    optimizers: Optimizers = None,
+    warmup: int = 3,
+    max_graphs: int = 8,
+    force: bool = False,
+    timeout: float | None = 600,
 ) -> Callable[[Callable[P, R]], Callable[P, R]]: ...
 
 
@@ -41,6 +47,7 @@ def graphed(
     warmup: int = Graph.warmup,
     max_graphs: int = Graph.max_graphs,
     force: bool = False,
+    timeout: float | None = Graph.timeout,
 ) -> Callable[..., Any]:
     """`fn`, replayed as a graph after `warmup` calls, or run eagerly if a replay would be wrong.
 
@@ -48,7 +55,7 @@ def graphed(
     """
     if fn is None:
         return functools.partial(
-            graphed, optimizers=optimizers, warmup=warmup, max_graphs=max_graphs, force=force
+            graphed, optimizers=optimizers, warmup=warmup, max_graphs=max_graphs, force=force, timeout=timeout
         )
     if not callable(fn):
         raise TypeError(f"graphed needs the step function first, not a {type(fn).__name__}")
@@ -58,7 +65,7 @@ def graphed(
     for each in listed:
         if not isinstance(each, Optimizer):
             raise TypeError(f"`optimizers` holds a {type(each).__name__}, which is no torch.optim.Optimizer")
-    step = OwnStep(fn, listed, checked_settings(warmup, max_graphs, force))
+    step = OwnStep(fn, listed, checked_settings(warmup, max_graphs, force, timeout))
 
     # A real function, so that it binds as a method and the doctor can follow `__wrapped__`.
     @functools.wraps(fn, updated=())

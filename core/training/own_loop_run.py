@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ..protocol import events as ev
 from ..stepping.failure import describe_failure
+from ..stepping.gpu_problem import report_unusable_gpu
 from ..stepping.guest import GuestStep
 from ..stepping.hosting import open_host
 from ..stepping.peers import Peers
@@ -172,6 +173,8 @@ class Run(Steering):
 
     def _show_setup(self, device: torch.device | None) -> None:
         guests = self.watched.guests
+        if self._shown_guests < 0:
+            report_unusable_gpu(device or torch.device("cpu"), self.watched.publish)
         self._shown_guests = len(guests)
         modules = [module for guest in guests for module in guest.subject.modules()]
         ranks = max((guest.peers.size for guest in guests), default=1)

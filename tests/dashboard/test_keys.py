@@ -261,3 +261,16 @@ async def test_every_rank_is_on_the_gauges_page():
         rows = (await user.press("g")).splitlines()[3:19]
         assert [int(row.split()[1]) for row in rows] == list(range(16))
         assert "50 µs  GPU 2" in rows[2] and "88%" in rows[2]
+
+
+@pytest.mark.parametrize(
+    ("event", "shown"),
+    [
+        ((ev.GpuUnusable, "torch 2.13.0+cpu is a CPU build."), ["the GPU cannot be used", "is a CPU build"]),
+        ((ev.Stalled, 1200, 30.0, 600.0), ["Stalled after step 1,200", "The run fails after 10"]),
+    ],
+)
+@piloted
+async def test_an_unusable_gpu_and_a_stall_get_a_banner(event, shown):
+    async with watching(runs.trained().add(*event), (80, 24)) as viewer:
+        assert all(words in viewer.text for words in shown)

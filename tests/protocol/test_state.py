@@ -80,3 +80,15 @@ def test_a_replay_rebuilds_the_state_over_any_other():
     assert other.history.series().records.tobytes() == state.history.series().records.tobytes()
     assert vars(other) | {"history": None} == vars(state) | {"history": None}
     assert (other.capture_steps, other.totals.skipped) == ([3], 300)
+
+
+def test_a_stall_and_an_unusable_gpu_reach_a_late_viewer_and_end_with_their_process():
+    state, late, stall = RunState(), RunState(), ev.Stalled(5, 30.0)
+    for event in (ev.GpuUnusable("old driver"), stall, *[ev.Output("x")] * 3000):
+        state.apply(event)
+    for event in state.replay():
+        late.apply(event)
+    assert (late.stalled, late.gpu_unusable) == (stall, "old driver")
+    late.apply(ev.Stalled(5, 40.0, over=True))
+    state.apply(ev.Started("a", "box", 1))
+    assert (late.stalled, state.stalled, state.gpu_unusable) == (None, None, "")

@@ -324,3 +324,17 @@ def test_two_ranks_obey_during_validation_and_pass_over_damage_together(tmp_path
     assert done.returncode == 0, done.stderr[-6000:]
     for path in configs:
         assert torch.load(path.parent / "seen.pt") == {"saved": [3, 3], "validated": [[], [3]], "rewound": 3}
+
+
+def test_a_callback_obeys_during_an_endless_validation():
+    callback = GraphCallback("run", mode="eager")
+    project.VALIDATED.clear()
+    project.HOOKS = {
+        batch: lambda action=action: callback._fit.run.commands.append(Command(action))
+        for batch, action in ((3, "checkpoint"), (8, "stop"))
+    }
+    module, options = project.Lit(), {"validation": project.held_out(), "num_sanity_val_steps": 0}
+    fit(module, "cpu", iter(project.batches(3)), [callback], **options)
+    state = state_of("run")
+    assert (state.status.status, state.checkpoint.step, state.validations) == ("stopped", 3, [])
+    assert module.training

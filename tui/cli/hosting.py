@@ -79,7 +79,7 @@ def host_run(
     if report:
         report.show(observer.take())
         report.finish()
-    if abandoned or (status and own_rank() is not None):
+    if abandoned or supervisor.left_stuck or (status and own_rank() is not None):
         exit_now(status)
     return status
 

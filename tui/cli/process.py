@@ -64,6 +64,10 @@ class Supervisor:
         return self._done.wait(seconds)
 
     @property
+    def left_stuck(self) -> bool:
+        return self._driver is not None and self._driver.abandoned
+
+    @property
     def start_up_ignores_stop(self) -> bool:
         """Asked only before the first step, when there is nothing to save."""
         if self._stop_asked is None:

@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 class RankGroup:
     """A Driver that is `config.devices` processes, started through torch.distributed.run."""
 
+    abandoned = False
+
     def __init__(self, host: RunHost, config: Config, overrides: tuple[str, ...], resume: bool) -> None:
         from torch.distributed.run import parse_args
 

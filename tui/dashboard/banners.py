@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from rich.style import Style
 
-from ..text import count, counted, plain, seconds, shorten_paths, tally
+from ..text import count, counted, plain, seconds, shorten_paths, stall, tally
 from . import ink
 from .ink import BOLD, CYAN, GREEN, RED, YELLOW, Line, line
 from .view import View
@@ -33,7 +33,8 @@ class Banner:
 
 def banners(view: View) -> list[Banner]:
     """The most pressing first."""
-    return [*_ending(view), *_link(view), *_verdict(view), *_fallback(view), *_stuck(view)]
+    kinds = (_ending, _link, _stall, _verdict, _no_gpu, _fallback, _stuck)
+    return [banner for kind in kinds for banner in kind(view)]
 
 
 def _ending(view: View) -> Iterator[Banner]:
@@ -58,6 +59,16 @@ def _link(view: View) -> Iterator[Banner]:
         title = "No word from the run" if link.state == "stale" else "Reconnecting"
         age = seconds(max(int(view.clock() - view.heard), 1))
         yield Banner(YELLOW, title, f"What you see is {age} old. {link.detail}")
+
+
+def _stall(view: View) -> Iterator[Banner]:
+    if (stalled := view.state.stalled) and not view.over:
+        yield Banner(RED, f"Stalled after step {count(stalled.step)}", stall(stalled))
+
+
+def _no_gpu(view: View) -> Iterator[Banner]:
+    if view.state.gpu_unusable and not view.over:
+        yield Banner(YELLOW, "Training on the CPU: the GPU cannot be used", view.state.gpu_unusable)
 
 
 def _verdict(view: View) -> Iterator[Banner]:

@@ -31,6 +31,8 @@ class Scripted:
         self.start = self.thread.start
         wait_for_file(importing)
 
+    abandoned = False
+
     def join(self, timeout=None):
         self.thread.join(timeout)
         return not self.thread.is_alive()
