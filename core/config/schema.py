@@ -123,7 +123,7 @@ class Validate:
 @dataclass(frozen=True)
 class Checkpoint:
     every: Annotated[int | None, Key("Steps between checkpoints. Left out, ten minutes.", least=1)] = None
-    keep: Annotated[int, Key("How many of the newest checkpoints stay.", least=1)] = 2
+    keep: Annotated[int, Key("The newest that stay, beside the last sound one.", least=1)] = 2
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,7 @@
 """Agreement among ranks, on the host: it never waits for a GPU."""
 
-import gc
-import os
 from collections.abc import Sequence
 from datetime import timedelta
-from functools import cache
 from typing import Any, TypeVar
 
 import torch
@@ -12,16 +9,11 @@ import torch.distributed as dist
 from msgspec.structs import replace
 
 from ..protocol.findings import Finding
+from ..system.forks import freeze_in_forks
 from .failure import TrainingError
 
 T = TypeVar("T")
 _LOST = "Another rank has died or cannot be reached."
-
-
-@cache
-def _freeze_in_forks() -> None:
-    """A forked loader worker that collected an inherited group would crash, joining threads it lacks."""
-    os.register_at_fork(after_in_child=gc.freeze)
 
 
 def rank() -> int:
@@ -41,7 +33,7 @@ class Peers:
 
     def __init__(self, group: "dist.ProcessGroup | None" = None) -> None:
         if group is not None:
-            _freeze_in_forks()
+            freeze_in_forks()
         self.group = group
         self.rank = 0 if group is None else dist.get_rank(group)
         self.size = 1 if group is None else dist.get_world_size(group)
@@ -50,7 +42,7 @@ class Peers:
     def of_world(cls, patience: float = 1800) -> "Peers":
         """Every rank must call this together. `patience` is how many seconds to wait for a rank."""
         if dist.is_available() and dist.is_initialized():
-            _freeze_in_forks()
+            freeze_in_forks()
         many = world_size() > 1
         return cls(dist.new_group(backend="gloo", timeout=timedelta(seconds=patience)) if many else None)
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
+from ..system.forks import freeze_in_forks
 from .indexed import Samples, Tensors
 from .source import Loading, Source
 from .stream import Stream
@@ -23,6 +24,7 @@ def _is_indexed(data: object) -> bool:
 
 def source_of(data: Any, loading: Loading, again: Callable[[], Iterable[Any]] | None = None) -> Source:
     """`again` makes `data` anew, for an iterator that has run out."""
+    freeze_in_forks()
     if loading.batch_size and not (loading.collate_fn or loading.pad) and _only_tensors(data):
         return Tensors(data.tensors, loading)
     # Ready batches that can be iterated are iterated: `__iter__` may shuffle, where indexing would not.
