@@ -4,17 +4,17 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .engine.engine import Engine
     from .graphs.conditional import cond
-    from .training.engine import Engine
-    from .training.own_loop import graphed, watch
+    from .own_loop.api import graphed, watch
 
 __all__ = ["Engine", "cond", "graphed", "watch"]
 
 _HOMES = {
-    "Engine": ".training.engine",
+    "Engine": ".engine.engine",
     "cond": ".graphs.conditional",
-    "graphed": ".training.own_loop",
-    "watch": ".training.own_loop",
+    "graphed": ".own_loop.api",
+    "watch": ".own_loop.api",
 }
 
 

@@ -10,9 +10,9 @@ import torch.distributed as dist
 from training_tools import Record
 
 from cgtop.core.config.loader import load_config
+from cgtop.core.launch.from_config import launch
 from cgtop.core.protocol import events as ev
 from cgtop.core.protocol.commands import Command
-from cgtop.core.training.launch import launch
 
 
 def uneven():

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from cgtop.core.doctor.doctor import Doctor
-from cgtop.core.doctor.subject import Subject
+from cgtop.core.purity.subject import Subject
 
 CASES = Path(__file__).parent / "doctor" / "cases"
 

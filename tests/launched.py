@@ -3,8 +3,8 @@
 import numpy as np
 
 from cgtop.core.config.loader import load_config
+from cgtop.core.launch.from_config import launch
 from cgtop.core.protocol import events as ev
-from cgtop.core.training.launch import launch
 
 
 class Launched:

@@ -12,7 +12,7 @@ from training_tools import Record
 
 from cgtop.core.config.loader import load_config
 from cgtop.core.graphs.backend import capturing
-from cgtop.core.training.launch import launch
+from cgtop.core.launch.from_config import launch
 
 CONFIG = """
 model: {class_path: ranks_scenarios.Model}

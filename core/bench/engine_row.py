@@ -12,10 +12,10 @@ import torch
 
 from ..config.errors import ConfigError
 from ..config.schema import Config, Place
+from ..launch.from_config import launch
 from ..protocol import events as ev
 from ..protocol.commands import Action, Command
 from ..runs.host import RunHost
-from ..training.launch import launch
 from .results import CHECKED_STEPS, CannotRun, Prepared, Totals
 
 _QUIET = 0.5  # seconds with no capture after which the engine counts as tuned

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, optim
 
 from ..config.schema import Config
-from ..stepping.nesting import Node, unflatten
-from ..training.options import AUTOCAST_DTYPES
+from ..engine.options import AUTOCAST_DTYPES
+from ..graphs.nesting import Node, unflatten
 
 
 @dataclass(frozen=True)

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from ..config.schema import Config
+from ..control.profile import KernelProfile
+from ..data.feeder import with_tensors
+from ..data.randomness import device_state
+from ..engine.parts import build_model, build_objective, build_optimizer, build_source
 from ..graphs._torch import mark_stepped
-from ..stepping.profile import KernelProfile
-from ..training import transforms
-from ..training.feeder import with_tensors
-from ..training.launch import is_lightning
-from ..training.parts import build_model, build_objective, build_optimizer, build_source
-from ..training.randomness import device_state
+from ..launch import transforms
+from ..launch.from_config import is_lightning
 from .plain import HandWrittenGraph, PlainStep, ReduceOverheadStep, Sample, tuned
 from .results import CHECKED_STEPS, CannotRun, Prepared, Totals
 from .rows import ROWS

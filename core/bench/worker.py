@@ -11,10 +11,10 @@ import torch
 
 from ..config.errors import ConfigError
 from ..config.schema import Config
+from ..control.devices import choose_device
+from ..control.setup import setup_event
 from ..doctor.explain import first_cause
 from ..stepping.failure import describe_failure
-from ..stepping.setup import setup_event
-from ..training.devices import choose_device
 from .endless import without_end
 from .engine_row import EngineRow
 from .plain_rows import PlainRows

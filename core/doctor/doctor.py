@@ -9,17 +9,17 @@ import torch
 from torch import Tensor
 
 from ..protocol.findings import Finding
+from ..purity.guard import Guard
+from ..purity.inventory import Reads
+from ..purity.places import Site, author_of_file, fenced
+from ..purity.subject import Subject
+from ..purity.variables import Entry, Variable
 from .codes import CODES
 from .explain import explain, site_of_error, summary
-from .exploring import Exploration
-from .guard import Guard
-from .inventory import Reads
-from .placement import Placement, Tracking
-from .places import Site, author_of_file, fenced
-from .probe import Outcome, Prober
+from .forecast.exploring import Exploration
+from .forecast.placement import Placement, Tracking
+from .forecast.probe import Outcome, Prober
 from .reading import readers
-from .subject import Subject
-from .variables import Entry, Variable
 
 T = TypeVar("T")
 

@@ -5,7 +5,7 @@ import linecache
 import re
 from collections.abc import Iterable, Iterator
 
-from .places import Site, statement_at
+from ..purity.places import Site, statement_at
 
 _REPORTS = re.compile(
     r"p?print\w*|log|log_\w+|debug|info|warn|warning|error|write\w*|flush|save\w*|dump|add_\w+|set_postfix\w*"

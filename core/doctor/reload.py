@@ -13,8 +13,8 @@ from typing import Any
 
 import torch
 
-from .subject import Subject
-from .variables import Attribute, Entry, Variable
+from ..purity.subject import Subject
+from ..purity.variables import Attribute, Entry, Variable
 
 Definition = ast.FunctionDef | ast.AsyncFunctionDef
 _RESTART = "Restart the run to apply it."

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..graphs._torch import schema
 from ..graphs.undo import tensors_in
-from .placement import MAKERS, source_of
+from .forecast.placement import MAKERS, source_of
 
 IsHost = Callable[[Tensor], bool]
 

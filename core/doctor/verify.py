@@ -9,10 +9,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..graphs.undo import storage_id
+from ..purity.snapshot import Snapshot
+from ..purity.subject import Subject
 from ._torch import plain_parts
-from .sandbox import silenced
-from .snapshot import Snapshot
-from .subject import Subject
+from .forecast.sandbox import silenced
 
 Run = Callable[[], list[Tensor]]
 Results = dict[str, Tensor]

@@ -7,19 +7,19 @@ import lightning.pytorch
 
 from ..config.parameters import parameters_of
 from ..config.schema import Checkpoint, Graph
+from ..control.gpu_problem import report_unusable_gpu
+from ..control.guest import checked_settings
+from ..control.hosting import open_host
+from ..control.run_control import WatchedRun
+from ..control.setup import setup_event
+from ..control.termination import Termination
 from ..protocol import events as ev
 from ..protocol.driver import Sink
 from ..protocol.state import Totals
 from ..stepping.failure import TrainingError
-from ..stepping.gpu_problem import report_unusable_gpu
-from ..stepping.guest import checked_settings
-from ..stepping.hosting import open_host
-from ..stepping.setup import setup_event
-from ..stepping.termination import Termination
-from ..stepping.watched import WatchedRun
 from . import checkpoints
 from ._lightning import Internals
-from .seam import Seam
+from .batch_step import BatchStep
 from .shortcuts import take_shortcuts
 from .validation import Validations
 
@@ -33,14 +33,14 @@ class Fit:
         self.run, self._trainer, self._sink, self._keep = run, trainer, sink, keep
         self.undo = ExitStack()
         self.internals = internals = Internals(trainer)
-        self.seam = Seam(trainer, internals, settings, run)
+        self.batch_step = BatchStep(trainer, internals, settings, run)
         self.saved_at = -1
         self.validations = Validations(trainer, self)
         self.termination: Termination | None = None
 
     def start(self) -> None:
         trainer, run = self._trainer, self.run
-        self.seam.install(self.undo)
+        self.batch_step.install(self.undo)
         take_shortcuts(trainer, self.internals, self.undo)
         run.checkpoint = self.save
         precision = _PRECISIONS.get(trainer.precision, trainer.precision)
@@ -50,10 +50,10 @@ class Fit:
 
     def save(self, epochs_done: int | None = None) -> None:
         """`epochs_done` is given between two epochs."""
-        if self.seam.guest is not None:
+        if self.batch_step.guest is not None:
             self.saved_at = self.run.rows.steps
             content = self.internals.checkpoint() | {"epochs_done": epochs_done}
-            checkpoints.save(content, self.seam.guest, self._sink, self._keep)
+            checkpoints.save(content, self.batch_step.guest, self._sink, self._keep)
 
     def report_validation(self) -> None:
         metrics = {
@@ -118,8 +118,8 @@ class GraphCallback(lightning.pytorch.Callback):
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         fit = self._fit
-        if fit is not None and fit.seam.between_steps and fit.seam.guest is not None:
-            fit.run.attend(fit.seam.guest.peers)
+        if fit is not None and fit.batch_step.between_steps and fit.batch_step.guest is not None:
+            fit.run.attend(fit.batch_step.guest.peers)
             if fit.run.stopping:
                 trainer.should_stop = True
 

@@ -8,12 +8,12 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import nn
 
+from ..checkpoints import files, saving, soundness
+from ..control.guest import GuestStep
+from ..control.run_control import WatchedRun
+from ..data import randomness
 from ..protocol.driver import Sink
-from ..stepping.guest import GuestStep
 from ..stepping.peers import Peers
-from ..stepping.watched import WatchedRun
-from ..training import checkpoint_files as files
-from ..training import randomness, saving, soundness
 
 _HYPERPARAMETERS = ("hyper_parameters", "datamodule_hyper_parameters")
 _keepers: "WeakKeyDictionary[WatchedRun, saving.Keeper]" = WeakKeyDictionary()

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..stepping.guest import GuestStep
+from ..control.guest import GuestStep
 from ..stepping.overrides import overriding
 from ._lightning import Internals
 from .refusal import refusal

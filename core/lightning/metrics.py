@@ -12,9 +12,9 @@ import torch
 from torch import nn
 from torchmetrics import Metric, MetricCollection
 
-from ..doctor.places import is_plumbing
-from ..stepping.guest import GuestStep
-from ..stepping.nesting import map_tensors
+from ..control.guest import GuestStep
+from ..graphs.nesting import map_tensors
+from ..purity.places import is_plumbing
 from ..stepping.overrides import overriding
 from .refusal import refusal
 

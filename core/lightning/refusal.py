@@ -4,8 +4,8 @@ import sys
 
 from msgspec.structs import replace
 
-from ..doctor.places import frames_inside, site_of
 from ..protocol.findings import Finding
+from ..purity.places import frames_inside, site_of
 
 _KEPT_STATE = (
     "Lightning's hooks may read it, so the step runs eagerly. Use self.log(..., on_epoch=True), keep the "

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from ..data import randomness
 from ..protocol.commands import Command
 from ..protocol.events import Phase
 from ..stepping.overrides import overriding
-from ..training import randomness
 from ._evaluation import Evaluation
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ class Validations:
 
     def attend(self, *, ended: bool = False) -> None:
         """After each batch, and after the last. A rank whose data has ended keeps meeting the others."""
-        run, seam = self._fit.run, self._fit.seam
+        run, seam = self._fit.run, self._fit.batch_step
         while self._listening and seam.guest is not None:
             peers = seam.guest.peers
             busy, asked = map(any, zip(*peers.gather((not ended, run.has_commands())), strict=True))
@@ -74,7 +74,7 @@ class Validations:
                 return result
             randomness.set_states(generators, device)
             fit.run.publish(Phase("training"))
-            if not fit.seam.between_steps:  # the stop waits for the step's other batches
+            if not fit.batch_step.between_steps:  # the stop waits for the step's other batches
                 self.owed = False
                 return []
             if self._wants_checkpoint:

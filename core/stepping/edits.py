@@ -7,10 +7,10 @@ from contextlib import redirect_stdout
 import torch
 
 from ..doctor.reload import Reloaded, Reloader
-from ..doctor.snapshot import Snapshot
-from ..doctor.subject import Subject
 from ..graphs.undo import Undo
 from ..protocol.events import Message
+from ..purity.snapshot import Snapshot
+from ..purity.subject import Subject
 from .casebook import Publish
 from .failure import describe_failure
 

@@ -4,7 +4,7 @@ import traceback
 
 import torch
 
-from ..doctor.places import author_of_file
+from ..purity.places import author_of_file
 
 _ASSERT = (
     "A kernel failed a check, most often an index or class label out of range. CUDA reports it late, so the "

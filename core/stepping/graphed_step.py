@@ -14,18 +14,18 @@ from torch.nn.parallel import DistributedDataParallel
 from ..config.schema import Graph
 from ..doctor._torch import is_compiled
 from ..doctor.doctor import Doctor
-from ..doctor.snapshot import Snapshot
-from ..doctor.subject import Subject
 from ..doctor.verify import verify
 from ..graphs._torch import abandon_ddp_step, compilations, stop_ddp_timing
 from ..graphs.backend import backend_for
 from ..graphs.conditional import rehearsing
+from ..graphs.nesting import flatten, unflatten
 from ..protocol.events import Captured, Message, Phase, StepMode, Verified
 from ..protocol.findings import Finding
+from ..purity.snapshot import Snapshot
+from ..purity.subject import Subject
 from .casebook import Casebook, Publish
 from .edits import Edits
 from .failure import describe_failure
-from .nesting import flatten, unflatten
 from .optimizers import GraphedOptimizer
 from .peers import Peers
 from .replay import Call, Replay

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .nesting import Constant, constants, flatten, unflatten
+from ..graphs.nesting import Constant, constants, flatten, unflatten
 from .spies import Formula, Spy
 
 

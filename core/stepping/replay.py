@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..graphs._torch import copy_all, local_part, version
 from ..graphs.backend import Backend
-from .nesting import Node, flatten, unflatten
+from ..graphs.nesting import Node, flatten, unflatten
 
 
 class Call(NamedTuple):

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ..doctor.codes import finding
+from ..graphs.nesting import Node, first_foreign
 from ..protocol.findings import Finding
-from .nesting import Node, first_foreign
 from .replay import Call, Replay
 
 _REMEMBERED = 256

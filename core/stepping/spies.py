@@ -7,8 +7,8 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any, NamedTuple, NoReturn
 
-from ..doctor.places import Site, frames_inside, site_of
 from ..graphs._torch import tree_map_only
+from ..purity.places import Site, frames_inside, site_of
 
 Formula = Callable[[], Any]  # a value, from the loop's numbers as they are when it is called
 

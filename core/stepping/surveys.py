@@ -12,14 +12,14 @@ from typing import Any, NamedTuple
 import torch
 
 from ..doctor.explain import site_of_error
-from ..doctor.places import Site, fenced
-from ..doctor.sandbox import Patches, mute
-from ..doctor.snapshot import Snapshot
-from ..doctor.subject import Subject
+from ..doctor.forecast.sandbox import Patches, mute
 from ..graphs.conditional import all_branches
+from ..graphs.nesting import constants
 from ..graphs.undo import Undo
 from ..protocol.findings import Finding
-from .nesting import constants
+from ..purity.places import Site, fenced
+from ..purity.snapshot import Snapshot
+from ..purity.subject import Subject
 from .outcome import Outcome
 from .overrides import overriding
 from .spies import Formula, Question, Questions, Spy, unforeseeable

@@ -11,8 +11,8 @@ from unittest import mock
 
 from cgtop.core.config.loader import load_config
 from cgtop.core.doctor.doctor import Doctor
-from cgtop.core.doctor.snapshot import Snapshot
-from cgtop.core.training.checking import check
+from cgtop.core.launch.checking import check
+from cgtop.core.purity.snapshot import Snapshot
 
 
 class TimedDoctor(Doctor):

@@ -8,10 +8,10 @@ import sys
 from pathlib import Path
 
 from cgtop.core.config.loader import load_config
+from cgtop.core.engine.engine import EventQueue
+from cgtop.core.launch.from_config import launch
 from cgtop.core.protocol import events as ev
 from cgtop.core.protocol.commands import Command
-from cgtop.core.training.engine import EventQueue
-from cgtop.core.training.launch import launch
 
 SPELL = 0.8  # seconds of training around each command
 

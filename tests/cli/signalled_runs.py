@@ -10,7 +10,7 @@ import sys
 if __name__ == "__main__":
     import torch._dynamo  # noqa: F401
 
-    import cgtop.core.training.launch  # noqa: F401
+    import cgtop.core.launch.from_config  # noqa: F401
     from cgtop.tui.__main__ import main
 
     for environ, arguments in map(json.loads, sys.argv[1:]):

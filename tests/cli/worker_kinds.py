@@ -17,7 +17,7 @@ def serve(pipe):
 
 
 if __name__ == "__main__":
-    from cgtop.tui.cli.process import Supervisor
+    from cgtop.tui.process.supervisor import Supervisor
     from cgtop.tui.signals import SIGNALS
 
     Supervisor().take_signals()

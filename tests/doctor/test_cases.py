@@ -27,7 +27,7 @@ CODES = {
 @pytest.fixture(autouse=True)
 def short_walk(monkeypatch):
     """Quicker, and most flips are then beyond the step-by-step walk: the search has to find them."""
-    monkeypatch.setattr("cgtop.core.doctor.exploring.WALK_STEPS", (12, 24))
+    monkeypatch.setattr("cgtop.core.doctor.forecast.exploring.WALK_STEPS", (12, 24))
 
 
 def train(case, device, mode):

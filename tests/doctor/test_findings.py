@@ -14,7 +14,7 @@ from torch import nn
 
 from cgtop.core import cond
 from cgtop.core.doctor.doctor import Doctor
-from cgtop.core.doctor.subject import Subject
+from cgtop.core.purity.subject import Subject
 
 CASES = {str(case): case for case in cases()}
 

@@ -10,10 +10,10 @@ from click.testing import CliRunner
 from doctoring import CASES, errors
 
 from cgtop.core.config.loader import load_config
+from cgtop.core.engine.engine import EventQueue
+from cgtop.core.launch.from_config import launch
 from cgtop.core.protocol.commands import Command
 from cgtop.core.protocol.events import Findings, Message, StatusChanged, StepMode, Steps
-from cgtop.core.training.engine import EventQueue
-from cgtop.core.training.launch import launch
 from cgtop.tui.cli import main
 
 DEMOS = Path(__file__).parents[2] / "demo_configs"

@@ -11,7 +11,7 @@ from doctoring import Patient
 from torch import nn
 
 from cgtop.core.doctor.doctor import Doctor
-from cgtop.core.doctor.subject import Subject
+from cgtop.core.purity.subject import Subject
 
 SHIFT = 0.0
 

@@ -5,7 +5,7 @@ import torch
 from doctoring import load
 
 from cgtop.core.doctor.reload import Reloader
-from cgtop.core.doctor.subject import Subject
+from cgtop.core.purity.subject import Subject
 
 SOURCE = """\
 import torch

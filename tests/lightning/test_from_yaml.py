@@ -9,12 +9,12 @@ from lightning_modules import fit
 from own_loops import assert_same, rows_of, state_of
 
 from cgtop.core.config.loader import load_config
+from cgtop.core.engine.checkpoints import export_weights
+from cgtop.core.launch.checking import check
+from cgtop.core.launch.from_config import launch
 from cgtop.core.protocol.commands import Command
 from cgtop.core.runs.folder import Claim, find_run
 from cgtop.core.runs.host import RunHost
-from cgtop.core.training.checking import check
-from cgtop.core.training.checkpoints import export_weights
-from cgtop.core.training.launch import launch
 
 PROJECT = """
 import argparse

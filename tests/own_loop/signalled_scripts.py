@@ -12,9 +12,9 @@ import torch
 import torch._dynamo
 
 from cgtop.core import graphed, watch
+from cgtop.core.control import termination
 from cgtop.core.lightning import GraphCallback
 from cgtop.core.protocol.commands import Command
-from cgtop.core.stepping import termination
 
 
 def terminate(*_):

@@ -63,7 +63,7 @@ def test_importing_registers_no_fork_hook():
     code = (
         "import os, sys\n"
         "os.register_at_fork = lambda **_: print(sys._getframe(1).f_globals['__name__'])\n"
-        "import cgtop.core.training.own_loop, cgtop.core.training.engine, cgtop.tui.cli.hosting"
+        "import cgtop.core.own_loop.api, cgtop.core.engine.engine, cgtop.tui.process.hosting"
     )
     callers = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert [each for each in callers.split() if each.startswith("cgtop")] == []

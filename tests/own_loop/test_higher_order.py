@@ -9,7 +9,7 @@ from torch._higher_order_ops import while_loop
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from cgtop.core import graphed, watch
-from cgtop.core.doctor.subject import Subject
+from cgtop.core.purity.subject import Subject
 from cgtop.core.stepping.edits import Edits
 
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without")

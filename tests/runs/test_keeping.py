@@ -158,7 +158,7 @@ def test_a_failed_export_of_weights_is_one_line(monkeypatch, tmp_path, error):
 
     stored()
     writer = types.SimpleNamespace(export_weights=fail)
-    monkeypatch.setitem(sys.modules, "cgtop.core.training.checkpoints", writer)
+    monkeypatch.setitem(sys.modules, "cgtop.core.engine.checkpoints", writer)
     result = invoke("export", "a", "-o", tmp_path / "a.pt")
     assert result.exit_code == 1 and re.fullmatch(r".*No space left\n", result.stderr)
 

@@ -10,10 +10,10 @@ import torch
 from configs import DEMOS
 from launched import Launched
 
+from cgtop.core.control.devices import choose_device
+from cgtop.core.control.gpu_problem import gpu_problem
 from cgtop.core.protocol import events as ev
-from cgtop.core.stepping.gpu_problem import gpu_problem
 from cgtop.core.system import gpus
-from cgtop.core.training.devices import choose_device
 
 ROOT = Path(__file__).parents[2]
 CARD = ev.Gpu(0, name="Tesla V100")

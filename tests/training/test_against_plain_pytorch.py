@@ -148,9 +148,9 @@ def test_each_group_follows_its_own_lr(device):
 
 
 def test_the_lr_table_wraps_around(device, monkeypatch):
-    monkeypatch.setattr("cgtop.core.stepping.schedule.TABLE_ROWS", 64)
-    monkeypatch.setattr("cgtop.core.stepping.schedule._CHUNK", 5)
-    monkeypatch.setattr("cgtop.core.stepping.reporter.RUN_AHEAD_STEPS", 16)
+    monkeypatch.setattr("cgtop.core.engine.lr_table.TABLE_ROWS", 64)
+    monkeypatch.setattr("cgtop.core.engine.lr_table._CHUNK", 5)
+    monkeypatch.setattr("cgtop.core.control.reporter.RUN_AHEAD_STEPS", 16)
     decay = partial(schedulers.ExponentialLR, gamma=0.99)
     both(device, partial(optim.SGD, lr=0.05), decay, precision="fp32", steps=150, graph=Graph(unroll=4))
 

@@ -13,11 +13,11 @@ import torch
 from torch import nn, optim
 from training_tools import regression, small_net, train
 
+from cgtop.core.checkpoints import files as checkpoint_files
 from cgtop.core.config.schema import Checkpoint, Graph, LossScale
+from cgtop.core.data.source import Loading
+from cgtop.core.data.sources import source_of
 from cgtop.core.protocol import events as ev
-from cgtop.core.training import checkpoint_files
-from cgtop.core.training.source import Loading
-from cgtop.core.training.sources import source_of
 
 FIXTURE = Path(__file__).with_name("fixtures") / "checkpoint-format-1.pt"
 
@@ -144,7 +144,7 @@ def test_workers_give_the_same_random_batches_after_a_skip():
     ],
 )
 def test_a_run_that_cannot_learn_warns_and_then_fails(spoil, scale, words, monkeypatch, tmp_path):
-    monkeypatch.setattr("cgtop.core.training.health.FAIL_AFTER", 55)
+    monkeypatch.setattr("cgtop.core.control.health.FAIL_AFTER", 55)
     record = run(regression(), loss=spoil, loss_scale=scale, folder=tmp_path, checkpoint=Checkpoint(every=50))
     assert words in record.messages and words in record.state.status.cause
     assert (record.state.checkpoint is None) == (scale is None)  # NaN weights are never saved

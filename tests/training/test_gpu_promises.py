@@ -8,10 +8,10 @@ from training_tools import Record, assert_identical, small_net, train
 
 from cgtop.core import Engine
 from cgtop.core.config.schema import Graph, LossScale
+from cgtop.core.engine.scaler import Scaler
 from cgtop.core.graphs._torch import check_and_unscale
 from cgtop.core.protocol import events as ev
 from cgtop.core.protocol.commands import Command
-from cgtop.core.stepping.scaler import Scaler
 
 pytestmark = pytest.mark.gpu
 

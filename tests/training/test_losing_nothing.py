@@ -20,11 +20,11 @@ from training_tools import Record, assert_identical, regression, small_net, trai
 
 from cgtop.core.config.loader import load_config
 from cgtop.core.config.schema import Checkpoint
+from cgtop.core.engine.checkpoints import export_weights
+from cgtop.core.launch.from_config import launch
 from cgtop.core.lightning import GraphCallback
 from cgtop.core.protocol import events as ev
 from cgtop.core.protocol.commands import Command
-from cgtop.core.training.checkpoints import export_weights
-from cgtop.core.training.launch import launch
 
 TOO_LARGE = os.strerror(errno.EFBIG)
 COMMON = "data: {class_path: checkpoint_project.batches}\ndevice: cpu\nmode: eager\n"

@@ -1,6 +1,6 @@
 import pytest
 
-from cgtop.core.training.pace import Pace
+from cgtop.core.engine.pace import Pace
 
 
 def settled(step_seconds, launch_seconds=300e-6, limit=None, row_bytes=1024):

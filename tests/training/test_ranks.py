@@ -16,8 +16,8 @@ import ranks_scenarios
 import torch
 from training_tools import Record, assert_identical, assert_same_rows
 
+from cgtop.core.checkpoints.files import read_weights
 from cgtop.core.protocol import events as ev
-from cgtop.core.training.checkpoint_files import read_weights
 
 pytestmark = pytest.mark.xdist_group("ranks")
 

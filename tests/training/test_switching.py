@@ -14,9 +14,9 @@ from training_tools import assert_identical, regression, small_net, train
 
 from cgtop.core import Engine
 from cgtop.core.config.schema import Checkpoint, Graph, LossScale
+from cgtop.core.engine.checkpoints import export_weights
 from cgtop.core.graphs.backend import capturing
 from cgtop.core.protocol import events as ev
-from cgtop.core.training.checkpoints import export_weights
 
 
 def noisy_run(device, data=None, model=None, **options):

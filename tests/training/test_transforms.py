@@ -5,10 +5,10 @@ import pytest
 import torch
 from training_tools import Record
 
+from cgtop.core.checkpoints.files import read_weights
 from cgtop.core.config.loader import load_config
+from cgtop.core.launch.from_config import launch
 from cgtop.core.protocol import events as ev
-from cgtop.core.training.checkpoint_files import read_weights
-from cgtop.core.training.launch import launch
 
 CONFIG = """
 model: {class_path: net.py:Net}

@@ -8,9 +8,9 @@ from torch.utils.data import DataLoader, DistributedSampler
 from training_tools import assert_same_rows, plain_loop, regression, small_net, train
 
 from cgtop.core.config.schema import Checkpoint, Graph, LossScale
-from cgtop.core.training.randomness import seed_all
-from cgtop.core.training.source import Loading
-from cgtop.core.training.sources import source_of
+from cgtop.core.data.randomness import seed_all
+from cgtop.core.data.source import Loading
+from cgtop.core.data.sources import source_of
 
 
 def agree(device, make_model, make_optimizer=None, batches=None, steps=24, **options):

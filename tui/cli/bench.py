@@ -18,8 +18,8 @@ from ...core.bench.schedule import Progress, run_bench
 from ...core.config.errors import did_you_mean
 from ...core.config.loader import load_config
 from .. import text
+from ..process.spawning import own_command
 from . import stdout
-from .launching import own_command
 from .options import overrides_argument
 
 _TICKS = 100

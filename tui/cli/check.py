@@ -34,8 +34,8 @@ def check(config: Path, overrides: tuple[str, ...], as_json: bool) -> None:
     loaded = load_config(config, overrides)
 
     from ...core.doctor.codes import as_written
+    from ...core.launch import checking
     from ...core.stepping.failure import TrainingError
-    from ...core.training import checking
 
     try:
         with redirect_stdout(sys.stderr):  # what the model prints

@@ -99,7 +99,7 @@ def _export_weights(folder: Path, output: Path) -> None:
     if output.is_dir() or not output.parent.is_dir():
         raise RunError(f"cannot write {output}: give the path of a file in a folder that exists")
 
-    from ...core.training.checkpoints import export_weights
+    from ...core.engine.checkpoints import export_weights
 
     try:
         step = export_weights(folder, output)

@@ -45,8 +45,8 @@ def run(
       torchrun --nproc-per-node 2 -m cgtop.tui model.yaml parallel=ddp
     """
     from ...core.config.loader import load_config
-    from .launching import PARENT_RUN, claim_run, own_rank, spawned
-    from .process import Supervisor
+    from ..process.spawning import PARENT_RUN, claim_run, own_rank, spawned
+    from ..process.supervisor import Supervisor
 
     rank, supervisor = own_rank(), Supervisor()
     if detach and rank is not None:
@@ -64,11 +64,11 @@ def run(
 
     supervisor.take_signals()
     if rank or (rank == 0 and PARENT_RUN in os.environ):
-        from .rank import serve_as_rank
+        from ..process.rank import serve_as_rank
 
         serve_as_rank(supervisor, rank, loaded, resume)
 
-    from .hosting import host_run
+    from ..process.hosting import host_run
     from .report import Report
 
     claim = claim_run(loaded, overrides, name, resume)
@@ -114,8 +114,8 @@ def host(folder: Path, lock: int, config: Path, overrides: tuple[str, ...], resu
     """Be the run process for FOLDER, whose lock is the inherited file descriptor LOCK."""
     from ...core.config.loader import load_config
     from ...core.runs.folder import Claim
-    from .hosting import host_run
-    from .process import Supervisor
+    from ..process.hosting import host_run
+    from ..process.supervisor import Supervisor
 
     supervisor = Supervisor()
     supervisor.take_signals()

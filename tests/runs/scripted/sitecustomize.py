@@ -147,4 +147,4 @@ def launch(config, sink, *, resume=False):
     return Scripted(config, sink, resume, **config.model.init_args)
 
 
-sys.modules["cgtop.core.training.launch"] = types.SimpleNamespace(launch=launch)
+sys.modules["cgtop.core.launch.from_config"] = types.SimpleNamespace(launch=launch)

@@ -1,0 +1,1 @@
+"""Commands, metric rows, health, profiles and rank votes, for every driver."""

@@ -1,0 +1,183 @@
+"""Per-step metrics leave the device through a pinned ring, and the host never waits for one."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..protocol.events import StepMode, Steps, Timing
+from ..protocol.state import Totals
+from ..stepping.casebook import Publish
+
+SLOTS = 128
+SLOT_FLOATS = 2048
+RUN_AHEAD_SECONDS = 0.04  # commands wait this long for the GPU at most
+RUN_AHEAD_STEPS = 4096
+TIMING_SECONDS = 0.25
+_NAP = 0.0005
+
+
+class _HostEvent:
+    """On the CPU, work is done when its call returns."""
+
+    def record(self) -> None:
+        self._time = time.perf_counter()
+
+    def query(self) -> bool:
+        return True
+
+    def elapsed_time(self, end: "_HostEvent") -> float:
+        return (end._time - self._time) * 1e3
+
+
+@dataclass
+class _Slot:
+    buffer: Tensor
+    begun: Any
+    done: Any
+    names: tuple[str, ...] = ()
+    steps: int = 0
+    mode: StepMode = StepMode.WARMUP
+    timed: bool = False
+    host: float | None = None  # None: `begun` was not recorded
+    data_wait: float = 0.0
+
+
+@dataclass
+class _Window:
+    mode: StepMode = StepMode.WARMUP
+    steps: int = 0
+    wall: float = 0.0
+    device: float = 0.0
+    host: float = 0.0
+    data_wait: float = 0.0
+
+
+class Reporter:
+    """Publishes Steps and Timing."""
+
+    def __init__(
+        self,
+        device: torch.device,
+        publish: Publish,
+        totals: Totals | None = None,
+        rank: int = 0,
+    ) -> None:
+        self._cuda = device.type == "cuda"
+        self._publish, self._rank = publish, rank
+        ring = torch.empty(SLOTS, SLOT_FLOATS, dtype=torch.float32, device="cpu", pin_memory=self._cuda)
+        self._free = deque(_Slot(buffer, self._event(), self._event()) for buffer in ring.unbind())
+        self._pending: deque[_Slot] = deque()
+        self._previous: _Slot | None = None  # kept out of use: wall time runs from its `done`
+        self._begun: float | None = None
+        self._continuous = False
+        self._window = _Window()
+        self.totals = totals or Totals()  # of the steps that have been published
+        self.submitted = self.totals.step
+        self.timing: Timing | None = None  # the latest
+        self.step_seconds = 0.0  # in the last timed launch, on the device if that is known
+
+    def begin(self) -> None:
+        """Mark the start of a launch, to tell device time and host time from the rest."""
+        self._free[0].begun.record()
+        self._begun = time.perf_counter()
+
+    def submit(
+        self,
+        rows: Tensor,
+        names: tuple[str, ...],
+        mode: StepMode,
+        *,
+        timed: bool = True,
+        data_wait: float = 0.0,
+    ) -> None:
+        """Start copying `rows`, float32 [steps, names], then wait only if the host is too far ahead."""
+        slot = self._free.popleft()
+        if rows.numel() > len(slot.buffer):
+            slot.buffer = torch.empty(rows.numel(), dtype=torch.float32, device="cpu", pin_memory=self._cuda)
+        slot.buffer[: rows.numel()].copy_(rows.reshape(-1), non_blocking=True)
+        slot.done.record()
+        slot.names, slot.steps, slot.mode, slot.data_wait = names, len(rows), mode, data_wait
+        slot.timed = timed and self._continuous and mode != StepMode.WARMUP
+        slot.host = None if self._begun is None else time.perf_counter() - self._begun
+        self._begun, self._continuous = None, True
+        self._pending.append(slot)
+        self.submitted += slot.steps
+        self._wait_while(self._too_far_ahead)
+
+    def interrupt(self) -> None:
+        """Time has passed that belongs to no step."""
+        self._continuous = False
+
+    def poll(self) -> None:
+        while self._pending and self._pending[0].done.query():
+            slot = self._pending.popleft()
+            rows = slot.buffer[: slot.steps * len(slot.names)].numpy()
+            steps = Steps.of(self.totals.step + 1, slot.names, rows, bytes([slot.mode]) * slot.steps)
+            self.totals = self.totals.after(steps)
+            self._publish(steps)
+            if self._previous is not None:
+                if slot.timed:
+                    self._time(self._previous, slot)
+                self._free.append(self._previous)
+            self._previous = slot
+
+    def drain(self) -> None:
+        """Wait until every submitted step has been published."""
+        self._wait_while(lambda: bool(self._pending))
+
+    def finish(self) -> None:
+        self.drain()
+        self._close_window()
+        self.interrupt()
+
+    def _too_far_ahead(self) -> bool:
+        ahead = self.submitted - self.totals.step
+        if not self._free or ahead > RUN_AHEAD_STEPS:
+            return True
+        return len(self._pending) > 2 and not 0 < ahead * self.step_seconds < RUN_AHEAD_SECONDS
+
+    def _wait_while(self, condition: Callable[[], bool]) -> None:
+        self.poll()
+        while condition():
+            time.sleep(_NAP)  # leaves the GIL to the publisher, and is no CUDA sync
+            self.poll()
+
+    def _time(self, previous: _Slot, slot: _Slot) -> None:
+        if slot.mode != self._window.mode:
+            self._close_window()
+        window = self._window
+        wall = previous.done.elapsed_time(slot.done) / 1e3
+        device = wall if slot.host is None else slot.begun.elapsed_time(slot.done) / 1e3
+        self.step_seconds = device / slot.steps
+        window.mode = slot.mode
+        window.steps += slot.steps
+        window.wall += wall
+        window.device += device
+        window.host += slot.host or 0.0
+        window.data_wait += slot.data_wait
+        if window.wall >= TIMING_SECONDS:
+            self._close_window()
+
+    def _close_window(self) -> None:
+        window, self._window = self._window, _Window()
+        if not window.steps:
+            return
+        detailed = window.host > 0
+        self.timing = Timing(
+            self.totals.step,
+            "graph" if window.mode == StepMode.GRAPH else "eager",
+            window.wall / window.steps,
+            window.device / window.steps if detailed and self._cuda else None,
+            window.data_wait / window.steps if detailed else None,
+            window.host / window.steps if detailed else None,
+            self._rank,
+        )
+        self._publish(self.timing)
+
+    def _event(self) -> Any:
+        return torch.cuda.Event(enable_timing=True) if self._cuda else _HostEvent()

@@ -1,0 +1,155 @@
+"""One row of metrics a step, from device scalars and host numbers, sent off a few rows at a time."""
+
+import time
+from collections.abc import Mapping
+from contextlib import nullcontext
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from ..graphs.pinned import PinnedPool
+from ..protocol.events import STEP_COLUMNS, StepMode, Timing
+from ..protocol.state import Totals
+from ..stepping._torch import scale_of
+from ..stepping.casebook import Publish
+from ..stepping.peers import rank
+from .reporter import Reporter
+
+if TYPE_CHECKING:
+    from .guest import GuestStep
+
+# A copy to the host costs more than a small step's launch, so rows share one, within these limits.
+BLOCK_ROWS = 64
+BLOCK_SECONDS = 0.01
+
+Value = Tensor | float  # a tensor is a float32 scalar that nothing will change
+
+
+class Rows:
+    def __init__(self, publish: Publish) -> None:
+        self._publish = publish
+        self._device = torch.device("cpu")
+        self._reporter = Reporter(self._device, publish, rank=rank())
+        self._pinned = PinnedPool()
+        self.steps = 0  # that are closed
+        self.row: dict[str, Value] = {}  # the open step's
+        self.guests: list[GuestStep] = []  # called in it
+        self.updated: set[int] = set()  # optimizers, by id
+        self.mode = StepMode.EAGER  # of the last closed step
+        self._mode: StepMode | None = None
+        self._timed = self._block_timed = True
+        self._block: list[dict[str, Value]] = []
+        self._layout: object = None
+        self._sent = time.perf_counter()
+
+    def use(self, device: torch.device) -> None:
+        """The first GPU that is named carries the rows from then on."""
+        if device.type == "cuda" and self._device.type != "cuda":
+            self.finish()
+            self._device, self._reporter = (
+                device,
+                Reporter(device, self._publish, self._reporter.totals, rank()),
+            )
+
+    def called(self, guest: "GuestStep", updated: frozenset[int]) -> None:
+        step = guest.step
+        self._mode = step.mode if self._mode is None else min(self._mode, step.mode)
+        self._timed &= not step.interrupted
+        self.updated |= updated
+        if guest not in self.guests:
+            self.guests.append(guest)
+        if guest.optimizers and "lr" not in self.row:
+            first = guest.optimizers[0]
+            if isinstance(lr := first.optimizer.param_groups[0].get("lr"), Tensor):
+                self.row["lr"] = self.scalar(lr)
+            elif lr is not None:
+                self.row["lr"] = lr * first.factor
+
+    def note(self, metrics: Mapping[str, Tensor]) -> None:
+        """A guest's own: the step's first scale counts, and any of its skips."""
+        row = self.row
+        for name, value in metrics.items():
+            if name not in row:
+                row[name] = value
+            elif name == "skipped":
+                row[name] = value.clamp(min=row[name])
+
+    def owned(self, tensor: Tensor) -> Value:
+        """As `scalar`, for a tensor that nothing will change."""
+        fits = tensor.dtype == torch.float32 and tensor.device == self._device and not tensor.dim()
+        return tensor if fits else self.scalar(tensor)
+
+    def scalar(self, tensor: Tensor) -> Value:
+        """A copy of a tensor of one element, fit for a row."""
+        if tensor.is_cpu:
+            return float(tensor.detach())
+        self.use(tensor.device)
+        if tensor.dim() == 0 and tensor.dtype == torch.float32 and tensor.device == self._device:
+            return tensor.detach().clone()
+        return tensor.detach().to(self._device, torch.float32, non_blocking=True, copy=True).reshape(())
+
+    def close(self) -> None:
+        """The open step is over."""
+        row, mode = self.row, StepMode.EAGER if self._mode is None else self._mode
+        if "loss_scale" in row and "skipped" not in row:
+            self._infer_skip(row)
+        layout = (mode, tuple(row), tuple(map(type, row.values())))
+        if layout != self._layout:
+            self._send()
+            self._layout = layout
+        self._block.append(row)
+        self._block_timed &= self._timed
+        self.row, self.guests, self.updated, self._mode, self._timed = {}, [], set(), None, True
+        self.steps, self.mode = self.steps + 1, mode
+        # Device time counts too, or commands would wait for a long queue of slow steps.
+        queued = len(self._block) * (self._reporter.step_seconds or BLOCK_SECONDS)
+        if len(self._block) >= BLOCK_ROWS or max(queued, time.perf_counter() - self._sent) >= BLOCK_SECONDS:
+            self._send()
+
+    def interrupt(self) -> None:
+        """The open step takes time that is not its own."""
+        self._timed = False
+
+    def finish(self) -> None:
+        """Wait until every closed step has been published."""
+        self._send()
+        self._reporter.finish()
+
+    @property
+    def totals(self) -> Totals:
+        return self._reporter.totals
+
+    @property
+    def timing(self) -> Timing | None:
+        return self._reporter.timing
+
+    def restart(self, totals: Totals) -> None:
+        self._reporter, self.steps = Reporter(self._device, self._publish, totals, rank()), totals.step
+
+    def _infer_skip(self, row: dict[str, Value]) -> None:
+        """The update was made outside any graph, and a scaler backs off exactly when it skips one."""
+        if (guest := next((each for each in self.guests if each.scaler), None)) and guest.scaler:
+            row["skipped"] = (scale_of(guest.scaler, guest.subject.device) < row["loss_scale"]).float()
+
+    def _send(self) -> None:
+        block, self._block, self._sent = self._block, [], time.perf_counter()
+        if not block:
+            return
+        first = block[0]
+        names = (*(n for n in STEP_COLUMNS if n in first), *(n for n in first if n not in STEP_COLUMNS))
+        names = names or ("skipped",)  # a step with no metrics still counts
+        timed, self._block_timed = self._block_timed, True
+        # Events go to the current GPU, which the script need not have set.
+        with torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext():
+            columns = [self._column([row.get(name, 0.0) for row in block]) for name in names]
+            self._reporter.submit(torch.stack(columns, 1), names, self.mode, timed=timed)
+
+    def _column(self, values: list[Value]) -> Tensor:
+        if isinstance(values[0], Tensor):
+            return torch.stack(values).to(self._device, non_blocking=True)  # type: ignore[arg-type]
+        column = torch.tensor(values, dtype=torch.float32, device="cpu")
+        if self._device.type != "cuda":
+            return column
+        self._pinned.upload(column, copy := torch.empty_like(column, device=self._device))
+        return copy

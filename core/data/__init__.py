@@ -1,0 +1,1 @@
+"""Batches, from the user's data to the device."""

@@ -1,0 +1,113 @@
+"""Steps packed into blocks of bytes, one row a step, so that many reach the device in one copy."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..graphs.nesting import Constant, Node, first_foreign, unflatten
+from ..graphs.pinned import PinnedPool
+
+# Kernels are chosen by alignment. Every tensor gets the same in every row, so results match bit for bit.
+ALIGNMENT = 256
+
+
+class _Field(NamedTuple):
+    start: int
+    end: int
+    dtype: torch.dtype
+    shape: tuple[int, ...]  # as stored
+    channels_last: bool
+    requires_grad: bool
+
+
+class Layout(Constant):
+    """Where each tensor of a step's micro-batches lies in a row."""
+
+    def __init__(self, node: Node, leaves: Sequence[Tensor], channels_last: bool) -> None:
+        self.node, self.foreign = node, first_foreign(node) is not None
+        self.on_device = any(leaf.is_cuda for leaf in leaves)
+        self._fields, start = [], 0
+        for leaf in leaves:
+            permuted = channels_last and leaf.dim() == 4
+            shape = tuple(leaf.permute(0, 2, 3, 1).shape if permuted else leaf.shape)
+            self._fields.append(
+                _Field(start, start + leaf.nbytes, leaf.dtype, shape, permuted, leaf.requires_grad)
+            )
+            start += -(-leaf.nbytes // ALIGNMENT) * ALIGNMENT
+        self.row_bytes = max(start, ALIGNMENT)
+
+    def views(self, rows: Tensor) -> list[Tensor]:
+        """The tensors inside one row, or inside [steps, row_bytes] with steps as their first dimension."""
+        views = []
+        for field in self._fields:
+            view = rows[..., field.start : field.end].view(field.dtype).view((*rows.shape[:-1], *field.shape))
+            views.append(view.movedim(-1, -3) if field.channels_last else view)
+        return views
+
+    def batches(self, row: Tensor) -> Any:
+        # `.data` gives each its own version counter: changing one in place must not invalidate the others.
+        leaves = [view.data for view in self.views(row)]
+        for leaf, field in zip(leaves, self._fields, strict=True):
+            leaf.requires_grad = field.requires_grad
+        return unflatten(self.node, leaves, lambda thing: moved(thing, row.device))
+
+
+def moved(thing: Any, device: torch.device) -> Any:
+    return thing.to(device) if hasattr(thing, "to") else thing
+
+
+@dataclass
+class Block:
+    layout: Layout
+    buffer: Tensor  # uint8 [capacity, row_bytes]
+    views: list[Tensor]
+    copied: torch.cuda.Event | None  # for a pinned buffer, which is on loan until the next fetch
+    count: int = 0
+
+    @classmethod
+    def empty(cls, layout: Layout, capacity: int, device: torch.device, pinned: PinnedPool) -> "Block":
+        nbytes, copied = capacity * layout.row_bytes, None
+        if device.type == "cuda" and not layout.on_device:
+            flat, copied = pinned.take(nbytes)
+        else:
+            flat = torch.empty(nbytes, dtype=torch.uint8, device=device)
+        buffer = flat.view(capacity, layout.row_bytes)
+        return cls(layout, buffer, layout.views(buffer), copied)
+
+
+class Stage:
+    """Two device buffers that take turns, filled on a second stream while the block before still trains."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        if device.type == "cuda":
+            # Another priority means another pool of streams, so this is never the one being captured.
+            self._stream = torch.cuda.Stream(device, priority=-1)
+            self._buffers = [torch.empty(0, dtype=torch.uint8, device=device) for _ in range(2)]
+            self._consumed = [torch.cuda.Event() for _ in range(2)]
+            self._turn = 0
+
+    def upload(self, block: Block) -> Tensor:
+        """Rows that came from a pinned buffer are overwritten two uploads later."""
+        rows = block.buffer[: block.count]
+        if block.copied is None:
+            return rows
+        main = torch.cuda.current_stream(self._device)
+        self._consumed[self._turn].record(main)
+        turn = self._turn = 1 - self._turn
+        if len(self._buffers[turn]) < rows.numel():
+            self._buffers[turn] = torch.empty(rows.numel(), dtype=torch.uint8, device=self._device)
+            self._consumed[turn].record(main)  # queued kernels may still use the memory it was given
+        staged = self._buffers[turn][: rows.numel()].view(rows.shape)
+        self._stream.wait_event(self._consumed[turn])
+        torch.cuda.set_stream(self._stream)
+        try:
+            staged.copy_(rows, non_blocking=True)
+        finally:
+            torch.cuda.set_stream(main)
+        block.copied.record(self._stream)
+        main.wait_event(block.copied)
+        return staged

@@ -1,0 +1,1 @@
+"""Probes that predict what a step's Python will do."""

@@ -1,0 +1,1 @@
+"""The engine: it trains a model, data and an optimizer in a background thread."""

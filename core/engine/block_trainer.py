@@ -1,0 +1,125 @@
+"""Trains blocks of steps: uploads them, launches them, and starts the copy of their metrics."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from itertools import accumulate, cycle, islice, pairwise
+
+from torch import Tensor
+
+from ..control.reporter import Reporter
+from ..data.blocks import Block, Layout, Stage
+from ..doctor.codes import finding
+from ..protocol.events import Verified
+from ..stepping.failure import TrainingError
+from ..stepping.graphed_step import GraphedStep
+from ..stepping.optimizers import takes_device_lr
+from ..stepping.peers import Peers
+from ..stepping.signatures import refusal
+from .lr_table import LrTable
+from .parts import Parts
+from .scaler import Scaler
+
+VERIFIED_STEPS = 4
+
+
+class BlockTrainer:
+    def __init__(
+        self,
+        parts: Parts,
+        step: GraphedStep,
+        scaler: Scaler,
+        schedule: LrTable,
+        reporter: Reporter,
+        peers: Peers,
+    ) -> None:
+        self._device, self._step, self._scaler, self._schedule = parts.device, step, scaler, schedule
+        self._reporter, self._peers = reporter, peers
+        self._stage = Stage(parts.device)
+        self._host_lr = None if takes_device_lr(parts.optimizer) else type(parts.optimizer).__name__
+        self._on_host = False
+
+    def train(self, blocks: Sequence[Block], unroll: int, data_wait: float) -> None:
+        """`data_wait` is for each step."""
+        step, reporter = self._step, self._reporter
+        for rows, layout, reused in self._uploaded(blocks):
+            done = 0
+            while done < len(rows):
+                count = self._prepare_lrs(unroll if len(rows) - done >= unroll else 1)
+                reporter.begin()
+                result = step.many(rows[done : done + count], layout) if count > 1 else None
+                if result is None:
+                    # An eager model may keep its batch.
+                    metrics, names = step(rows[done].clone() if reused else rows[done], layout)
+                    result, count = (metrics[None], names), 1
+                metrics, names = result
+                reporter.submit(
+                    metrics, names, step.mode, timed=not step.interrupted, data_wait=data_wait * count
+                )
+                done += count
+
+    def verify(self, blocks: Sequence[Block]) -> Verified:
+        rows, layout, _ = next(self._uploaded(blocks))
+        self._prepare_lrs(VERIFIED_STEPS)
+        scaler, schedule = self._scaler, self._schedule
+        state = {
+            "the loss scale": scaler.scale,
+            "the overflow flag": scaler.found_inf,
+            "the steps since an overflow": scaler.streak,
+            "the count of updates": schedule.applied,
+            "the learning rate": schedule.lrs,
+        }
+        return self._step.verify([((row, layout), {}) for row in islice(cycle(rows), VERIFIED_STEPS)], state)
+
+    def _uploaded(self, blocks: Sequence[Block]) -> Iterator[tuple[Tensor, Layout, bool]]:
+        """Stretches in which no rank's layout changes. All ranks key their graphs on the joint layout, and
+        so capture, replay and fall back together."""
+        plans = self._peers.gather([(block.count, id(block.layout)) for block in blocks])
+        layouts: list[list[Hashable]] = [[key for count, key in plan for _ in range(count)] for plan in plans]
+        if len({len(each) for each in layouts}) > 1:
+            raise TrainingError(
+                "The ranks' data differ in length. Give every rank the same data; cgtop shards it."
+            )
+        cuts = sorted({0, *(end for plan in plans for end in accumulate(count for count, _ in plan))})
+        first = 0
+        self._step.expect_changes()
+        for block in blocks:
+            if block.layout.foreign and (problem := refusal(block.layout.node, (), self._device)):
+                self._step.report(problem)
+            rows = self._stage.upload(block)
+            for start, end in pairwise(cut for cut in cuts if first <= cut <= first + block.count):
+                self._step.variant = tuple(each[start] for each in layouts)
+                yield rows[start - first : end - first], block.layout, block.copied is not None
+            first += block.count
+
+    def _prepare_lrs(self, steps: int) -> int:
+        """`steps`, or 1 if the scheduler ends before that many."""
+        schedule, reporter = self._schedule, self._reporter
+        if not schedule.per_step:
+            return steps
+        if self._covered(steps) < steps:
+            reporter.drain()
+            steps = steps if self._covered(steps) == steps else 1
+        if not self._on_host and (schedule.moved or self._host_lr):
+            self._on_host = True
+            self._report_frozen()
+        if self._on_host:
+            reporter.drain()
+            schedule.show(reporter.totals.step - reporter.totals.skipped)
+        return steps
+
+    def _covered(self, steps: int) -> int:
+        totals = self._reporter.totals
+        return self._schedule.cover(
+            totals.step - totals.skipped, self._reporter.submitted - totals.skipped, steps
+        )
+
+    def _report_frozen(self) -> None:
+        if self._schedule.moved:
+            what = self._schedule.moved
+            fix = (
+                "Let it change only the learning rate: OneCycleLR and CyclicLR take `cycle_momentum: false`."
+            )
+        else:
+            what = f"the learning rate, which {self._host_lr} takes as a Python number,"
+            fix = "Use `interval: epoch`, or an optimizer of torch.optim that has a `capturable` option."
+        message = f"The scheduler changes {what} on the host at each step, and a graph would freeze it."
+        self._step.report(finding("frozen-hyperparameter", message, fix=fix))

@@ -1,0 +1,119 @@
+"""The whole step, as the engine runs or captures it."""
+
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from ..checkpoints.weights import some
+from ..data.blocks import Layout
+from ..graphs._torch import local_part
+from ..graphs.undo import storage_id
+from ..protocol.events import STEP_COLUMNS
+from ..stepping.failure import TrainingError
+from .lr_table import LrTable
+from .options import Options
+from .parts import Parts
+from .scaler import Scaler
+
+
+class Update:
+    """Forward, backward, unscale, overflow check, clipping, update, and the next scale and lr."""
+
+    def __init__(self, parts: Parts, options: Options, scaler: Scaler, schedule: LrTable) -> None:
+        self._parts, self._options, self._scaler, self._schedule = parts, options, scaler, schedule
+        self._updated = [parameter for group in parts.optimizer.param_groups for parameter in group["params"]]
+        self._all = list(dict.fromkeys([*parts.objective.parameters(), *self._updated]))
+        self._scalars = [each for each in self._all if not nn.parameter.is_lazy(each) and each.numel() == 1]
+        self._needs_closure = isinstance(parts.optimizer, torch.optim.LBFGS)
+        if self._needs_closure and (scaler.enabled or options.clip_grad_norm or parts.distributed):
+            raise TrainingError("LBFGS works with neither loss scaling, nor clipping, nor several ranks.")
+        self._drop_gradients()
+
+    def __call__(self, row: Tensor, layout: Layout) -> tuple[Tensor, tuple[str, ...]]:
+        """The step's metrics, on the device, and their names."""
+        batches = layout.batches(row)
+        scalars = self._search(batches) if self._needs_closure else self._descend(batches)
+        self._drop_gradients()  # so none outlives a graph, and graphs can share their memory
+
+        loss = scalars.pop("loss")
+        out = torch.empty(len(STEP_COLUMNS) + len(scalars), dtype=torch.float32, device=row.device)
+        self._scaler.finish(loss, self._schedule, out)
+        if scalars:
+            torch.stack(list(scalars.values()), out=out[len(STEP_COLUMNS) :])
+        return out, (*STEP_COLUMNS, *scalars)
+
+    def _descend(self, batches: tuple[Any, ...]) -> dict[str, Tensor]:
+        scaler, optimizer = self._scaler, self._parts.optimizer
+        scalars = self._backward(batches)
+        if isinstance(self._parts.trained, DistributedDataParallel):
+            self._require_all_used()
+        if scaler.enabled:
+            scaler.unscale([local_part(p.grad) for p in self._updated if p.grad is not None])
+        if self._parts.distributed:
+            scalars = self._agreed(scalars)
+        if self._options.clip_grad_norm is not None:
+            norm = nn.utils.clip_grad_norm_(self._updated, self._options.clip_grad_norm)
+            scalars["grad_norm"] = getattr(norm, "full_tensor", norm.float)().float()
+        if scaler.enabled:
+            vars(optimizer)["found_inf"] = scaler.found_inf
+        try:
+            optimizer.step()
+        finally:
+            vars(optimizer).pop("found_inf", None)
+        return scalars
+
+    def _search(self, batches: tuple[Any, ...]) -> dict[str, Tensor]:
+        results = []
+
+        def closure() -> Any:
+            self._drop_gradients()
+            results.append(self._backward(batches))
+            return results[-1]["loss"]
+
+        self._parts.optimizer.step(closure)
+        return results[0]
+
+    def _backward(self, batches: tuple[Any, ...]) -> dict[str, Tensor]:
+        """The means over the micro-batches."""
+        trained, device, results = self._parts.trained, self._parts.device, []
+        # As backward's first gradient, the scale costs no kernel.
+        weight = self._scaler.scale if len(batches) == 1 else self._scaler.scale / len(batches)
+        for number, batch in enumerate(batches, 1):
+            holds_back = number < len(batches) and isinstance(trained, DistributedDataParallel)
+            with trained.no_sync() if holds_back else nullcontext():  # type: ignore[operator]
+                with self._options.autocast(device):
+                    scalars = trained(batch)
+                scalars["loss"].backward(weight)
+            for parameter in self._scalars:  # one that is simply added to the loss is given `weight` itself
+                if parameter.grad is not None and storage_id(local_part(parameter.grad)) == storage_id(
+                    weight
+                ):
+                    parameter.grad = parameter.grad.clone()
+            results.append(scalars | {"loss": scalars["loss"].detach()})
+        if len(results) == 1:
+            return results[0]
+        names = dict.fromkeys(name for each in results for name in each)
+        return {name: torch.stack([each[name] for each in results if name in each]).mean() for name in names}
+
+    def _require_all_used(self) -> None:
+        named = self._parts.objective.model.named_parameters()
+        if unused := [name for name, each in named if each.requires_grad and each.grad is None]:
+            raise TrainingError(
+                f"DDP needs a gradient for every parameter, and the loss does not depend on {some(unused)}. "
+                "Freeze them with requires_grad_(False), or use `parallel: fsdp`."
+            )
+
+    def _agreed(self, scalars: dict[str, Tensor]) -> dict[str, Tensor]:
+        """One collective gives the mean metrics, and makes any rank's overflow everyone's."""
+        packed = torch.stack([*scalars.values(), self._scaler.found_inf])
+        dist.all_reduce(packed)
+        self._scaler.found_inf.copy_(packed[-1] > 0)
+        return dict(zip(scalars, packed[:-1] / dist.get_world_size(), strict=True))
+
+    def _drop_gradients(self) -> None:
+        for parameter in self._all:
+            parameter.grad = None

@@ -1,0 +1,1 @@
+"""A config whose model is a LightningModule."""

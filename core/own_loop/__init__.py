@@ -1,0 +1,1 @@
+"""`graphed` and `watch`, for a loop that the user wrote."""

@@ -1,0 +1,191 @@
+"""The run that `watch` gives: it tells one step of the user's loop from the next."""
+
+import math
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from numbers import Real
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..control.gpu_problem import report_unusable_gpu
+from ..control.guest import GuestStep
+from ..control.hosting import open_host
+from ..control.run_control import WatchedRun
+from ..control.setup import setup_event
+from ..control.termination import Termination
+from ..protocol import events as ev
+from ..stepping.failure import describe_failure
+from ..stepping.peers import Peers
+
+MOST_METRICS = 256  # in one step
+_LONGEST_STEP = 256  # graphed calls that a command waits for the end of a step
+_ALONE = Peers()
+
+
+class Stop(SystemExit):
+    """A viewer stopped the run. `watch` catches it; a rank that is inside none exits quietly."""
+
+
+class Steering:
+    """A step ends when something is about to happen in it for the second time: a name is logged again,
+    or a graphed function is called again after an update or a `log`."""
+
+    def __init__(self, watched: WatchedRun) -> None:
+        self.watched = watched
+        self.logged: set[str] = set()
+        self._calls = 0  # in the open step
+        self.inside = False  # a graphed function is running
+
+    def before(self, guest: GuestStep) -> None:
+        watched, rows = self.watched, self.watched.rows
+        if guest.run is not watched:
+            guest.run.guests.remove(guest)
+            watched.adopt(guest)
+        if guest in rows.guests and self._complete():
+            self._close_step()
+        self._calls = self._calls + 1 if rows.guests else 0
+        between_steps = not rows.guests or not rows.steps or self._calls > _LONGEST_STEP
+        if guest.peers.size > 1:
+            self._attend(guest.peers, between_steps)
+        elif between_steps:
+            self._attend_alone()
+
+    def _complete(self) -> bool:
+        return bool(self.logged or self.watched.rows.updated)
+
+    def _close_step(self) -> None:
+        self.watched.rows.close()
+        self.logged.clear()
+
+    def _attend_alone(self) -> None:
+        if all(guest.peers.size == 1 for guest in self.watched.guests):
+            self._attend(_ALONE, True)
+
+    def _attend(self, peers: Peers, between_steps: bool) -> None:
+        self.watched.attend(peers, between_steps=between_steps)
+        if self.watched.stopping:
+            raise Stop
+
+
+def _checked_total(steps: object) -> int | None:
+    """`1e3` and NumPy's integers are whole numbers too."""
+    if steps is None:
+        return None
+    if isinstance(steps, bool) or not isinstance(steps, int | float | np.integer | np.floating):
+        raise TypeError(f"`steps` is a whole number or None, not a {type(steps).__name__}")
+    if not 0 <= steps < 2**63 or steps % 1:
+        raise ValueError(f"`steps` is a whole number from 0 up, or None if it is unknown, not {steps}")
+    return int(steps)
+
+
+class Run(Steering):
+    current: ClassVar["Run | None"] = None
+
+    def __init__(
+        self, name: str | None, steps: float | None, checkpoint: Callable[[], object] | None
+    ) -> None:
+        self._pid = os.getpid()
+        if Run.current is not None and Run.current._pid == self._pid:
+            raise RuntimeError(f"`watch` cannot be nested, and `{Run.current.name}` is still open")
+        if not isinstance(name, str | None):
+            raise TypeError(f"a run's name is a string, not a {type(name).__name__}")
+        if checkpoint is not None and not callable(checkpoint):
+            raise TypeError(f"`checkpoint` is a function that saves one, not a {type(checkpoint).__name__}")
+        self._steps, self._save = _checked_total(steps), checkpoint
+        self._host = host = open_host(name)
+        super().__init__(WatchedRun(host))
+        self.name: str | None = name if host is None else host.name
+        self.folder: Path | None = None if host is None else host.folder
+        self._shown_guests = -1
+        if checkpoint is not None:
+            self.watched.checkpoint = self._checkpoint
+        if host is not None:
+            host.on_command = self.watched.commands.append
+        self._termination = Termination(host, self.watched.report_steps, lambda: self.close(None))
+        self.watched.on_attend = self._termination.obey
+        self.watched.publish(ev.StatusChanged("running"))
+        Run.current = self
+
+    def log(self, metrics: dict[str, Any] | None = None, /, **named: Any) -> None:
+        """Add numbers, or tensors of one element, to the current step. It never waits for the device."""
+        metrics = named if metrics is None else {**metrics, **named}
+        self._check(metrics)
+        rows = self.watched.rows
+        values = {k: rows.scalar(v) if isinstance(v, Tensor) else float(v) for k, v in metrics.items()}
+        if not self.logged.isdisjoint(values):
+            self._close_step()
+            self._attend_alone()
+        if len(self.logged) + len(values) > MOST_METRICS:
+            raise ValueError(f"run.log takes {MOST_METRICS} names in one step at most")
+        if self._shown_guests < 0:
+            self._show_setup(next((v.device for v in values.values() if isinstance(v, Tensor)), None))
+        rows.row.update(values)
+        self.logged.update(values)
+        self._termination.obey()
+
+    def log_validation(self, metrics: dict[str, Any] | None = None, /, **named: Any) -> None:
+        """Report a validation, whose `loss` is drawn over the training loss. This reads its tensors."""
+        self._check(metrics := {**(metrics or {}), **named})
+        values = {name: float(metrics[name]) for name in sorted(metrics, key=lambda name: name != "loss")}
+        self.watched.rows.interrupt()
+        self.watched.publish(ev.Validated(self.watched.rows.steps + self._complete(), values))
+        self._termination.obey()
+
+    def before(self, guest: GuestStep) -> None:
+        super().before(guest)
+        if len(self.watched.guests) != self._shown_guests:
+            self._show_setup(guest.subject.device)
+
+    def close(self, error: BaseException | None) -> None:
+        Run.current = None
+        try:
+            if self._complete():
+                with suppress(RuntimeError):  # the device may be lost
+                    self._close_step()
+            if self._termination.received and (self._steps or 0) > self.watched.rows.steps:
+                self.watched.stopping = True  # the script's own handler left the loop early
+            self.watched.publish(self._termination.status(self.watched.finish(error), error))
+        finally:
+            if self._host is not None:
+                self._host.close()
+            self._termination.end()
+
+    def _check(self, metrics: dict[str, Any]) -> None:
+        if Run.current is not self:
+            raise RuntimeError("this run has ended: log inside its `with watch(...)` block")
+        if self.inside:
+            raise RuntimeError(
+                "a replay would not run this `log`: return the value, and log it after the call"
+            )
+        for name, value in metrics.items():
+            if not isinstance(name, str):
+                raise TypeError(f"a metric's name is a string, not {name!r}")
+            if isinstance(value, Tensor | np.ndarray):
+                if value.shape and math.prod(value.shape) != 1:
+                    raise ValueError(f"`{name}` has shape {list(value.shape)}, and a metric is one number")
+            elif not isinstance(value, float | Real | np.bool_):
+                raise TypeError(f"`{name}` is a {type(value).__name__}, and a metric is a number or a tensor")
+
+    def _show_setup(self, device: torch.device | None) -> None:
+        guests = self.watched.guests
+        if self._shown_guests < 0:
+            report_unusable_gpu(device or torch.device("cpu"), self.watched.publish)
+        self._shown_guests = len(guests)
+        modules = [module for guest in guests for module in guest.subject.modules()]
+        ranks = max((guest.peers.size for guest in guests), default=1)
+        self.watched.publish(setup_event(device or torch.device("cpu"), "", modules, self._steps, ranks))
+
+    def _checkpoint(self) -> None:
+        assert self._save is not None
+        try:
+            path = self._save()
+        except Exception as error:
+            self.watched.publish(ev.Message(f"No checkpoint: {describe_failure(error)}", "warning"))
+        else:
+            shown = str(path) if isinstance(path, str | Path) else ""
+            self.watched.publish(ev.Checkpointed(self.watched.rows.steps, shown))

@@ -1,0 +1,125 @@
+"""One function that `graphed` was given: what it trains, and where, is learnt from its calls."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from types import FunctionType
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch.amp import GradScaler
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from ..config.parameters import parameters_of
+from ..config.schema import Graph
+from ..control.guest import GuestStep
+from ..control.run_control import WatchedRun
+from ..doctor.codes import finding
+from ..graphs.nesting import Constant, constants, flatten
+from ..protocol.events import StepMode
+from ..purity.snapshot import Snapshot
+from ..purity.subject import Subject
+from .run import Run, Steering
+
+T = TypeVar("T")
+
+MOST_REBUILDS = 16
+_STATEFUL = (nn.Module, Optimizer, GradScaler, LRScheduler, FunctionType)
+
+_thread = threading.local()
+
+
+class _Self(Constant):
+    """The object whose method is graphed, as an argument that a graph may be keyed on."""
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Self) and other.value is self.value
+
+
+class OwnStep:
+    def __init__(self, fn: Callable[..., Any], optimizers: Sequence[Optimizer], settings: Graph) -> None:
+        self._fn, self._optimizers, self._settings = fn, optimizers, settings
+        self._is_method = isinstance(fn, FunctionType) and [*parameters_of(fn)][:1] == ["self"]
+        self._passed: dict[int, object] = {}  # modules and the like among the arguments
+        self._guest: GuestStep | None = None
+        self._outdated = True
+        self._rebuilds = 0
+        self._unwatched = Steering(WatchedRun(None))
+
+    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if getattr(_thread, "inside", False):  # part of another graphed function's graph
+            return self._fn(*args, **kwargs)
+        if self._is_method and args:
+            args = (_Self(args[0]), *args[1:])
+        steering = Run.current or self._unwatched
+        guest = self._guest
+        if guest is None or self._outdated:
+            guest = self._guest = self._build(args, kwargs, steering.watched)
+        steering.before(guest)
+        device = guest.subject.device.type
+        autocast = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
+        _thread.inside = steering.inside = True
+        try:
+            result = guest(args, kwargs, (torch.is_grad_enabled(), autocast))
+        finally:
+            _thread.inside = steering.inside = False
+        if guest.step.mode != StepMode.GRAPH:  # the first call with any new argument is eager
+            self._notice_new(guest, args, kwargs)
+        return result
+
+    def _call(self, *args: Any, **kwargs: Any) -> Any:
+        return self._fn(*(each.value if isinstance(each, _Self) else each for each in args), **kwargs)
+
+    def _new_in(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[object]:
+        for each in constants(flatten((args, kwargs))[1]):
+            value = each.value if isinstance(each, _Self) else each
+            if isinstance(each, (_Self, *_STATEFUL)) and id(value) not in self._passed:
+                yield value
+
+    def _notice_new(self, guest: GuestStep, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if not (new := list(self._new_in(args, kwargs))):
+            return
+        if self._rebuilds < MOST_REBUILDS:
+            self._passed.update((id(each), each) for each in new)
+            self._outdated = True
+        else:
+            message = "The step keeps being given new modules or functions, and a graph is tied to one set."
+            guest.step.report(finding("unsupported", message, fix="Make them once, outside the loop."))
+
+    def _build(self, args: tuple[Any, ...], kwargs: dict[str, Any], run: WatchedRun) -> GuestStep:
+        self._passed.update((id(each), each) for each in list(self._new_in(args, kwargs)))
+        roots = (self._fn, *self._passed.values())
+        snapshot = Snapshot(Subject(torch.device("cpu"), roots))
+        reached = [*self._optimizers, *roots, *(value for _, value in snapshot.bindings())]
+        reached += [one for each in reached if type(each) is tuple for one in each]
+        tensors = [
+            group["params"][0] for each in self._optimizers for group in each.param_groups if group["params"]
+        ]
+        tensors += [
+            *flatten((args, kwargs))[0],
+            *(held.tensor for held in snapshot.inventory.tensors.values()),
+        ]
+        device = next((tensor.device for tensor in tensors if tensor.is_cuda), torch.device("cpu"))
+        if (old := self._guest) is not None:
+            old.run.dismiss(old)
+            self._rebuilds += 1
+        self._outdated = False
+        return GuestStep(
+            self._call,
+            Subject(device, roots, _of_type(Optimizer, reached), placed_by_user=True),
+            self._settings,
+            run,
+            scalers=_of_type(GradScaler, reached),
+            schedulers=_of_type(LRScheduler, reached),
+        )
+
+
+def _of_type(kind: type[T], things: Sequence[Any]) -> tuple[T, ...]:
+    return tuple({id(each): each for each in things if issubclass(type(each), kind)}.values())

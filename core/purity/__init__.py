@@ -1,0 +1,1 @@
+"""What a call reads and changes in Python, and guards on it."""

@@ -1,0 +1,106 @@
+"""The run process: it owns the run folder, and trains or starts the ranks that do."""
+
+from collections import deque
+from functools import partial
+
+from ...core.config.schema import Config
+from ...core.protocol import events as ev
+from ...core.protocol.history import Buckets
+from ...core.protocol.state import Totals
+from ...core.runs.errors import RunError
+from ...core.runs.folder import Claim
+from ...core.runs.host import RunHost
+from ..cli.lines import exit_status
+from ..cli.report import Report
+from .rank_group import RankGroup
+from .spawning import own_rank
+from .supervisor import Supervisor, exit_now, launch_driver
+
+_UNPRINTED_LIMIT = 50_000  # events; a stalled terminal must not fill the memory
+
+
+class _Observer:
+    """Hears the host in its thread, and queues for a Report in the main thread."""
+
+    def __init__(self, queues: bool) -> None:
+        self.status = ev.StatusChanged("starting")
+        self.has_trained = False
+        self._queues, self._started = queues, False
+        self._queue: deque[ev.Event] = deque()
+        self._left_out = 0
+
+    def __call__(self, events: list[ev.Event], totals: Totals) -> None:
+        stalled = len(self._queue) > _UNPRINTED_LIMIT
+        for event in events:
+            if self._left_out and (not stalled or isinstance(event, ev.StatusChanged)):
+                self._queue.append(ev.Message(f"{self._left_out:,} lines left out; `cgtop logs` has them"))
+                self._left_out = 0
+            if isinstance(event, ev.Steps | Buckets):
+                self.has_trained |= self._started
+                event = totals  # lines need no history, and folding one would take the engine's time
+            elif isinstance(event, ev.StatusChanged) and self._started:
+                self.status = event
+                self._queue += [totals] if self._queues else []
+            if not self._queues:
+                continue
+            if stalled and isinstance(event, ev.Output | ev.Timing | ev.Machine | Totals):
+                self._left_out += isinstance(event, ev.Output)
+            else:
+                self._queue.append(event)
+        self._started = True  # the first call brings the history
+
+    def take(self) -> list[ev.Event]:
+        return [self._queue.popleft() for _ in range(len(self._queue))]
+
+
+def host_run(
+    supervisor: Supervisor,
+    claim: Claim,
+    config: Config,
+    overrides: tuple[str, ...],
+    resume: bool,
+    report: Report | None,
+) -> int:
+    """Train to the end, and return the exit status."""
+    observer, limit = _Observer(queues=report is not None), config.journal.max_mb
+    try:
+        host = RunHost(claim, str(config.path), max_mb=limit, capture_prints=True, listener=observer)
+    except OSError as error:
+        raise RunError(f"cannot open {claim.folder}: {error.strerror}") from None
+    host.on_command = supervisor.send
+    if config.devices > 1 and own_rank() is None:
+        supervisor.start(host, partial(RankGroup, host, config, overrides, resume))
+    else:
+        supervisor.start(host, partial(launch_driver, config, host, resume))
+
+    abandoned = _wait(supervisor, host, observer, report)
+    host.close()
+    status = exit_status(observer.status)
+    if report:
+        report.show(observer.take())
+        report.finish()
+    if abandoned or supervisor.left_stuck or (status and own_rank() is not None):
+        exit_now(status)
+    return status
+
+
+def _wait(supervisor: Supervisor, host: RunHost, observer: _Observer, report: Report | None) -> bool:
+    """True if the driver was left unfinished."""
+    told = False
+    while not supervisor.wait(0.05):
+        if report:
+            report.show(observer.take())
+        if observer.status.status in ev.ENDED and supervisor.interrupts < 2:
+            continue
+        # Under torchrun, a signal reaches every rank; leaving on a command would strand the others.
+        may_leave = supervisor.signalled or own_rank() is None
+        if may_leave and not observer.has_trained and supervisor.start_up_ignores_stop:
+            host.publish(ev.StatusChanged("stopped", "during start-up"))
+            return True
+        if supervisor.interrupts > 1:
+            host.publish(ev.Message("interrupted twice: not waiting for a checkpoint", "warning"))
+            return True
+        if supervisor.interrupts and observer.has_trained and not told:
+            host.publish(ev.Message("stopping after a checkpoint; Ctrl-C again to quit without one"))
+            told = True
+    return False
