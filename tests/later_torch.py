@@ -5,7 +5,7 @@ import warnings
 import torch
 from torch.nn import functional
 
-from cgtop.core.graphs import trials
+from cgtop.core.graphs import _torch, trials
 
 
 def _sync():
@@ -26,6 +26,7 @@ class LaterTorch:
         self._wrap(graph, "capture_begin", self._begin)
         self._wrap(graph, "capture_end", self._end)
         self._wrap(torch._C, "_cuda_releasePool", self._release_pool)
+        monkeypatch.setattr(_torch, "private", _torch.private.__wrapped__)  # it would remember the real call
         for owner, name in ((torch, "rand"), (torch, "rand_like"), (functional, "dropout")):
             self._wrap(owner, name, self._draw)
         if self.release >= (2, 14):

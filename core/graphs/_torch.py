@@ -120,7 +120,7 @@ def new_graph(generators: Sequence[torch.Generator]) -> torch.cuda.CUDAGraph:
 
 
 def abandon_capture(graph: torch.cuda.CUDAGraph, device: int, pool: object) -> None:
-    """Clean up after a `capture_end` that threw.
+    """Clean up after a capture that broke.
 
     The graph must never be destroyed: 2.11's pinned allocator keeps a pointer to it, and from 2.14 that would
     release the pool again, and free a cuBLAS workspace that other graphs use.

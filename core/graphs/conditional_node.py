@@ -83,4 +83,11 @@ def capturing_into(body: Any, device: int) -> Iterator[None]:
     finally:
         _thread.depth = depth
         ended = driver.cuStreamEndCapture(stream.cuda_stream)
+        if int(ended[0]):
+            _thread.lost_body = True
     checked(ended)
+
+
+def lost_a_body() -> bool:
+    """Since this was last asked. CUDA frees a body whose capture breaks, and its graph still points to it."""
+    return vars(_thread).pop("lost_body", False)

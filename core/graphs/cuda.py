@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 
 from ._torch import abandon_capture, new_graph
+from .conditional_node import lost_a_body
 from .driver import DriverError, checked, cu
 from .groups import before_group_shutdown
 
@@ -142,8 +143,11 @@ class CudaBackend:
         return outputs
 
     def _end(self, graph: CudaGraph, generators: Sequence[torch.Generator]) -> None:
+        dangling = lost_a_body()
         try:
             graph.native.capture_end()
+            if dangling:
+                raise RuntimeError("a branch of cond failed due to a previous error during capture")
         except RuntimeError:
             abandon_capture(graph.native, self.device.index, self._pool)
             self._pool_holder = None  # the pinned allocator still records to it, and would refuse it
