@@ -1,0 +1,93 @@
+"""The private torch names that sealing uses. Checked against torch 2.11 to 2.16."""
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from operator import attrgetter
+from types import CodeType
+from typing import Any
+
+import torch
+from torch.nn.modules import module as _module
+from torch.optim import optimizer as _optimizer
+from torch.utils._device import DeviceContext
+
+_C: Any = torch._C
+
+TensorBase: Any = _C.TensorBase
+without_function_modes = _C.DisableTorchFunction
+
+MODULE_TABLES = ("_modules", "_parameters", "_buffers")
+MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+MODULE_FIELDS = (*MODULE_TABLES, *MODULE_HOOKS, "_compiled_call_impl", "_call_impl", "forward", "training")
+OPTIMIZER_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
+TENSOR_HOOKS = {
+    "'s hooks": attrgetter("_backward_hooks"),
+    "'s accumulation hooks": attrgetter("_post_accumulate_grad_hooks"),
+}
+GLOBAL_HOOKS = (
+    *((vars(_module), f"_global{name}") for name in MODULE_HOOKS),
+    (vars(_optimizer), "_global_optimizer_pre_hooks"),
+    (vars(_optimizer), "_global_optimizer_post_hooks"),
+)
+
+
+def function_modes() -> list[object]:
+    """The default device is one of them."""
+    modes = map(_C._get_function_stack_at, range(_C._len_torch_function_stack()))
+    return [
+        mode.device if isinstance(mode, DeviceContext) else mode
+        for mode in modes
+        if not type(mode).__module__.startswith("cgtop.")
+    ]
+
+
+SETTINGS: dict[str, Callable[[], object]] = {
+    "default dtype": torch.get_default_dtype,
+    "default tensor type": _C._get_default_device,
+    "default device or function mode": function_modes,
+    "saved tensors hooks": partial(_C._autograd._top_saved_tensors_default_hooks, True),
+    "anomaly mode": torch.is_anomaly_enabled,
+    "deterministic algorithms": _C._get_deterministic_algorithms,
+    "deterministic warn_only": _C._get_deterministic_algorithms_warn_only,
+    "fill_uninitialized_memory": _C._get_deterministic_fill_uninitialized_memory,
+    # The older allow_tf32 getters raise once these have been set, and their setters set these too.
+    "matmul precision (tf32)": partial(_C._get_fp32_precision_getter, "cuda", "matmul"),
+    "convolution precision (tf32)": partial(_C._get_fp32_precision_getter, "cuda", "conv"),
+    "RNN precision (tf32)": partial(_C._get_fp32_precision_getter, "cuda", "rnn"),
+    "fp16 reduction": _C._get_cublas_allow_fp16_reduced_precision_reduction,
+    "bf16 reduction": _C._get_cublas_allow_bf16_reduced_precision_reduction,
+    "fp16 accumulation": _C._get_cublas_allow_fp16_accumulation,
+    "cudnn.enabled": _C._get_cudnn_enabled,
+    "cudnn.benchmark": _C._get_cudnn_benchmark,
+    "cudnn.deterministic": _C._get_cudnn_deterministic,
+    "mkldnn.enabled": _C._get_mkldnn_enabled,
+    "flash attention": _C._get_flash_sdp_enabled,
+    "efficient attention": _C._get_mem_efficient_sdp_enabled,
+    "math attention": _C._get_math_sdp_enabled,
+    "cudnn attention": _C._get_cudnn_sdp_enabled,
+    "math attention's reduction": _C._get_math_sdp_allow_fp16_bf16_reduction,
+}
+
+
+def never_compile(code: CodeType) -> None:
+    """Dynamo takes every frame that starts inside a compiled call, a trace function's too."""
+    frames = _C._dynamo.eval_frame
+    frames.set_code_exec_strategy(
+        code, frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    )
+
+
+def original_of(code: CodeType) -> CodeType | None:
+    """The code that Dynamo rewrote into this, if it did."""
+    return getattr(sys.modules.get("torch._dynamo.utils"), "orig_code_map", {}).get(code)
+
+
+def dynamo_guards(original: CodeType) -> str:
+    """Python expressions for all that makes Dynamo choose or recompile this code."""
+    entries = _C._dynamo.eval_frame._debug_get_cache_entry_list(original)
+    return "\n".join(str(entry.guard_manager) for entry in entries)
+
+
+def compiler_stance() -> str:
+    return sys.modules["torch._dynamo.eval_frame"]._stance.stance

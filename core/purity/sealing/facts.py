@@ -1,0 +1,200 @@
+"""Single things that were true of Python's state, each able to say how it differs now."""
+
+from collections import OrderedDict, deque
+from collections.abc import Callable, Collection, Iterable
+from types import MethodType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from .impurity import Path
+
+ABSENT: Any = type("Absent", (), {})()
+_BY_VALUE = (int, str, bytes, range, torch.device, torch.Size)
+
+
+class Change(NamedTuple):
+    path: Path
+    how: str
+
+    def __str__(self) -> str:
+        return f"`{self.path}` {self.how}"
+
+
+def same(old: Any, new: Any) -> bool:
+    """Whether no Python could tell them apart, short of `is`."""
+    kind = type(old)
+    if old is new or kind is not type(new):
+        return old is new
+    if kind in _BY_VALUE:
+        return old == new
+    if kind in (float, complex):
+        return repr(old) == repr(new)
+    if kind is tuple:
+        return len(old) == len(new) and all(map(same, old, new))
+    if kind is MethodType:
+        return old.__func__ is new.__func__ and old.__self__ is new.__self__
+    return issubclass(kind, np.number | np.bool_) and old.tobytes() == new.tobytes()
+
+
+def _shown(value: Any) -> str:
+    plain = (*_BY_VALUE, float, complex, bool, type(None), torch.dtype, type)
+    if type(value) in (tuple, list) and len(value) < 9 and all(type(one) in plain for one in value):
+        return repr(value)
+    return (
+        text
+        if (type(value) in plain or issubclass(type(value), np.number)) and len(text := repr(value)) < 60
+        else ""
+    )
+
+
+def _how(old: object, new: object) -> str:
+    if old is ABSENT or new is ABSENT:
+        return "was added" if old is ABSENT else "was removed"
+    before, after = _shown(old), _shown(new)
+    return f"changed from {before} to {after}" if before and after else "was replaced"
+
+
+class Entry:
+    """One name in a large namespace, such as a global. It may be absent."""
+
+    def __init__(self, members: dict[str, Any], name: str, path: Path) -> None:
+        self.members, self.name, self.path = members, name, path
+        self.value = members.get(name, ABSENT)
+
+    def change(self) -> Change | None:
+        now = self.members.get(self.name, ABSENT)
+        return None if same(self.value, now) else Change(self.path, _how(self.value, now))
+
+
+class Probe:
+    """The result of `read(subject)`. If `exact` it is compared as an object, and else with `==`."""
+
+    def __init__(
+        self, read: Callable[[Any], Any], subject: object, path: Path, *, exact: bool, what: str
+    ) -> None:
+        self.read, self.subject, self.path, self.exact, self.what = read, subject, path, exact, what
+        self.value = read(subject)
+
+    def change(self) -> Change | None:
+        try:
+            now = self.read(self.subject)
+        except (AttributeError, ValueError, RuntimeError):  # an emptied slot or cell, or a freed tensor
+            now = ABSENT
+        if same(self.value, now) if self.exact else self.value == now:
+            return None
+        how = _how(self.value, now)
+        if self.what:
+            how = f"has another {self.what}" + (f": it {how}" if how.startswith("changed") else "")
+        return Change(self.path, how)
+
+
+class Contents:
+    """A fact about a collection. While its `views` give the very same objects, the fact holds."""
+
+    views: tuple[Collection[Any], ...]
+    path: Path
+
+    def _remember(self) -> None:
+        self._ids = self._identities()
+
+    def _identities(self) -> list[list[int]]:
+        return [list(map(id, view)) for view in self.views]
+
+    def untouched(self) -> bool:
+        return bool(self.views) and self._ids == self._identities()
+
+    def change(self) -> Change | None:
+        raise NotImplementedError
+
+
+class Attributes(Contents):
+    """Those of an object's attributes that the call names. Others may come, go and change."""
+
+    def __init__(self, members: dict[str, Any], named: Callable[[str], bool], path: Path) -> None:
+        self.members, self.named, self.path = members, named, path
+        self.views = (dict.keys(members), dict.values(members))
+        self._keys = list(members)  # held, so that no other name takes one's address
+        self.values = self._named()
+        self._remember()
+
+    def _named(self) -> dict[str, Any]:
+        return {name: value for name, value in list(dict.items(self.members)) if self.named(name)}
+
+    def change(self) -> Change | None:
+        now = self._named()
+        for name in self.values | now:
+            if not same(old := self.values.get(name, ABSENT), new := now.get(name, ABSENT)):
+                return Change(self.path.attribute(name), _how(old, new))
+        return None
+
+
+class Names(Contents):
+    """A class gains no attribute that could matter. Those that it has are `Entry` facts."""
+
+    def __init__(self, members: dict[str, Any], path: Path) -> None:
+        self.members, self.path = members, path
+        self.named: list[Callable[[str], bool]] = []  # one for each subclass
+        self.views = (members.keys(),)
+        self._keys = set(members)
+        self._remember()
+
+    def change(self) -> Change | None:
+        for name in self.members.keys() - self._keys:
+            special = name.startswith("__") and callable(self.members.get(name))
+            if special or any(named(name) for named in self.named):
+                return Change(self.path.attribute(name), "was added")
+        return None
+
+
+class Pairs(Contents):
+    """A dict's keys and values, in order."""
+
+    def __init__(self, mapping: dict[Any, Any], path: Path) -> None:
+        base: Any = OrderedDict if issubclass(type(mapping), OrderedDict) else dict
+        self.views, self.path = (base.keys(mapping), base.values(mapping)), path
+        self.keys, self.values = map(list, self.views)
+        self._remember()
+
+    def change(self) -> Change | None:
+        keys, values = map(list, self.views)
+        if len(keys) != len(self.keys):
+            return Change(self.path, _resized(self.keys, keys))
+        if not all(map(same, self.keys, keys)):
+            return Change(self.path, "has other keys")
+        for key, old, new in zip(keys, self.values, values, strict=False):
+            if not same(old, new):
+                return Change(self.path.item(key), _how(old, new))
+        return None
+
+
+class Items(Contents):
+    """A list's, deque's or set's items, in order."""
+
+    def __init__(self, items: Any, path: Path) -> None:
+        self._base: Any = next(base for base in (list, deque, set) if issubclass(type(items), base))
+        self._items, self.path = items, path
+        # A subclass may iterate by its own Python, so it is not read the quick way.
+        self.views = (items,) if type(items) is self._base else ()
+        self.values = list(self._now())
+        self._remember()
+
+    def _now(self) -> Iterable[Any]:
+        return self._base.__iter__(self._items)
+
+    def change(self) -> Change | None:
+        now = list(self._now())
+        if len(now) != len(self.values):
+            return Change(self.path, _resized(self.values, now))
+        for index, (old, new) in enumerate(zip(self.values, now, strict=True)):
+            if not same(old, new):
+                return Change(self.path.item(index), _how(old, new))
+        return None
+
+
+def _resized(old: list[Any], new: list[Any]) -> str:
+    return f"{'grew' if len(new) > len(old) else 'shrank'} from {len(old)} to {len(new)} items"
+
+
+Fact = Entry | Probe | Contents

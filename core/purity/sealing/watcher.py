@@ -1,0 +1,144 @@
+"""Watches real calls of a function, and says whether its Python may be skipped."""
+
+import gc
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _torch
+from .advice import Advice
+from .guard import Guard, Settings
+from .impurity import Impurity, Place
+from .reach import Reach
+from .tracing import Trace, Tracer, hook_holder
+
+MOST_UNSETTLED = 3
+
+Roots = list[tuple[str, object]]
+
+
+class Watcher:
+    """Which state matters is known only after a call, and its values are needed from before.
+
+    So each call is judged with the names that the one before it used, and the first is always `unsettled`.
+
+    `roots` are objects that only ignored code leads to. The methods of `opaque` objects are ignored, as are
+    frames in files that start with one of `trusted`; the caller answers for what those do.
+    """
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        *,
+        device: torch.device | str,
+        roots: Iterable[object] = (),
+        opaque: Iterable[object] = (),
+        trusted: Iterable[str] = (),
+    ) -> None:
+        self._fn, self._device, self._trusted = fn, torch.device(device), tuple(trusted)
+        self._opaque = {id(one): one for one in opaque}
+        owner = getattr(fn, "__self__", None)
+        named = (*(() if owner is None else (owner,)), *roots, fn)
+        self._roots: Roots = [(getattr(one, "__name__", type(one).__name__), one) for one in named]
+        self._last: Trace | None = None
+        self._found: Roots = []
+        self._unsettled = 0
+
+    def __call__(
+        self, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> tuple[Any, Guard | list[Impurity]]:
+        """Calls the function once. The guard leaves out the arguments' tensors, tuples, lists and dicts."""
+        kwargs = dict(kwargs or {})
+        if holder := hook_holder():
+            return self._fn(*args, **kwargs), [self._blinded(holder)]
+        given: Roots = [*((f"args[{at}]", one) for at, one in enumerate(args)), *kwargs.items()]
+        last = self._last
+        before = last and self._reach(last, [*given, *self._found, *last.handed.values()])
+        settings = Settings(_torch.SETTINGS | _modes(self._device))
+        tracer = Tracer(self._trusted, self._opaque)
+        result = tracer.run(self._fn, args, kwargs)
+        trace = self._last = tracer.trace
+        if trace.displaced:
+            return result, [self._blinded("debugger or profiler")]
+
+        # What ignored code handed over twice outlives a call, and so is state.
+        kept = [root for key, root in trace.handed.items() if last and key in last.handed]
+        after = self._reach(trace, [*_objects_in(given), *self._found, *kept])
+        strays = _stray_closures(trace, after)
+        self._found += strays
+        settled = last is not None and last.covers(trace) and not strays
+        self._unsettled = 0 if settled else self._unsettled + 1
+        if not settled and self._unsettled < MOST_UNSETTLED:
+            return result, [
+                Impurity("unsettled", "it ran code that it had not run before", "", *self._place())
+            ]
+
+        impurities = self._judge(trace, before, after, settings)
+        if not impurities and not settled:
+            message = f"it took a new path on each of {MOST_UNSETTLED} calls"
+            impurities = [
+                Impurity("reads", message, "Make the step do the same on each call.", *self._place())
+            ]
+        stance = {"compiler stance": _torch.compiler_stance} if trace.compiled else {}
+        return result, impurities or Guard(after, Settings(_torch.SETTINGS | stance))
+
+    def _reach(self, trace: Trace, roots: Roots) -> Reach:
+        reach = Reach(trace, self._device, self._opaque)
+        reach.walk([*self._roots, *roots])
+        return reach
+
+    def _judge(self, trace: Trace, before: Reach | None, after: Reach, settings: Settings) -> list[Impurity]:
+        advice = Advice(trace, self._place())
+        found = list(advice.on_events())
+        with _torch.without_function_modes():
+            changes = [change for fact in (before.facts if before else ()) if (change := fact.change())]
+        found += map(advice.on_change, changes)
+        if setting := settings.changed():
+            found.append(
+                Impurity("changes", f"{setting} during the call", "Set it before the loop.", *self._place())
+            )
+        found += map(advice.on_obstacle, after.obstacles)
+        # One library call can do many things, and its line needs only the first.
+        first: dict[tuple[str, int], Impurity] = {}
+        for one in found:
+            first.setdefault((one.file, one.line), one)
+        return list(first.values())
+
+    def _place(self) -> Place:
+        code = getattr(inspect.unwrap(self._fn), "__code__", None)
+        return Place(code.co_filename, code.co_firstlineno) if code else Place()
+
+    def _blinded(self, holder: str) -> Impurity:
+        message = f"a {holder} has Python's tracing hook, so the call cannot be watched"
+        return Impurity("calls", message, f"Run without the {holder}.", *self._place())
+
+
+def _modes(device: torch.device) -> dict[str, Callable[[], object]]:
+    """The caller guards these, but the call must leave them as it found them."""
+    return {
+        "grad mode": torch.is_grad_enabled,
+        "inference mode": torch.is_inference_mode_enabled,
+        "autocast": partial(torch.is_autocast_enabled, device.type),
+        "autocast dtype": partial(torch.get_autocast_dtype, device.type),
+    }
+
+
+def _objects_in(given: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, object]]:
+    for name, value in given:
+        if type(value) in (tuple, list, dict):
+            items = value.items() if type(value) is dict else enumerate(value)
+            yield from _objects_in((f"{name}[{key!r}]", item) for key, item in items)
+        elif not isinstance(value, Tensor):
+            yield name, value
+
+
+def _stray_closures(trace: Trace, reach: Reach) -> Roots:
+    """Closures that ran, but that only C++ or ignored code holds, such as a hook on an autograd node."""
+    codes = [code for code in trace.codes - reach.codes - trace.made if set(code.co_freevars) - {"__class__"}]
+    holders = gc.get_referrers(*codes) if codes else []
+    return [(one.__name__, one) for one in holders if type(one) is FunctionType and id(one) not in reach.seen]
