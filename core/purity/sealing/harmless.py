@@ -96,6 +96,8 @@ def native_bases(kind: type) -> tuple[type, ...]:
 
 
 def _is_native(kind: type) -> bool:
+    if issubclass(kind, torch.Tensor) and _package(kind) == "torch":  # DTensor has some methods in C++
+        return False
     return is_frozen(kind) or any(
         isinstance(member, C_FUNCTIONS)
         and kind is (getattr(member, "__objclass__", None) or getattr(member, "__self__", None))
@@ -162,6 +164,8 @@ def may_call(function: Any) -> bool:
         return name in _PURE_FUNCTIONS.get(module.partition(".")[0], "").split()
     if owner is TensorBase or owner.__name__ == "_VariableFunctionsClass":
         return name not in _TORCH_READS
+    if name == "_register_hook_dict":  # for a tensor's hooks, which are guarded if it outlives the call
+        return True
     if owner.__name__ == "_FunctionBase" or owner.__module__ == "torch.return_types":
         return True
     if name.startswith(("__reduce", "__getstate", "__subclasses", "cache_")) or (
