@@ -1,0 +1,146 @@
+"""The private torch names that following needs. Checked against torch 2.11 to 2.16."""
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..graphs._torch import private
+
+_C: Any = torch._C
+
+no_function_modes: Callable[[], AbstractContextManager[object]] = private("torch._C", "DisableTorchFunction")
+no_subclasses: Callable[[], AbstractContextManager[object]] = private(
+    "torch._C", "DisableTorchFunctionSubclass"
+)
+set_grad_enabled = private("torch._C", "_set_grad_enabled")
+dispatch_modes = private("torch._C", "_len_torch_dispatch_stack")
+saved_tensor_hooks = private("torch._C._autograd", "_top_saved_tensors_default_hooks")
+in_functorch = private("torch._C", "_are_functorch_transforms_active")
+is_tracing = private("torch._C", "_is_tracing")
+keeps_graph = private("torch._C._autograd", "_get_current_graph_task_keep_graph")
+storage_users = private("torch._C", "_storage_Use_Count")
+FUNCTIONS = private("torch._C", "_VariableFunctions")
+# Between autograd.Function and its C++ base, so that an `apply` which was bound earlier passes through it.
+FUNCTION_BASE = private("torch.autograd.function", "_SingleLevelFunction")
+_FORWARD_AD: Any = sys.modules["torch.autograd.forward_ad"]
+_DEVICE: Any = __import__("torch.utils._device", fromlist=["CURRENT_DEVICE"])
+
+PASSED_THROUGH = (
+    set_grad_enabled,
+    private("torch._C._nn", "_parse_to"),
+    *(
+        form
+        for name in ("_record_function_enter_new", "_record_function_exit")
+        for packet in [getattr(torch.ops.profiler, name)]
+        for form in (packet, *(getattr(packet, overload) for overload in packet.overloads()))
+    ),
+)
+
+
+def current_stream_of(device: torch.device) -> Callable[[], int]:
+    if device.type != "cuda":
+        return int
+    get, index = private("torch._C", "_cuda_getCurrentRawStream"), device.index
+    return lambda: get(index)
+
+
+def in_forward_ad() -> bool:
+    return _FORWARD_AD._current_level >= 0
+
+
+def default_device() -> torch.device | None:
+    return _DEVICE.CURRENT_DEVICE
+
+
+def kernel_settings() -> tuple[object, ...]:
+    """The process-wide settings that choose a kernel, a dtype or a check."""
+    return (
+        torch.get_default_dtype(),
+        _C._get_fp32_precision_getter("cuda", "matmul"),
+        _C._get_fp32_precision_getter("cuda", "conv"),
+        _C._get_cudnn_enabled(),
+        _C._get_cudnn_deterministic(),
+        _C._get_cudnn_benchmark(),
+        _C._get_mkldnn_enabled(),
+        _C._get_deterministic_algorithms(),
+        _C._get_flash_sdp_enabled(),
+        _C._get_mem_efficient_sdp_enabled(),
+        _C._get_cudnn_sdp_enabled(),
+        _C._get_math_sdp_enabled(),
+        _C._get_cublas_allow_bf16_reduced_precision_reduction(),
+        _C._get_cublas_allow_fp16_reduced_precision_reduction(),
+        torch.is_anomaly_enabled(),
+    )
+
+
+@contextmanager
+def outside_functorch() -> Iterator[None]:
+    with private("torch._functorch.pyfunctorch", "temporarily_clear_interpreter_stack")():
+        yield
+
+
+def without_memory(kind: type[Tensor], like: Any, device: torch.device) -> Tensor:
+    return Tensor._make_wrapper_subclass(  # type: ignore[attr-defined]
+        kind,
+        like.shape,
+        strides=like.stride,
+        storage_offset=like.offset,
+        dtype=like.dtype,
+        device=device,
+        requires_grad=like.requires_grad,
+    )
+
+
+def held_only_by_python(tensor: Tensor) -> bool:
+    return tensor._use_count() == 1  # type: ignore[attr-defined]
+
+
+def swap_contents(one: Tensor, other: Tensor) -> None:
+    """Memory, shape and autograd history. Nothing but Python may hold either."""
+    _C._swap_tensor_impl(one, other)
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+def has_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks or getattr(tensor, "_post_accumulate_grad_hooks", None))
+
+
+def copies_of(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Floating-point tensors, in one launch."""
+    return torch._foreach_mul(list(tensors), 1)
+
+
+def remove_mode(mode: object) -> int:
+    """Take a function mode out from under any others. Gives its place, for `insert_mode`."""
+    above = []
+    while (top := _C._pop_torch_function_stack()) is not mode:
+        above.append(top)
+    for each in reversed(above):
+        _C._push_on_torch_function_stack(each)
+    return len(above)
+
+
+def insert_mode(mode: object, under: int) -> None:
+    above = [_C._pop_torch_function_stack() for _ in range(min(under, _C._len_torch_function_stack()))]
+    for each in (mode, *reversed(above)):
+        _C._push_on_torch_function_stack(each)
+
+
+def is_on_stack(mode: object) -> bool:
+    """False inside its own `__torch_function__`."""
+    return any(_C._get_function_stack_at(at) is mode for at in range(_C._len_torch_function_stack()))
+
+
+def compile_entry() -> tuple[Any, str] | None:
+    """The function through which every compiled call turns Dynamo on, and off again."""
+    module = sys.modules.get("torch._dynamo.eval_frame")
+    if module is not None:
+        private(module.__name__, "_maybe_set_eval_frame")
+    return module and (module, "_maybe_set_eval_frame")

@@ -1,0 +1,107 @@
+"""Recordings: a tree of torch calls. Each path from its root is a stretch that can be one graph."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..doctor.rules import Verdict
+from .arguments import Template, filled
+from .context import AUTOCAST, GRAD, Context
+from .draws import Draw
+from .handles import TensorLayout
+from .numbers import Formula
+
+# A tensor in a stretch: n from 0 up is the nth that its calls made, and ~n the nth that came from outside.
+Source = int
+
+
+@dataclass(frozen=True)
+class Outside:
+    """What a tensor from outside the stretch must be like."""
+
+    shape: torch.Size
+    stride: tuple[int, ...]
+    dtype: torch.dtype
+    requires_grad: bool
+    is_leaf: bool
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Outside":
+        return cls(tensor.shape, tensor.stride(), tensor.dtype, tensor.requires_grad, tensor.is_leaf)
+
+
+@dataclass(eq=False)
+class RecordedCall:
+    """The root has no call. The counts include this call's."""
+
+    parent: "RecordedCall | None" = None
+    func: Any = None
+    template: Template = Template(tuple)  # noqa: RUF009 (immutable); of (args, kwargs)
+    context: Context = (False, False, False, 0, False)
+    clears: int = 0  # how often autocast has dropped its casts since the stretch began
+    sources: tuple[Source, ...] = ()
+    numbers: tuple[Any, ...] = ()
+    new_outside: tuple[Outside, ...] = ()
+    default_device: torch.device | None = None  # at the time, for a call with no tensor to take one from
+
+    returns: Template = Template(type(None))  # noqa: RUF009
+    results: tuple[Source, ...] = ()
+    layouts: tuple[TensorLayout, ...] = ()  # of the results that are new
+    memories: tuple[Source, ...] = ()  # likewise: whose memory each is in
+    writes: dict[Source, int] = field(default_factory=dict)  # with how far each version counts up
+    draw: Draw = 0
+    ops: int = 0
+    formula: Formula | None = None  # its one number is an input of the graph
+    hides_requires_grad: bool = False  # here or earlier, a write gave an older tensor a history
+
+    made: int = 0
+    outside: int = 0
+    depth: int = 0
+    written_outside: frozenset[int] = frozenset()
+
+    children: dict[Any, list["RecordedCall"]] = field(default_factory=dict)  # by function, the latest first
+    refused: dict[Hashable, Verdict] = field(default_factory=dict)  # next calls that no graph can hold
+    test: Callable[..., Any] | None = None
+    handles: list[Tensor] = field(default_factory=list)
+    skips: dict[int, Any] = field(default_factory=dict)  # over sealed modules, by their id
+
+    # Of the stretch that ends here.
+    unseen_next: Any = None  # the cause, if what follows is out of the follower's sight
+    listens: int = 0  # for how many more visits to look out for that
+    eager_for: Any = None  # why a graph would not give plain PyTorch's result
+    sums_apart: bool = False  # each use of a tensor from outside gets its own gradient
+    plans: dict[Hashable, Any] = field(default_factory=dict)
+    memory_seen: list[tuple[Any, int]] = field(default_factory=list)  # of the tensors from outside
+    _path: "list[RecordedCall] | None" = None
+
+    @property
+    def shape_key(self) -> Hashable:
+        """Equal for siblings that differ only in their numbers."""
+        return self.template, self.context, self.clears, self.sources, self.new_outside
+
+    @property
+    def learns(self) -> bool:
+        return self.context[GRAD] and any(layout.requires_grad for layout in self.layouts)
+
+    @property
+    def caches_casts(self) -> bool:
+        return bool(self.context[AUTOCAST] and self.context[AUTOCAST][1])
+
+    def path(self) -> "list[RecordedCall]":
+        if self._path is None:
+            self._path, call = [], self
+            while call.parent is not None:
+                self._path.append(call)
+                call = call.parent
+            self._path.reverse()
+        return self._path
+
+    def arguments(self, tensors: list[Tensor], number: Any, device: torch.device) -> Any:
+        """(args, kwargs). `number` is that of a call with a formula."""
+        args, kwargs = filled(self.template, iter(tensors), iter((number,) if self.formula else self.numbers))
+        if self.default_device is not None and kwargs.get("device") is None:
+            kwargs["device"] = device
+        return args, kwargs

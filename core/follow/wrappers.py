@@ -1,0 +1,115 @@
+"""Every function of torch's that is wrapped while a follower is active. Other threads pass straight through."""
+
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+import torch
+
+from . import _torch
+
+_ABSENT = object()
+_FAST_PATH_FILES = ("torch/nn/modules/transformer.py", "torch/nn/modules/activation.py")
+
+
+class Host(Protocol):
+    def aside(self, what: str, name: str) -> AbstractContextManager[None]:
+        """Launch what is pending, and leave the mode for a while."""
+
+    def casts_cleared(self) -> None: ...
+
+
+class _Thread(threading.local):
+    host: Host | None = None
+    compiled: tuple[object, AbstractContextManager[None]] | None = None  # the frame that entered it
+
+
+thread = _Thread()
+clear_autocast_cache = torch.clear_autocast_cache
+_lock = threading.Lock()
+_users = 0
+_replaced: list[tuple[Any, str, Any]] = []
+
+
+def _apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
+    """A custom autograd Function: C++ takes its arguments' history without asking any mode."""
+    apply = super(_torch.FUNCTION_BASE, cls).apply  # type: ignore[misc]
+    if thread.host is None:
+        return apply(*args, **kwargs)
+    with thread.host.aside("function", cls.__name__):
+        return apply(*args, **kwargs)
+
+
+def _clear_casts() -> None:
+    if thread.host is not None:
+        thread.host.casts_cleared()
+    clear_autocast_cache()
+
+
+def _scripted(call: Callable[..., Any]) -> Callable[..., Any]:
+    def wrapper(function: Any, *args: Any, **kwargs: Any) -> Any:
+        if thread.host is None:
+            return call(function, *args, **kwargs)
+        with thread.host.aside("script", function.name):
+            return call(function, *args, **kwargs)
+
+    return wrapper
+
+
+def _asks_for_modes(ask: Callable[..., bool]) -> Callable[..., bool]:
+    """Any mode turns attention's fast path off, which gives other values where the input is padded."""
+
+    def wrapper(arguments: Any) -> bool:
+        if thread.host is None or not sys._getframe(1).f_code.co_filename.endswith(_FAST_PATH_FILES):
+            return ask(arguments)
+        with thread.host.aside("fast path", "attention"):
+            return ask(arguments)
+
+    return wrapper
+
+
+def _compiling(switch: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Under a mode, a compiled function would compile again, with the mode traced into it."""
+
+    def wrapper(callback: Any) -> Any:
+        if thread.compiled is not None:
+            if thread.compiled[0] is sys._getframe(1):
+                left, thread.compiled = thread.compiled[1], None
+                left.__exit__(None, None, None)
+        elif callback is not None and thread.host is not None:
+            (left := thread.host.aside("compiled", "torch.compile")).__enter__()
+            thread.compiled = sys._getframe(1), left
+        return switch(callback)
+
+    return wrapper
+
+
+def install() -> None:
+    global _users
+    with _lock:
+        _users += 1
+        if _users > 1:
+            return
+        _replace(_torch.FUNCTION_BASE, "apply", lambda _: classmethod(_apply))
+        _replace(torch, "clear_autocast_cache", lambda _: _clear_casts)
+        _replace(torch.overrides, "has_torch_function", _asks_for_modes)
+        for kind in (torch.jit.ScriptFunction, torch.ScriptMethod):
+            _replace(kind, "__call__", _scripted)
+        if entry := _torch.compile_entry():
+            _replace(*entry, _compiling)
+
+
+def uninstall() -> None:
+    global _users
+    with _lock:
+        _users -= 1
+        while _replaced and not _users:
+            owner, name, own = _replaced.pop()
+            delattr(owner, name) if own is _ABSENT else setattr(owner, name, own)
+
+
+def _replace(owner: Any, name: str, wrap: Callable[[Any], Any]) -> None:
+    _replaced.append((owner, name, vars(owner).get(name, _ABSENT)))
+    setattr(owner, name, wrap(getattr(owner, name)))
