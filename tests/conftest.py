@@ -2,6 +2,8 @@ import os
 
 import pytest
 
+pytest_plugins = ["run_helpers"]
+
 # Tests run side by side, on tiny tensors; subprocesses inherit this too.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 

@@ -17,7 +17,7 @@ from cgtop.core.bench.plain_rows import PlainRows
 from cgtop.core.bench.results import CHECKED_STEPS
 from cgtop.core.config.loader import load_config
 
-BASE = Path(__file__).parents[1] / "yaml/project/base.yaml"
+BASE = Path(__file__).parents[1] / "launch/project/base.yaml"
 ONE_CYCLE = "torch.optim.lr_scheduler.OneCycleLR"
 OPTIONS = {
     "short batches": [],

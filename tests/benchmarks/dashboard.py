@@ -17,7 +17,7 @@ from statistics import median
 
 import psutil
 
-sys.path.insert(0, str(Path(__file__).parents[1]))
+sys.path.insert(0, str(Path(__file__).parents[1] / "helpers"))
 
 import scripted_run
 from terminal import CGTOP, Terminal

@@ -19,7 +19,7 @@ from pathlib import Path
 import psutil
 import pynvml
 
-sys.path.insert(0, str(Path(__file__).parents[1]))
+sys.path.insert(0, str(Path(__file__).parents[1] / "helpers"))
 from terminal import CGTOP, Terminal
 
 ACTIONS = ["eager", "graph", "graph", "recapture", "recapture", "pause", "checkpoint", "verify", "profile"]

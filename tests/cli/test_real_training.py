@@ -5,9 +5,9 @@ import io
 import os
 import signal
 import sys
-from pathlib import Path
 
 import pytest
+from paths import SCRIPTS
 from run_helpers import entry, finish, invoke, strict_json, wait_for_steps
 
 from cgtop.core.runs.reading import final_state
@@ -62,7 +62,7 @@ def weights(run, folder):
 def test_kill_9_and_resume_change_nothing(project, device):
     settings = f"device: {device}\nsteps: 700\ncheckpoint: {{every: 25}}\nprecision: fp16\n"
     (project.folder / "a.yaml").write_text(CONFIG + settings + "loss_scale: {init: 256, growth_interval: 5}")
-    script = Path(__file__).parents[1] / "runs" / "kill_and_resume.py"
+    script = SCRIPTS / "kill_and_resume.py"
     kills = 20 if device == "cpu" else 4  # each process has to start CUDA
     project.env["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # or an import could start it before the fork
     result = project.run("a.yaml", kills, command=[sys.executable, script])

@@ -5,13 +5,12 @@ import random
 import re
 import signal
 import sys
-from pathlib import Path
 
 import pytest
+from paths import HELPERS
 from piloting import SNAPSHOTS
 from terminal import Terminal
 
-TESTS = Path(__file__).parents[1]
 PROGRAM = """
 import sys, scripted_run
 from cgtop.tui.dashboard.app import run_dashboard
@@ -30,12 +29,12 @@ Dashboard(script, script.clock).take_terminal()
 
 
 def dashboard(file="model.py", **options):
-    return Terminal(sys.executable, "-c", PROGRAM, str(file), cwd=TESTS, **options)
+    return Terminal(sys.executable, "-c", PROGRAM, str(file), cwd=HELPERS, **options)
 
 
 def test_partial_repaints_add_up_to_the_whole_screen():
     whole = (SNAPSHOTS / "wide.txt").read_text(encoding="utf-8")
-    with Terminal(sys.executable, "-c", STREAMED, cwd=TESTS) as terminal:
+    with Terminal(sys.executable, "-c", STREAMED, cwd=HELPERS) as terminal:
         terminal.expect(" *\n".join(map(re.escape, whole.splitlines())))
 
 

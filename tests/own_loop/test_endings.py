@@ -3,11 +3,11 @@
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 from own_loops import messages_of, rows_of, state_of
+from paths import SCRIPTS
 
 from cgtop.core import watch
 from cgtop.core.protocol.commands import Command
@@ -18,7 +18,7 @@ def test_a_signal_leaves_every_step_and_its_name_and_ends_the_process_as_ever():
     killed = dict.fromkeys(["plain", "inside_a_step", "paused", "stuck"], -signal.SIGTERM)
     expected = killed | {"hung_up": -signal.SIGHUP, "handler_exits": 7, "handler_sets_a_flag": 8}
     names = [*expected, "child_terminated", "fit", "fit_with_callback"]
-    script = Path(__file__).with_name("signalled_scripts.py")
+    script = SCRIPTS / "signalled_scripts.py"
     result = subprocess.run([sys.executable, script, *names], capture_output=True, text=True, timeout=200)
     ends = {name: int(status) for name, status in map(str.split, result.stdout.splitlines())}
     assert ends.pop("fit_with_callback") == ends.pop("fit") != 9, result.stderr

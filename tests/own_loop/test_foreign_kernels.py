@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from doctoring import errors, load
 from own_loops import batches, network, state_of
+from paths import HELPERS
 
 from cgtop.core import graphed, watch
 
@@ -16,7 +17,7 @@ STEPS = 12
 
 @pytest.fixture(scope="module")
 def add_scaled():
-    return load(Path(__file__).with_name("triton_kernels.py")).add_scaled
+    return load(HELPERS / "triton_kernels.py").add_scaled
 
 
 def unseen_add_scaled(out, x, y, scale):

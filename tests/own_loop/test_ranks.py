@@ -3,22 +3,20 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 from own_loops import messages_of, rows_of, state_of
+from paths import HELPERS, SCRIPTS
 
 from cgtop.core.runs.listing import list_runs
-
-HERE = Path(__file__).parent
 
 
 def test_ranks_match_plain_training_and_obey_at_the_same_step(device, tmp_path):
     ranks = 2 if device == "cpu" else 1
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     done = subprocess.run(
-        [*torchrun, f"--nproc-per-node={ranks}", HERE / "ranks_script.py", device, tmp_path],
+        [*torchrun, f"--nproc-per-node={ranks}", SCRIPTS / "ranks_script.py", device, tmp_path],
         env=os.environ
-        | {"PYTHONPATH": os.pathsep.join(filter(None, [str(HERE.parent), os.getenv("PYTHONPATH")]))},
+        | {"PYTHONPATH": os.pathsep.join(filter(None, [str(HELPERS), os.getenv("PYTHONPATH")]))},
         capture_output=True,
         text=True,
         timeout=280,

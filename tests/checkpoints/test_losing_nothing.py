@@ -15,6 +15,7 @@ import pytest
 import torch
 from lightning_modules import fit
 from own_loops import state_of
+from paths import HELPERS
 from torch import nn
 from training_tools import Record, assert_identical, regression, small_net, train
 
@@ -319,7 +320,7 @@ def test_two_ranks_obey_during_validation_and_pass_over_damage_together(tmp_path
         path.write_text(CONFIGS[path.parent.name] + COMMON)
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
     command += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", "-m", "checkpoint_ranks", *configs]
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1]), "GLOO_SOCKET_IFNAME": "lo"}
+    environment = os.environ | {"PYTHONPATH": str(HELPERS), "GLOO_SOCKET_IFNAME": "lo"}
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=200)
     assert done.returncode == 0, done.stderr[-6000:]
     for path in configs:

@@ -9,11 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from paths import TESTS
 
 from cgtop.core.doctor.doctor import Doctor
 from cgtop.core.purity.subject import Subject
 
-CASES = Path(__file__).parent / "doctor" / "cases"
+CASES = TESTS / "doctor" / "cases"
 
 
 def load(path):

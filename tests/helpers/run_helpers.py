@@ -6,12 +6,12 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
-from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
 from click.testing import CliRunner
+from paths import SCRIPTS
 
 from cgtop.core.protocol import events as ev
 from cgtop.core.protocol.state import RunState
@@ -19,7 +19,7 @@ from cgtop.core.runs.listing import list_runs
 from cgtop.tui.cli import main
 
 CGTOP = [sys.executable, "-m", "cgtop.tui"]
-SCRIPTED = Path(__file__).parent / "runs" / "scripted"
+SCRIPTED = SCRIPTS / "scripted"
 
 
 def wait_for(condition, timeout=60):

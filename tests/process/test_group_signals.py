@@ -5,14 +5,13 @@ import os
 import shutil
 import signal
 import sys
-from pathlib import Path
 
 import pytest
+from paths import SCRIPTS
 from run_helpers import entry, finish, wait_for, wait_for_steps
 
 from cgtop.core.runs.reading import final_state
 
-HERE = Path(__file__).parent
 CONFIG = """
 model: {class_path: "time.py:Net"}
 loss: torch.nn.MSELoss
@@ -27,7 +26,7 @@ OUR_LOADER = 'data={class_path: "time.py:Rows", batch_size: 4, num_workers: 1}'
 
 def train(shell, *cases):
     """Each run also gets SIGHUP and SIGUSR1 in every phase that it passes."""
-    shutil.copy(HERE / "signalled" / "time.py", shell.folder)
+    shutil.copy(SCRIPTS / "signalled" / "time.py", shell.folder)
     (shell.folder / "a.yaml").write_text(CONFIG)
     runs = [
         [
@@ -36,7 +35,7 @@ def train(shell, *cases):
         ]
         for phase, last, method, *overrides in cases
     ]
-    result = shell.run(*map(json.dumps, runs), command=[sys.executable, HERE / "signalled_runs.py"])
+    result = shell.run(*map(json.dumps, runs), command=[sys.executable, SCRIPTS / "signalled_runs.py"])
     assert result.stdout.split() == ["0"] * len(cases), result.stderr
     assert "Traceback" not in result.stderr and "Warning" not in result.stderr, result.stderr
     for phase, *_ in cases:
@@ -71,7 +70,7 @@ def test_so_do_ranks_and_their_workers(shell):
 
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
 def test_a_worker_obeys_only_its_parent_and_ends_with_it(shell, method):
-    result = shell.run(method, command=[sys.executable, HERE / "worker_kinds.py"], start_new_session=True)
+    result = shell.run(method, command=[sys.executable, SCRIPTS / "worker_kinds.py"], start_new_session=True)
     assert (result.returncode, result.stdout) == (-signal.SIGKILL, f"{-signal.SIGTERM}\n"), result.stderr
     shell.assert_no_process_left()
 

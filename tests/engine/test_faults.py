@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from paths import HELPERS, TESTS
 from torch import nn, optim
 from training_tools import regression, small_net, train
 
@@ -19,7 +20,7 @@ from cgtop.core.data.source import Loading
 from cgtop.core.data.sources import source_of
 from cgtop.core.protocol import events as ev
 
-FIXTURE = Path(__file__).with_name("fixtures") / "checkpoint-format-1.pt"
+FIXTURE = TESTS / "checkpoints" / "fixtures" / "checkpoint-format-1.pt"
 
 
 def run(data, device="cpu", model=None, **options):
@@ -208,7 +209,5 @@ optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 record = train(model, optimizer, batches, loss=torch.nn.MSELoss(), steps=200, expect="failed")
 print(record.state.status.cause, flush=True)
 """
-    done = subprocess.run(
-        [sys.executable, "-c", script], cwd=Path(__file__).parents[1], capture_output=True, text=True
-    )
+    done = subprocess.run([sys.executable, "-c", script], cwd=HELPERS, capture_output=True, text=True)
     assert "index or class label out of range" in done.stdout, done.stderr

@@ -4,11 +4,12 @@ import asyncio
 import functools
 import os
 from contextlib import asynccontextmanager
-from pathlib import Path
+
+from paths import TESTS
 
 from cgtop.tui.dashboard.app import Dashboard
 
-SNAPSHOTS = Path(__file__).parent / "dashboard" / "snapshots"
+SNAPSHOTS = TESTS / "dashboard" / "snapshots"
 
 
 def piloted(test):

@@ -7,13 +7,13 @@ import signal
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
 import ranks_scenarios
 import torch
+from paths import HELPERS
 from training_tools import Record, assert_identical, assert_same_rows
 
 from cgtop.core.checkpoints.files import read_weights
@@ -21,9 +21,7 @@ from cgtop.core.protocol import events as ev
 
 pytestmark = pytest.mark.xdist_group("ranks")
 
-ENVIRONMENT = {
-    "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")])
-}
+ENVIRONMENT = {"PYTHONPATH": os.pathsep.join([str(HELPERS), os.environ.get("PYTHONPATH", "")])}
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
 TORCHRUN += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
 ENVIRONMENT["GLOO_SOCKET_IFNAME"] = "lo"

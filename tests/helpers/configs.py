@@ -6,8 +6,9 @@ from pathlib import Path
 from textwrap import dedent
 
 import pytest
+from paths import ROOT
 
-DEMOS = Path(__file__).parents[1] / "demo_configs"
+DEMOS = ROOT / "demo_configs"
 
 
 def meaning(value):

@@ -1,3 +1,0 @@
-from run_helpers import shell
-
-__all__ = ["shell"]
