@@ -24,7 +24,7 @@ from cgtop.core.runs.errors import RunError
 from cgtop.core.runs.folder import find_run
 from cgtop.core.runs.local import LocalFeed
 from cgtop.tui.dashboard.app import Dashboard
-from cgtop.tui.dashboard.plot import BRAILLE, DOT_BITS
+from cgtop.tui.dashboard.drawing.plot import BRAILLE, DOT_BITS
 
 W, H, MARGIN = 9, 20, 14  # a cell, and the border round the screen
 FONT = "ui-monospace,SFMono-Regular,Menlo,Consolas,'DejaVu Sans Mono',monospace"

@@ -15,7 +15,7 @@ from ..config.schema import Config, Place
 from ..launch.from_config import launch
 from ..protocol import events as ev
 from ..protocol.commands import Action, Command
-from ..runs.host import RunHost
+from ..runs.serving.host import RunHost
 from .results import CHECKED_STEPS, CannotRun, Prepared, Totals
 
 _QUIET = 0.5  # seconds with no capture after which the engine counts as tuned

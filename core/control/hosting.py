@@ -7,7 +7,7 @@ from itertools import count
 
 from ..runs.errors import BadRequest
 from ..runs.folder import runs_home
-from ..runs.host import RunHost
+from ..runs.serving.host import RunHost
 from ..stepping.peers import rank
 
 

@@ -11,7 +11,7 @@ from types import FrameType
 from typing import Any, ClassVar
 
 from ..protocol import events as ev
-from ..runs.host import RunHost
+from ..runs.serving.host import RunHost
 
 _GRACE = 3.0  # seconds for the main thread to get out of a call, before the signal takes its course
 _OWN_CODE = __name__.rsplit(".", 2)[0] + "."

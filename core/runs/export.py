@@ -13,7 +13,7 @@ from ..protocol import events as ev
 from ..protocol.blocks import part
 from ..protocol.history import Buckets, Series
 from .errors import RunError
-from .reading import JournalReader
+from .journal_reader import JournalReader
 from .replacing import replacing
 from .summary import read_summary
 

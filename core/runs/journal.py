@@ -21,7 +21,7 @@ _READING_EVERY = 2.0  # seconds between two Timing or Machine events of one kind
 _BUCKET_EVERY = 10.0  # seconds, past the limit
 
 
-class Journal:
+class JournalWriter:
     """Appends from byte `size` on; anything after that is a torn tail. A failed write never raises."""
 
     def __init__(self, folder: Path, size: int, max_mb: float, warn: Callable[[str], None]) -> None:

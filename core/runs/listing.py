@@ -7,7 +7,7 @@ from pathlib import Path
 from ..protocol.events import ENDED, Status
 from .errors import BadRequest, RunError
 from .folder import all_folders, runs_home
-from .reading import final_state, is_over
+from .journal_reader import final_state, is_over
 from .summary import read_summary
 
 

@@ -6,7 +6,7 @@ import pytest
 from cgtop.core.bench.results import CannotRun
 from cgtop.core.bench.viewer import Viewer
 from cgtop.core.protocol.events import StatusChanged
-from cgtop.core.runs.host import RunHost
+from cgtop.core.runs.serving.host import RunHost
 
 ATTACH = [sys.executable, "-m", "cgtop.tui", "attach"]
 

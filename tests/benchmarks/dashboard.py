@@ -22,7 +22,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "helpers"))
 import scripted_run
 from terminal import CGTOP, Terminal
 
-from cgtop.core.runs.host import RunHost
+from cgtop.core.runs.serving.host import RunHost
 
 LINEAR = Path(__file__).parents[2] / "demo_configs" / "linear.yaml"
 STEPS_A_SECOND = 30_000

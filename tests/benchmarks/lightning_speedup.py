@@ -19,7 +19,7 @@ import torch
 
 from cgtop.core.lightning import GraphCallback
 from cgtop.core.runs.folder import find_run
-from cgtop.core.runs.reading import read_state
+from cgtop.core.runs.journal_reader import read_state
 from cgtop.core.workloads import GPT, MLP, token_cross_entropy
 
 TARGETS = {"mlp": 8, "gpt": 11}

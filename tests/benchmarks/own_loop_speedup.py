@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 
 from cgtop.core.runs.folder import find_run
-from cgtop.core.runs.reading import read_state
+from cgtop.core.runs.journal_reader import read_state
 
 SCRIPT = Path(__file__).parents[2] / "demo_configs" / "own_loop.py"
 WARMUP, STEPS = 20, 320

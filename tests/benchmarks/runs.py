@@ -14,7 +14,7 @@ import numpy as np
 import psutil
 
 from cgtop.core.protocol import events as ev
-from cgtop.core.runs.host import RunHost
+from cgtop.core.runs.serving.host import RunHost
 
 CGTOP = [sys.executable, "-m", "cgtop.tui"]
 RATE, SECONDS = 50_000, 10

@@ -26,7 +26,7 @@ def test_the_last_word_is_true(monkeypatch, capsys, status, link, stopping, exit
     state = RunState(
         started=ev.Started("my run", "box", 1), status=status, checkpoint=ev.Checkpointed(1200, "")
     )
-    monkeypatch.setattr(app, "run_dashboard", lambda feed: app.Outcome(state, link, stopping))
+    monkeypatch.setattr(app, "run_dashboard", lambda feed: app.Departure(state, link, stopping))
     assert show_dashboard(scripted_run.Script(), "my run") == exit_status
     output = "".join(capsys.readouterr())
     assert ("checkpoint is of step 1,200" in output) == (status is FAILED)

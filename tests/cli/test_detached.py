@@ -8,8 +8,8 @@ import sys
 import pytest
 from run_helpers import entry, finish, invoke, strict_json, wait_for, wait_for_steps
 
+from cgtop.core.runs.journal_reader import read_state
 from cgtop.core.runs.listing import list_runs
-from cgtop.core.runs.reading import read_state
 
 
 def pid_of(name):

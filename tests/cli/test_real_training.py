@@ -10,7 +10,7 @@ import pytest
 from paths import SCRIPTS
 from run_helpers import entry, finish, invoke, strict_json, wait_for_steps
 
-from cgtop.core.runs.reading import final_state
+from cgtop.core.runs.journal_reader import final_state
 
 CONFIG = """
 model: {class_path: core.nets.Net}

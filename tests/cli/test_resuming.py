@@ -11,7 +11,7 @@ from run_helpers import entry, finish, invoke, steps, wait_for_steps
 
 from cgtop.core.config.loader import load_config
 from cgtop.core.protocol import events as ev
-from cgtop.core.runs.host import RunHost
+from cgtop.core.runs.serving.host import RunHost
 from cgtop.tui.process.spawning import claim_run
 
 

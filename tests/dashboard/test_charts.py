@@ -8,7 +8,7 @@ import scripted_run as runs
 from scripted_run import EAGER
 
 from cgtop.core.protocol import events as ev
-from cgtop.tui.dashboard.overview import overview
+from cgtop.tui.dashboard.panels.overview import overview
 from cgtop.tui.dashboard.view import View
 
 MILLION = 1_000_000

@@ -17,7 +17,15 @@ from cgtop.tui.dashboard.controls import Controls
 from cgtop.tui.dashboard.view import View
 
 ODD = "[/x] x[idx] \x1b[2J\x1b]0;title\x07\r\n模型\t\x9b"
-PAGES = [pages.Overview, pages.Findings, pages.Output, pages.Profile, pages.Gauges, pages.Help, pages.Quit]
+PAGES = [
+    pages.Overview,
+    pages.FindingsPage,
+    pages.OutputPage,
+    pages.Profile,
+    pages.Gauges,
+    pages.Help,
+    pages.Quit,
+]
 
 
 def odd_everywhere():

@@ -7,7 +7,7 @@ from run_helpers import invoke
 from torch import nn
 
 from cgtop.core.runs.folder import find_run
-from cgtop.core.runs.reading import read_state
+from cgtop.core.runs.journal_reader import read_state
 
 
 def network(device, seed=0, dropout=0.1):

@@ -14,7 +14,7 @@ from cgtop.core.launch.checking import check
 from cgtop.core.launch.from_config import launch
 from cgtop.core.protocol.commands import Command
 from cgtop.core.runs.folder import Claim, find_run
-from cgtop.core.runs.host import RunHost
+from cgtop.core.runs.serving.host import RunHost
 
 PROJECT = """
 import argparse

@@ -7,7 +7,7 @@ from cgtop.core.protocol.blocks import coalesce
 from cgtop.core.protocol.frames import Decoder, encode
 from cgtop.core.protocol.history import Series
 from cgtop.core.protocol.state import RunState
-from cgtop.core.runs.reading import fold
+from cgtop.core.runs.journal_reader import fold
 
 
 @pytest.mark.parametrize(("first", "width"), [(1, 8), (14, 8), (16, 1), (5, 1 << 31)])

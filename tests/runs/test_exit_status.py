@@ -9,8 +9,8 @@ from run_helpers import entry, finish, invoke, steps, wait_for_steps
 
 from cgtop.core.protocol import events as ev
 from cgtop.core.runs.folder import Claim
-from cgtop.core.runs.host import RunHost
-from cgtop.core.runs.reading import read_state
+from cgtop.core.runs.journal_reader import read_state
+from cgtop.core.runs.serving.host import RunHost
 from cgtop.tui.cli import ctl
 
 

@@ -16,10 +16,10 @@ from cgtop.core.protocol.state import Reset, RunState
 from cgtop.core.runs import folder, local
 from cgtop.core.runs.errors import BadRequest
 from cgtop.core.runs.folder import Claim, find_run
-from cgtop.core.runs.host import RunHost
+from cgtop.core.runs.journal_reader import read_state
 from cgtop.core.runs.local import LocalFeed
-from cgtop.core.runs.reading import read_state
 from cgtop.core.runs.removing import remove_run
+from cgtop.core.runs.serving.host import RunHost
 from cgtop.core.runs.sockets import connect
 
 

@@ -14,8 +14,8 @@ from run_helpers import entry, invoke, steps, strict_json
 from cgtop.core.protocol import events as ev
 from cgtop.core.runs import journal
 from cgtop.core.runs.folder import Claim
-from cgtop.core.runs.host import RunHost
-from cgtop.core.runs.reading import final_state
+from cgtop.core.runs.journal_reader import final_state
+from cgtop.core.runs.serving.host import RunHost
 
 FIXTURE = Path(__file__).parent / "journal-format-1"
 

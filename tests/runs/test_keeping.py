@@ -15,7 +15,7 @@ from run_helpers import CGTOP, entry, invoke, steps
 
 from cgtop.core.runs.errors import RunError
 from cgtop.core.runs.folder import Claim, runs_home
-from cgtop.core.runs.host import RunHost
+from cgtop.core.runs.serving.host import RunHost
 
 EVENTS = "events.out.tfevents.0.cgtop"
 
@@ -169,7 +169,7 @@ import os
 hooks = []
 os.register_at_fork = lambda **given: hooks.extend(hook.__module__ or "" for hook in given.values())
 count = lambda: print(sum(module.startswith("cgtop") for module in hooks))
-from cgtop.core.runs.host import RunHost
+from cgtop.core.runs.serving.host import RunHost
 count()
 for name in "ab":
     RunHost.create(name).close()

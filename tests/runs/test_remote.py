@@ -19,12 +19,12 @@ from cgtop.core.protocol import events as ev
 from cgtop.core.protocol.commands import Command
 from cgtop.core.protocol.frames import encode
 from cgtop.core.protocol.state import RunState
-from cgtop.core.runs import remote
 from cgtop.core.runs.folder import Claim
-from cgtop.core.runs.host import RunHost
-from cgtop.core.runs.reading import fold
-from cgtop.core.runs.relay import Thinner
-from cgtop.core.runs.remote import RemoteFeed
+from cgtop.core.runs.journal_reader import fold
+from cgtop.core.runs.serving.host import RunHost
+from cgtop.core.runs.ssh import remote
+from cgtop.core.runs.ssh.relay import Thinner
+from cgtop.core.runs.ssh.remote import RemoteFeed
 
 
 @pytest.fixture(scope="module")

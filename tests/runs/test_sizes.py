@@ -14,8 +14,8 @@ from cgtop.core.protocol.findings import Finding
 from cgtop.core.protocol.frames import Decoder, encode
 from cgtop.core.protocol.state import RunState
 from cgtop.core.runs.folder import Claim
-from cgtop.core.runs.host import RunHost
-from cgtop.core.runs.reading import final_state
+from cgtop.core.runs.journal_reader import final_state
+from cgtop.core.runs.serving.host import RunHost
 
 HUGE = "first" + "é" * 20_000_000 + "last"
 

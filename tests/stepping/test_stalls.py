@@ -18,7 +18,7 @@ from cgtop.core.graphs.cuda import CudaGraph
 from cgtop.core.graphs.tape import Tape
 from cgtop.core.protocol import events as ev
 from cgtop.core.runs.folder import runs_home
-from cgtop.core.runs.reading import final_state
+from cgtop.core.runs.journal_reader import final_state
 
 # From its tenth launch on, the device is busy for minutes; on a GPU the launch itself returns at once.
 HANGING = """

@@ -24,7 +24,7 @@ def open_feed(target: str, ssh: str, remote_command: str) -> "Feed":
     from ...core.runs.folder import find_run
     from ...core.runs.listing import default_run
     from ...core.runs.local import LocalFeed
-    from ...core.runs.remote import RemoteFeed
+    from ...core.runs.ssh.remote import RemoteFeed
     from ..text import plain
 
     if (remote := _REMOTE.fullmatch(target)) and not os.path.isdir(target):
@@ -40,8 +40,8 @@ def open_feed(target: str, ssh: str, remote_command: str) -> "Feed":
 
 def show_dashboard(feed: "Feed", target: str) -> int:
     from ..dashboard.app import run_dashboard
+    from ..printing.lines import closing_line, exit_status, failure
     from ..text import one_line
-    from .lines import closing_line, exit_status, failure
 
     with closing(feed):
         outcome = run_dashboard(feed)
@@ -66,23 +66,23 @@ def show_dashboard(feed: "Feed", target: str) -> int:
 
 
 def _print_lines(feed: "Feed", as_json: bool) -> int:
-    from .report import Report
+    from ..printing.printer import RunPrinter
 
-    report, link_state = Report(as_json), "live"
+    printer, link_state = RunPrinter(as_json), "live"
     with closing(feed):
-        while not report.gone:
+        while not printer.gone:
             link = feed.link
-            report.show(feed.poll())
-            if report.state.ended:
-                return report.finish(link.host) or _output_status(report.gone)
+            printer.show(feed.poll())
+            if printer.state.ended:
+                return printer.finish(link.host) or _output_status(printer.gone)
             if link.state == "ended":
-                report.warn(link.detail)
+                printer.warn(link.detail)
                 return 1
             if link.state not in (link_state, "connecting"):
                 link_state = link.state
-                report.warn(f"{link.state}: {link.detail}" if link.detail else link.state)
+                printer.warn(f"{link.state}: {link.detail}" if link.detail else link.state)
             time.sleep(0.1)
-    return _output_status(report.gone)
+    return _output_status(printer.gone)
 
 
 def _output_status(gone: bool) -> int:
@@ -140,8 +140,8 @@ def attach(target: str, headless: bool, as_json: bool, ssh: str, remote_command:
 @click.argument("run", default="")
 def relay(run: str) -> None:
     """Stream RUN's frames on stdout, and take commands on stdin."""
-    from ...core.runs import relay
     from ...core.runs.folder import find_run
     from ...core.runs.listing import default_run
+    from ...core.runs.ssh import relay
 
     relay.relay(find_run(run) if run else default_run())

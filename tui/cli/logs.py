@@ -20,7 +20,7 @@ def logs(run: str, follow: bool) -> None:
     """Print RUN's events, what its code printed, and the traceback if it failed."""
     from ...core.protocol.events import ENDED, Setup, Started, StatusChanged
     from ...core.runs.folder import find_run
-    from ...core.runs.reading import JournalReader, final_state, is_over
+    from ...core.runs.journal_reader import JournalReader, final_state, is_over
 
     folder = find_run(run)
     reader, status, on_tape = JournalReader(folder), "starting", False
@@ -40,8 +40,8 @@ def logs(run: str, follow: bool) -> None:
 
 
 def _print_event(event: "Event", on_tape: bool) -> None:
+    from ..printing.lines import log_line
     from ..text import plain
-    from .lines import log_line
 
     if (line := log_line(event, on_tape)) is not None:
         stdout.echo(line)

@@ -65,7 +65,7 @@ def gpu_lines(gpus: tuple["Gpu", ...]) -> list[str]:
 def ls(as_json: bool) -> None:
     """List the runs, live ones first."""
     from ...core.runs.listing import list_runs
-    from .lines import json_line
+    from ..printing.lines import json_line
 
     entries = list_runs()
     objects = (json_line(vars(entry) | {"folder": str(entry.folder)}) for entry in entries)

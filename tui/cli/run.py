@@ -68,11 +68,11 @@ def run(
 
         serve_as_rank(supervisor, rank, loaded, resume)
 
+    from ..printing.printer import RunPrinter
     from ..process.hosting import host_run
-    from .report import Report
 
     claim = claim_run(loaded, overrides, name, resume)
-    sys.exit(host_run(supervisor, claim, loaded, overrides, resume, Report(as_json, past=False)))
+    sys.exit(host_run(supervisor, claim, loaded, overrides, resume, RunPrinter(as_json, past=False)))
 
 
 def _watch(folder: Path) -> int:
@@ -84,9 +84,9 @@ def _watch(folder: Path) -> int:
 
 def _announce(process: "Popen[bytes]", folder: Path, as_json: bool) -> int:
     """Returns once the run is built, so that a wrong `class_path` is heard of now and not tomorrow."""
-    from ...core.runs.reading import final_state
+    from ...core.runs.journal_reader import final_state
     from ...core.runs.summary import read_summary
-    from .lines import exit_status, failure, json_line
+    from ..printing.lines import exit_status, failure, json_line
 
     deadline = time.monotonic() + _START_UP_PATIENCE
     while (

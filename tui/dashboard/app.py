@@ -21,7 +21,7 @@ _CPU_SHARE = 0.06  # of a core; a huge terminal or a slow machine gets fewer fra
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Departure:
     state: RunState
     link: Link
     stopping: bool  # the user asked the run to stop
@@ -75,8 +75,8 @@ class Dashboard(TerminalApp[None]):
         self._standing = standing
 
 
-def run_dashboard(feed: Feed) -> Outcome:
+def run_dashboard(feed: Feed) -> Departure:
     """Show `feed` until the user leaves. A run that fails for its config closes the dashboard by itself."""
     app = Dashboard(feed)
     app.take_terminal()
-    return Outcome(app.view.state, app.view.link, "stop" in app.view.awaited, app.signal)
+    return Departure(app.view.state, app.view.link, "stop" in app.view.awaited, app.signal)

@@ -7,7 +7,7 @@ from ...core.protocol.commands import Action, Command
 from ...core.protocol.state import Reset, Standing
 from ...core.runs.feed import Feed
 from ..text import describe
-from .ink import GREEN, PLAIN, RED, YELLOW
+from .drawing.ink import GREEN, PLAIN, RED, YELLOW
 from .view import Notice, View
 
 _REPEAT = 0.5  # seconds within which a held key does not queue the same job again

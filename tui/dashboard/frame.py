@@ -6,11 +6,11 @@ from textual.app import ComposeResult
 from textual.screen import Screen
 
 from ..text import plain, shorten_paths
-from . import ink
-from .canvas import Canvas
 from .controls import Controls
-from .header import header
-from .ink import REVERSE, Line, line
+from .drawing import ink
+from .drawing.canvas import Canvas
+from .drawing.ink import REVERSE, Line, line
+from .panels.header import header
 from .view import Notice, View
 
 Keys = Sequence[tuple[str, str]]

@@ -9,13 +9,14 @@ from ...core.protocol import events as ev
 from ...core.protocol.commands import Action
 from ...core.protocol.findings import Finding, errors_first
 from ..text import tally
-from . import charts, findings, gauges, ink, kernels, log
+from .drawing import ink
+from .drawing.ink import BOLD, DIM, YELLOW, Line, line
+from .drawing.plot import Window
 from .editor import CannotEdit, editor_command, run_editor
 from .frame import Frame, Keys
-from .help import manual
-from .ink import BOLD, DIM, YELLOW, Line, line
-from .overview import glance, overview
-from .plot import Window
+from .panels import charts, findings, gauges, kernels, log
+from .panels.help import manual
+from .panels.overview import glance, overview
 from .terminal import key
 
 
@@ -198,7 +199,7 @@ class Profile(Sheet):
         return self.scrolled(("profile", BOLD), kernels.report(self.view, width - 4), width, height, tiny)
 
 
-class Output(Sheet):
+class OutputPage(Sheet):
     BINDINGS: ClassVar[list[BindingType]] = [key("tab", "filter")]
     _SHOWN = ("events and output", "output", "events")
     _filter = 0
@@ -224,7 +225,7 @@ class Output(Sheet):
         return self.scrolled((shown, BOLD), rows, width, height, tiny)
 
 
-class Findings(Sheet):
+class FindingsPage(Sheet):
     _selected = 0
 
     def keys(self) -> tuple[Keys, Keys]:
@@ -295,8 +296,8 @@ class Quit(Frame):
 
 
 _SHEETS: dict[str, type[Sheet]] = {
-    "findings": Findings,
-    "output": Output,
+    "findings": FindingsPage,
+    "output": OutputPage,
     "profile": Profile,
     "gauges": Gauges,
     "help": Help,

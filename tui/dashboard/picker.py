@@ -12,9 +12,10 @@ from ...core.protocol.events import Gpu
 from ...core.runs.errors import RunError
 from ...core.runs.listing import RunEntry
 from ..text import count, counted, number, one_line, seconds, share_done
-from . import gauges, ink
-from .canvas import Canvas
-from .ink import BOLD, DIM, KEY, RED, Line, line
+from .drawing import ink
+from .drawing.canvas import Canvas
+from .drawing.ink import BOLD, DIM, KEY, RED, Line, line
+from .panels import gauges
 from .terminal import TerminalApp, key
 from .view import MODE_STYLES, STATUS_STYLES
 

@@ -14,7 +14,7 @@ from textual.app import App
 from textual.binding import Binding
 from textual.filter import LineFilter
 
-from . import ascii_only
+from .drawing import ascii_only
 
 _GRACE = 3.0  # seconds; a dead or stalled terminal can block an orderly exit for ever
 _SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)

@@ -13,7 +13,7 @@ from rich.style import Style
 from ...core.protocol import events as ev
 from ...core.protocol.state import Reset, RunState
 from ...core.runs.feed import Link
-from .ink import BLUE, CYAN, GREEN, PLAIN, RED, YELLOW
+from .drawing.ink import BLUE, CYAN, GREEN, PLAIN, RED, YELLOW
 
 MODE_STYLES = {"warmup": BLUE, "eager": YELLOW, "graph": GREEN}
 STATUS_STYLES = {

@@ -9,9 +9,9 @@ from ...core.protocol.history import Buckets
 from ...core.protocol.state import Totals
 from ...core.runs.errors import RunError
 from ...core.runs.folder import Claim
-from ...core.runs.host import RunHost
-from ..cli.lines import exit_status
-from ..cli.report import Report
+from ...core.runs.serving.host import RunHost
+from ..printing.lines import exit_status
+from ..printing.printer import RunPrinter
 from .rank_group import RankGroup
 from .spawning import own_rank
 from .supervisor import Supervisor, exit_now, launch_driver
@@ -20,7 +20,7 @@ _UNPRINTED_LIMIT = 50_000  # events; a stalled terminal must not fill the memory
 
 
 class _Observer:
-    """Hears the host in its thread, and queues for a Report in the main thread."""
+    """Hears the host in its thread, and queues for a RunPrinter in the main thread."""
 
     def __init__(self, queues: bool) -> None:
         self.status = ev.StatusChanged("starting")
@@ -59,10 +59,10 @@ def host_run(
     config: Config,
     overrides: tuple[str, ...],
     resume: bool,
-    report: Report | None,
+    printer: RunPrinter | None,
 ) -> int:
     """Train to the end, and return the exit status."""
-    observer, limit = _Observer(queues=report is not None), config.journal.max_mb
+    observer, limit = _Observer(queues=printer is not None), config.journal.max_mb
     try:
         host = RunHost(claim, str(config.path), max_mb=limit, capture_prints=True, listener=observer)
     except OSError as error:
@@ -73,23 +73,23 @@ def host_run(
     else:
         supervisor.start(host, partial(launch_driver, config, host, resume))
 
-    abandoned = _wait(supervisor, host, observer, report)
+    abandoned = _wait(supervisor, host, observer, printer)
     host.close()
     status = exit_status(observer.status)
-    if report:
-        report.show(observer.take())
-        report.finish()
+    if printer:
+        printer.show(observer.take())
+        printer.finish()
     if abandoned or supervisor.left_stuck or (status and own_rank() is not None):
         exit_now(status)
     return status
 
 
-def _wait(supervisor: Supervisor, host: RunHost, observer: _Observer, report: Report | None) -> bool:
+def _wait(supervisor: Supervisor, host: RunHost, observer: _Observer, printer: RunPrinter | None) -> bool:
     """True if the driver was left unfinished."""
     told = False
     while not supervisor.wait(0.05):
-        if report:
-            report.show(observer.take())
+        if printer:
+            printer.show(observer.take())
         if observer.status.status in ev.ENDED and supervisor.interrupts < 2:
             continue
         # Under torchrun, a signal reaches every rank; leaving on a command would strand the others.

@@ -8,8 +8,8 @@ from typing import NoReturn
 
 from ...core.config.schema import Config
 from ...core.protocol import events as ev
-from ...core.runs.rank_link import RankSink
-from ..cli.lines import exit_status
+from ...core.runs.serving.rank_link import RankSink
+from ..printing.lines import exit_status
 from ..text import plain
 from .spawning import PARENT_RUN
 from .supervisor import Supervisor, exit_now, launch_driver

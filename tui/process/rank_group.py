@@ -13,8 +13,8 @@ import msgspec
 from ...core.config.schema import Config
 from ...core.protocol import events as ev
 from ...core.protocol.commands import Command
-from ...core.runs.host import RunHost
-from ...core.runs.rank_link import RankHub
+from ...core.runs.serving.host import RunHost
+from ...core.runs.serving.rank_link import RankHub
 from .. import signals
 from .spawning import PARENT_RUN, own_command
 

@@ -12,7 +12,7 @@ from ...core.runs.errors import RunError
 from ...core.runs.folder import LAST_WORDS, Claim
 from ...core.runs.listing import latest_with_identity
 from .. import signals
-from ..cli.resuming import refuse_anothers_run
+from .resuming import refuse_anothers_run
 
 PARENT_RUN = "CGTOP_PARENT_RUN"  # set for the ranks that a run process starts
 

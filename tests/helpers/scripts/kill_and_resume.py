@@ -16,7 +16,7 @@ import torch._dynamo  # noqa: F401 (each run would import it again)
 from cgtop.core.checkpoints import files as checkpoint_files
 from cgtop.core.launch import from_config as launch  # noqa: F401
 from cgtop.core.runs.folder import runs_home
-from cgtop.core.runs.reading import final_state
+from cgtop.core.runs.journal_reader import final_state
 from cgtop.tui.cli import main
 
 rng = random.Random(0)

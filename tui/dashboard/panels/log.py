@@ -6,12 +6,12 @@ from functools import lru_cache
 
 from rich.style import Style
 
-from ...core.protocol import events as ev
-from ...core.protocol.state import LOG_LENGTH
-from ..text import describe, plain, shorten_paths
-from . import ink
-from .ink import BLUE, CYAN, DIM, GREEN, MAGENTA, PLAIN, RED, YELLOW, Line, line
-from .view import View
+from ....core.protocol import events as ev
+from ....core.protocol.state import LOG_LENGTH
+from ...text import describe, plain, shorten_paths
+from ..drawing import ink
+from ..drawing.ink import BLUE, CYAN, DIM, GREEN, MAGENTA, PLAIN, RED, YELLOW, Line, line
+from ..view import View
 
 _LONGEST = 20_000  # characters of one entry
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 from rich.style import Style
 
-from ..text import count, counted, plain, seconds, shorten_paths, stall, tally
-from . import ink
-from .ink import BOLD, CYAN, GREEN, RED, YELLOW, Line, line
-from .view import View
+from ...text import count, counted, plain, seconds, shorten_paths, stall, tally
+from ..drawing import ink
+from ..drawing.ink import BOLD, CYAN, GREEN, RED, YELLOW, Line, line
+from ..view import View
 
 _STUCK = 50  # steps; a fresh loss scale halves its way down in fewer
 _VERDICT_SECONDS = 12

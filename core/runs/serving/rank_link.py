@@ -12,13 +12,13 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ..protocol import events as ev
-from ..protocol.blocks import coalesce
-from ..protocol.commands import Command
-from ..protocol.frames import Decoder, Flush, Joined, encode
-from ..system.sampler import Sampler
+from ...protocol import events as ev
+from ...protocol.blocks import coalesce
+from ...protocol.commands import Command
+from ...protocol.frames import Decoder, Flush, Joined, encode
+from ...system.sampler import Sampler
+from ..sockets import connect, listen
 from .host import RunHost
-from .sockets import connect, listen
 
 _SOCKET = "ranks"
 _TICK = 0.03

@@ -8,11 +8,11 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ..protocol.commands import Command
-from ..protocol.events import Event
-from ..protocol.frames import PREAMBLE, Decoder, encode
-from ..protocol.state import RunState
-from .sockets import listen
+from ...protocol.commands import Command
+from ...protocol.events import Event
+from ...protocol.frames import PREAMBLE, Decoder, encode
+from ...protocol.state import RunState
+from ..sockets import listen
 
 _UNSENT_LIMIT = 2 << 20
 _FAREWELL = 0.3  # seconds; a viewer that misses the end reads it from the journal

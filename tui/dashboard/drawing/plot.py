@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from rich.segment import Segment
 from rich.style import Style
 
-from ...core.protocol.history import Series
+from ....core.protocol.history import Series
 from .ink import PLAIN, Line
 
 BRAILLE = 0x2800
@@ -53,7 +53,7 @@ class Window:
 
 
 @dataclass(frozen=True)
-class Trace:
+class Curve:
     """One metric, by dot column. NaN is a gap."""
 
     low: Floats
@@ -109,7 +109,7 @@ class Axis:
         return cls(float(values.min()), float(values.max()), log) if len(values) else cls(0, 0)
 
     def dot_row(self, values: ArrayLike, rows: int) -> Floats:
-        """0 is the top. A flat trace runs through the middle."""
+        """0 is the top. A flat curve runs through the middle."""
         low, high, clipped = self.low, self.high, np.clip(np.asarray(values, float), self.low, self.high)
         if self.log:
             low, high, clipped = math.log(low), math.log(high), np.log(clipped)

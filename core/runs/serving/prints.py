@@ -13,8 +13,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
-from ..protocol.events import Output
-from .folder import LAST_WORDS
+from ...protocol.events import Output
+from ..folder import LAST_WORDS
 
 MAX_LINE = 4000  # characters; a longer line is wrapped
 _PIPE_BYTES = 1 << 20
@@ -29,7 +29,7 @@ _PROFILER_CHATTER = re.compile(
 _WITNESS = 'trap "" HUP INT TERM USR1; umask 077; read -r _ || exec tee -a "$0" <&1 >&2'
 
 
-class _Stream:
+class _Pipe:
     def __init__(self, fd: int, name: Literal["stdout", "stderr"]) -> None:
         self._name = name
         self.pipe, inlet = os.pipe()
@@ -62,7 +62,7 @@ class Prints:
     def __init__(self, folder: Path) -> None:
         _flush_python()
         self._stderr = os.dup(2)
-        self._streams = [_Stream(1, "stdout"), _Stream(2, "stderr")]
+        self._streams = [_Pipe(1, "stdout"), _Pipe(2, "stderr")]
         self._ready = select.poll()
         for stream in self._streams:
             self._ready.register(stream.pipe, select.POLLIN)

@@ -1,11 +1,11 @@
 """The kernel profile, eager beside graph."""
 
-from ...core.protocol.events import Profiled
-from ..text import count, counted, number, one_line, seconds
-from . import ink
+from ....core.protocol.events import Profiled
+from ...text import count, counted, number, one_line, seconds
+from ..drawing import ink
+from ..drawing.ink import BOLD, CYAN, DIM, KEY, Line, line
+from ..view import MODE_STYLES, View
 from .header import spinner
-from .ink import BOLD, CYAN, DIM, KEY, Line, line
-from .view import MODE_STYLES, View
 
 _MODES = ("eager", "graph")
 _CELL = 12

@@ -5,12 +5,12 @@ from itertools import product
 
 import numpy as np
 
-from ...core.protocol import events as ev
-from ..text import count, counted, number, one_line, seconds, size, tally
-from . import ink
-from .ink import BLUE, BOLD, CYAN, DIM, GREEN, KEY, RED, YELLOW, Line, labelled, line
-from .plot import Axis, Plot
-from .view import MODE_STYLES, View
+from ....core.protocol import events as ev
+from ...text import count, counted, number, one_line, seconds, size, tally
+from ..drawing import ink
+from ..drawing.ink import BLUE, BOLD, CYAN, DIM, GREEN, KEY, RED, YELLOW, Line, labelled, line
+from ..drawing.plot import Axis, Plot
+from ..view import MODE_STYLES, View
 
 _RANK_WIDTH = 36
 

@@ -2,10 +2,10 @@
 
 import math
 
-from ..text import count, one_line, seconds, share_done
-from . import ink
-from .ink import BOLD, CYAN, DIM, GREEN, RED, REVERSE, YELLOW, Line, line
-from .view import MODE_STYLES, STATUS_STYLES, View
+from ...text import count, one_line, seconds, share_done
+from ..drawing import ink
+from ..drawing.ink import BOLD, CYAN, DIM, GREEN, RED, REVERSE, YELLOW, Line, line
+from ..view import MODE_STYLES, STATUS_STYLES, View
 
 _LINK_STYLES = {"live": GREEN, "stale": YELLOW, "reconnecting": RED, "read-only": CYAN}
 

@@ -7,13 +7,13 @@ from pathlib import Path
 
 import numpy as np
 
-from ..protocol import events as ev
-from ..protocol.blocks import BARRIERS, coalesce
-from ..protocol.commands import Command
-from ..protocol.frames import PREAMBLE, Decoder, encode
-from ..protocol.history import Buckets, Series
-from ..protocol.state import Heartbeat, Reset, Standing, Totals
-from .local import LocalFeed
+from ...protocol import events as ev
+from ...protocol.blocks import BARRIERS, coalesce
+from ...protocol.commands import Command
+from ...protocol.frames import PREAMBLE, Decoder, encode
+from ...protocol.history import Buckets, Series
+from ...protocol.state import Heartbeat, Reset, Standing, Totals
+from ..local import LocalFeed
 
 _PERIOD = 0.25  # seconds between two sendings of steps
 _STEP_BYTES = 1500  # in each

@@ -12,22 +12,22 @@ from functools import cache
 from pathlib import Path
 from typing import Self
 
-from ..config.schema import Journal as JournalLimits
-from ..protocol import events as ev
-from ..protocol.blocks import coalesce
-from ..protocol.commands import Command
-from ..protocol.frames import as_received
-from ..protocol.history import MAX_METRICS
-from ..protocol.shortening import MAX_TEXT
-from ..protocol.state import Totals
-from ..system.sampler import Sampler
-from .errors import RunError
-from .folder import LAST_WORDS, SOCKET, Claim
-from .journal import Journal
+from ...config.schema import Journal as JournalLimits
+from ...protocol import events as ev
+from ...protocol.blocks import coalesce
+from ...protocol.commands import Command
+from ...protocol.frames import as_received
+from ...protocol.history import MAX_METRICS
+from ...protocol.shortening import MAX_TEXT
+from ...protocol.state import Totals
+from ...system.sampler import Sampler
+from ..errors import RunError
+from ..folder import LAST_WORDS, SOCKET, Claim
+from ..journal import JournalWriter
+from ..journal_reader import fold, missing_end, read_state
+from ..summary import Summary, read_summary, write_summary
 from .prints import Prints
-from .reading import fold, missing_end, read_state
 from .server import Server
-from .summary import Summary, read_summary, write_summary
 
 _TICK = 0.1
 _QUICK_TICK = 0.02  # for half a second after a command, so that its effect shows at once
@@ -64,7 +64,7 @@ class RunHost:
         self._summary = read_summary(self.folder)
         self.state, reader = read_state(self.folder)
         self._metrics = {*ev.STEP_COLUMNS, *self.state.history.series().names}
-        self._journal = Journal(self.folder, reader.position, max_mb, self._warn)
+        self._journal = JournalWriter(self.folder, reader.position, max_mb, self._warn)
         if self.state.started and not self.state.ended:
             self._keep(missing_end(self.folder, self.state, Summary()))
         if listener:

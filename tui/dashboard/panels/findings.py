@@ -6,10 +6,10 @@ from pathlib import PurePosixPath
 
 from rich.console import Console
 
-from ...core.protocol.findings import Finding
-from ..text import one_line, plain, shorten_paths
-from . import ink
-from .ink import BLUE, BOLD, CYAN, DIM, GREEN, RED, Line, line
+from ....core.protocol.findings import Finding
+from ...text import one_line, plain, shorten_paths
+from ..drawing import ink
+from ..drawing.ink import BLUE, BOLD, CYAN, DIM, GREEN, RED, Line, line
 
 _LABEL = 9
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ...core.runs.errors import BadRequest
 from ...core.runs.folder import all_folders
-from ...core.runs.reading import read_state
+from ...core.runs.journal_reader import read_state
 from ...core.runs.summary import read_summary
 
 

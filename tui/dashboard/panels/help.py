@@ -1,7 +1,7 @@
 """The help page."""
 
-from . import ink
-from .ink import BLUE, BOLD, CYAN, DIM, GREEN, KEY, MAGENTA, RED, YELLOW, Line, Part, line
+from ..drawing import ink
+from ..drawing.ink import BLUE, BOLD, CYAN, DIM, GREEN, KEY, MAGENTA, RED, YELLOW, Line, Part, line
 
 _KEYS: dict[str, list[tuple[str, str]]] = {
     "The run": [

@@ -2,12 +2,13 @@
 
 from itertools import pairwise
 
-from ..text import one_line, seconds
-from . import charts, gauges, header, ink, log
+from ...text import one_line, seconds
+from ..drawing import ink
+from ..drawing.ink import BOLD, CYAN, DIM, GREEN, RED, Line, line
+from ..drawing.plot import Window
+from ..view import View
+from . import charts, gauges, header, log
 from .banners import banners
-from .ink import BOLD, CYAN, DIM, GREEN, RED, Line, line
-from .plot import Window
-from .view import View
 
 _SIDE_FROM = 100  # columns at which the figures get a column of their own
 _SIDE_HEIGHT = 14

@@ -25,7 +25,7 @@ _JSON_EVERY = 1.0
 _PLAIN_EVERY = (1.0, 30.0)  # seconds between progress lines: a tenth of the time so far, within these
 
 
-class Report:
+class RunPrinter:
     """Prints to its own copies of stdout and stderr. If their reader goes, it falls silent."""
 
     def __init__(self, as_json: bool, *, past: bool = True) -> None:

@@ -7,12 +7,12 @@ from itertools import groupby
 import numpy as np
 from rich.style import Style
 
-from ...core.protocol.events import StepMode
-from ..text import count, counted, number, one_line
-from . import ink
-from .ink import BLUE, BOLD, CYAN, DIM, GREEN, MAGENTA, RED, YELLOW, Line, line
-from .plot import Axis, Floats, Plot, Trace, Window, round_values
-from .view import MODE_STYLES, View
+from ....core.protocol.events import StepMode
+from ...text import count, counted, number, one_line
+from ..drawing import ink
+from ..drawing.ink import BLUE, BOLD, CYAN, DIM, GREEN, MAGENTA, RED, YELLOW, Line, line
+from ..drawing.plot import Axis, Curve, Floats, Plot, Window, round_values
+from ..view import MODE_STYLES, View
 
 _COLOURS = {"loss": CYAN, "loss_scale": MAGENTA, "lr": BLUE, "skipped": RED, "grad_norm": YELLOW}
 _TITLES = {"loss_scale": "loss scale", "grad_norm": "grad norm"}
@@ -124,13 +124,13 @@ def _chart(view: View, window: Window, name: str, width: int, height: int) -> tu
     labels = _labels(axis, height, _power_of_two if name == "loss_scale" else number, name != "loss_scale")
     gutter = max(map(len, ["1234", *labels.values()])) + 1
     cells = max(width - gutter, 1)
-    trace = Trace.of(window, name, cells * 2, smooth=name not in _SETTINGS)
+    curve = Curve.of(window, name, cells * 2, smooth=name not in _SETTINGS)
     plot = Plot(axis, cells, height)
-    plot.band(trace.low, trace.high, colour + DIM)
-    plot.curve(trace.mean, colour + BOLD)
+    plot.band(curve.low, curve.high, colour + DIM)
+    plot.curve(curve.mean, colour + BOLD)
     at, finite = window.column([each.step for each in shown], cells * 2), np.isfinite(validated)
     plot.points(at[finite], validated[finite], "◆", MAGENTA)
-    plot.flags(np.r_[np.flatnonzero(trace.bad), at[~finite]], "!", RED + BOLD)
+    plot.flags(np.r_[np.flatnonzero(curve.bad), at[~finite]], "!", RED + BOLD)
     return _with_labels(plot, labels, gutter), gutter, axis
 
 
@@ -138,7 +138,7 @@ def _skip_chart(window: Window, width: int, height: int) -> tuple[list[Line], in
     """The share of steps skipped."""
     gutter = 6
     cells = max(width - gutter, 1)
-    share = Trace.of(window, "skipped", cells * 2).mean
+    share = Curve.of(window, "skipped", cells * 2).mean
     top = float(np.nan_to_num(share).max())
     axis = Axis(0, top or 1)
     plot = Plot(axis, cells, height)

@@ -1,0 +1,1 @@
+"""Both ends of a link to a run on another machine."""

@@ -1,0 +1,1 @@
+"""Styled lines, plots and the widget that shows them."""

@@ -1,0 +1,1 @@
+"""The parts of a page: each turns what is known of a run into lines."""
