@@ -12,9 +12,9 @@ from ..config.schema import Config
 from ..control.profile import KernelProfile
 from ..data.feeder import with_tensors
 from ..data.randomness import device_state
-from ..engine.parts import build_model, build_objective, build_optimizer, build_source
 from ..graphs._torch import mark_stepped
 from ..launch import transforms
+from ..launch.building import build_model, build_objective, build_optimizer, build_source
 from ..launch.from_config import is_lightning
 from .plain import HandWrittenGraph, PlainStep, ReduceOverheadStep, Sample, tuned
 from .results import CHECKED_STEPS, CannotRun, Prepared, Totals

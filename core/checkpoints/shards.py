@@ -1,18 +1,29 @@
 """The weights and optimizer state of an FSDP run, through torch.distributed.checkpoint."""
 
 import warnings
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
+from torch.nn import Parameter
 from torch.optim import Optimizer
 
-from ..engine.objective import Objective
 from ..stepping.peers import Peers
 from .files import reason
 
 
-def save(objective: Objective, optimizer: Optimizer, folder: Path, peers: Peers) -> None:
+class Weighted(Protocol):
+    """A model with its loss, each with a state dict of its own."""
+
+    def named_parameters(self) -> Iterator[tuple[str, Parameter]]: ...
+
+    def weights(self) -> dict[str, dict[str, Any]]: ...
+
+    def load_weights(self, weights: Mapping[str, Any]) -> None: ...
+
+
+def save(objective: Weighted, optimizer: Optimizer, folder: Path, peers: Peers) -> None:
     import torch.distributed.checkpoint as dcp
 
     class Writer(dcp.FileSystemWriter):
@@ -29,7 +40,7 @@ def save(objective: Objective, optimizer: Optimizer, folder: Path, peers: Peers)
         raise RuntimeError(reason(next(iter(error.failures.values()))[0])) from None
 
 
-def load(objective: Objective, optimizer: Optimizer, folder: Path, peers: Peers) -> None:
+def load(objective: Weighted, optimizer: Optimizer, folder: Path, peers: Peers) -> None:
     import torch.distributed.checkpoint as dcp
 
     parameters = dict(objective.named_parameters())
@@ -47,7 +58,7 @@ def load(objective: Objective, optimizer: Optimizer, folder: Path, peers: Peers)
         optimizer.state[parameters[name]].update(values)
 
 
-def _state(objective: Objective, optimizer: Optimizer) -> dict[str, Any]:
+def _state(objective: Weighted, optimizer: Optimizer) -> dict[str, Any]:
     known = ((name, optimizer.state.get(each)) for name, each in objective.named_parameters())
     return objective.weights() | {"optimizer": {name: dict(state) for name, state in known if state}}
 

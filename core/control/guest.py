@@ -10,9 +10,9 @@ from torch.amp import GradScaler
 from torch.optim.lr_scheduler import LRScheduler
 
 from ..config.schema import Graph
-from ..doctor.codes import finding
 from ..graphs.backend import capturing
 from ..graphs.nesting import first_foreign
+from ..protocol.codes import finding
 from ..protocol.events import Event, Findings, ModeChanged, StepMode
 from ..protocol.findings import Finding
 from ..purity.subject import Subject

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..engine.options import Options
 from ..graphs.nesting import Node, first_foreign, flatten, own_copy, unflatten
 from ..graphs.pinned import PinnedPool
 from ..stepping.failure import TrainingError
@@ -38,8 +37,18 @@ class Feeder:
     data never races the model for a global generator.
     """
 
-    def __init__(self, source: Source, options: Options, device: torch.device, stop_at_epochs: bool) -> None:
-        self._source, self._options, self._device = source, options, device
+    def __init__(
+        self,
+        source: Source,
+        device: torch.device,
+        stop_at_epochs: bool,
+        *,
+        epochs: int | None,
+        accumulate: int,
+        channels_last: bool,
+    ) -> None:
+        self._source, self._device = source, device
+        self._epochs, self._accumulate, self._channels_last = epochs, accumulate, channels_last
         self._stop_at_epochs = stop_at_epochs
         self._layouts: dict[Hashable, Layout] = {}
         self._pinned = PinnedPool()
@@ -53,7 +62,7 @@ class Feeder:
 
     @property
     def exhausted(self) -> bool:
-        epochs = self._options.epochs
+        epochs = self._epochs
         return (epochs is not None and self.epoch >= epochs) or (self.epoch > 0 and not self._source.repeats)
 
     def fetch(self, steps: int) -> list[Block]:
@@ -99,7 +108,7 @@ class Feeder:
 
     @torch.no_grad()
     def _fill(self, blocks: list[Block], room: int) -> None:
-        accumulate = self._options.accumulate
+        accumulate = self._accumulate
         while room and not self.exhausted:
             if not self._open:
                 self._bookmark = self._source.bookmark(self._device)
@@ -160,7 +169,7 @@ class Feeder:
     ) -> Block:
         key = (node, tuple([(leaf.shape, leaf.dtype, leaf.is_cuda, leaf.requires_grad) for leaf in leaves]))
         if (layout := self._layouts.get(key)) is None:
-            layout = Layout(node, leaves, self._options.channels_last)
+            layout = Layout(node, leaves, self._channels_last)
             if not layout.foreign and len(self._layouts) < _LAYOUTS:
                 self._layouts[key] = layout
         alike = bool(blocks) and blocks[-1].layout is layout

@@ -8,9 +8,9 @@ import torch
 
 from ..graphs.conditional import CondError
 from ..graphs.features import TorchLimit
+from ..protocol.codes import finding
 from ..protocol.findings import Finding
 from ..purity.places import Site, site_of
-from .codes import finding
 
 # What CUDA says about every call after the one that broke the capture.
 _AFTERMATH = re.compile("previous error during capture|CaptureInvalidated")

@@ -9,10 +9,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..graphs.undo import storage_id
+from ..purity._torch import plain_parts
 from ..purity.snapshot import Snapshot
 from ..purity.subject import Subject
-from ._torch import plain_parts
-from .forecast.sandbox import silenced
+from .patches import silenced
 
 Run = Callable[[], list[Tensor]]
 Results = dict[str, Tensor]

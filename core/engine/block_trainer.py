@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..control.reporter import Reporter
 from ..data.blocks import Block, Layout, Stage
-from ..doctor.codes import finding
+from ..protocol.codes import finding
 from ..protocol.events import Verified
 from ..stepping.failure import TrainingError
 from ..stepping.graphed_step import GraphedStep

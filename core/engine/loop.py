@@ -14,11 +14,11 @@ from ..control.profile import Profiler
 from ..control.reporter import Reporter
 from ..control.setup import setup_event
 from ..data.feeder import Feeder
-from ..doctor._torch import is_compiled
 from ..protocol import events as ev
 from ..protocol.commands import Command
 from ..protocol.driver import Sink
 from ..protocol.state import Totals
+from ..purity._torch import is_compiled
 from ..purity.subject import Subject
 from ..stepping.failure import TrainingError
 from ..stepping.graphed_step import GraphedStep
@@ -66,7 +66,14 @@ class Loop:
         validates_epochs = validation is not None and validation.every is None
         # A generator may begin each epoch by changing the model, as a curriculum does.
         stop_at_epochs = schedule.per_epoch or validates_epochs or parts.source.runs_user_code
-        self._feeder = Feeder(parts.source, options, device, stop_at_epochs)
+        self._feeder = Feeder(
+            parts.source,
+            device,
+            stop_at_epochs,
+            epochs=options.epochs,
+            accumulate=options.accumulate,
+            channels_last=options.channels_last,
+        )
         self._checkpoints = Checkpoints(
             parts, self._scaler, schedule, self._feeder, options.checkpoint.keep, sink, peers, settings or {}
         )

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..config.schema import LossScale
-from ..graphs._torch import check_and_unscale, in_dispatch_mode
+from ..graphs._torch import check_and_unscale, in_dispatch_mode, sparse_values
 from ..graphs.driver import DriverError, Kernel
 from ..graphs.opaque import opaque
 from .lr_table import LrTable
@@ -56,7 +56,7 @@ class Scaler:
         others = defaultdict(list)
         for grad in grads:
             if not (own and _plain_dense(grad)):
-                values = grad._values() if grad.is_sparse else grad
+                values = sparse_values(grad) if grad.is_sparse else grad
                 others[grad.dtype].append(torch.view_as_real(values) if values.is_complex() else values)
         for alike in others.values():
             check_and_unscale(alike, self.found_inf, self.scale.reciprocal())

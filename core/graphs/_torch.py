@@ -77,12 +77,21 @@ def version(tensor: Tensor) -> int:
     return tensor._version
 
 
+def sparse_values(tensor: Tensor) -> Tensor:
+    """Without coalescing, so that writing to them writes to the tensor."""
+    return tensor._values()
+
+
 def is_zero_tensor(tensor: Tensor) -> bool:
     return tensor._is_zerotensor()
 
 
 def schema(op: Any) -> Any:
     return op._schema
+
+
+def is_functional_all_reduce(op: Any) -> bool:
+    return op.namespace == "_c10d_functional" and schema(op).name.endswith("::all_reduce")
 
 
 def is_higher_order(op: Any) -> bool:

@@ -14,6 +14,7 @@ from ._torch import (
     finished_work,
     identity,
     in_fake_mode,
+    is_functional_all_reduce,
     is_higher_order,
     schema,
     tree_leaves,
@@ -131,7 +132,7 @@ class Undo(TorchDispatchMode):
         if is_collective(func):
             work = finished_work(tensors_in(args[0]))
             return (args[0], work) if len(schema(func).returns) == 2 else work
-        if func.namespace == "_c10d_functional" and schema(func).name.endswith("::all_reduce"):
+        if is_functional_all_reduce(func):
             return args[0].clone()
         return func(*args, **kwargs)
 

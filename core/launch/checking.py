@@ -6,8 +6,8 @@ from ..config.errors import ConfigError
 from ..config.schema import Checkpoint, Config
 from ..control.background import Background
 from ..control.devices import working_on
-from ..doctor.codes import finding
 from ..engine.engine import EventQueue
+from ..protocol.codes import finding
 from ..protocol.commands import Command
 from ..protocol.events import Status, StatusChanged, StepMode, Verified
 from ..protocol.findings import Finding

@@ -4,13 +4,11 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 
 import torch
 from torch import nn
 
 from ..checkpoints import settings
-from ..checkpoints.weights import load_initial_weights
 from ..config.errors import ConfigError
 from ..config.schema import Config
 from ..control.background import Background, Inbox
@@ -20,11 +18,12 @@ from ..control.ranks import joined, local_rank
 from ..data.randomness import derived_seed, seed_all
 from ..engine.loop import Loop
 from ..engine.options import Options
-from ..engine.parts import Parts, Validation, build_model, build_objective, build_optimizer, build_source
+from ..engine.parts import Parts, Validation
 from ..protocol.driver import Sink
 from ..protocol.events import Message, Phase, Status
 from ..stepping.peers import Peers
 from . import transforms
+from .building import build_model, build_objective, build_optimizer, build_source
 
 
 def launch(config: Config, sink: Sink, *, resume: bool = False) -> Background:
@@ -54,13 +53,7 @@ def begin(config: Config, sink: Sink) -> tuple[torch.device, nn.Module]:
         torch.cuda.set_device(device)
     if config.device == "auto":
         report_unusable_gpu(device, sink.publish, local_rank())
-    model = build_model(replace(config, init_from=None))
-    if config.init_from is not None:  # here, where its warnings can reach the run's log
-        place = config.place("init_from")
-        load_initial_weights(
-            model, config.init_from, place, lambda text: sink.publish(Message(text, "warning"))
-        )
-    return device, model
+    return device, build_model(config, lambda text: sink.publish(Message(text, "warning")))
 
 
 def is_lightning(model: nn.Module) -> bool:

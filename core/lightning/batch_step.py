@@ -12,8 +12,8 @@ from torch import Tensor
 from ..config.schema import Graph
 from ..control.guest import GuestStep
 from ..control.run_control import WatchedRun
-from ..doctor.codes import finding
 from ..graphs._torch import TAKES_FOUND_INF
+from ..protocol.codes import finding
 from ..purity.subject import Subject
 from ..stepping.overrides import overriding
 from ..stepping.surveys import Source

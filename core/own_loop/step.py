@@ -15,8 +15,8 @@ from ..config.parameters import parameters_of
 from ..config.schema import Graph
 from ..control.guest import GuestStep
 from ..control.run_control import WatchedRun
-from ..doctor.codes import finding
 from ..graphs.nesting import Constant, constants, flatten
+from ..protocol.codes import finding
 from ..protocol.events import StepMode
 from ..purity.snapshot import Snapshot
 from ..purity.subject import Subject

@@ -138,6 +138,8 @@ class Timing(Event, frozen=True):
     data_wait: float | None = None  # fetching data; the host does that while the GPU works
     host: float | None = None  # launching
     rank: int = 0
+    # Seconds a step in both modes, from steps that are alike; empty without such. None in older journals.
+    compared: dict[str, float] | None = None
 
 
 class Captured(Event, frozen=True):

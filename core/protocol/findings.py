@@ -31,6 +31,7 @@ class Finding(Struct, frozen=True):
     source: str = ""  # the lines around `line`
     source_start: int = 0  # number of the first line of `source`
     rank: int | None = None
+    cures: str = ""  # of a `cured` note: the code of the error that it would be outside a run
 
     @property
     def place(self) -> str:

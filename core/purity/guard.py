@@ -6,13 +6,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..doctor._torch import GRADIENT_HOOKS, MODULE_HOOKS, MODULE_TABLES
-from ..doctor.reading import first_mention
 from ..graphs._torch import version
 from ..graphs.undo import storage_id
 from ..protocol.findings import Finding
+from ._torch import GRADIENT_HOOKS, MODULE_HOOKS, MODULE_TABLES
 from .inventory import Inventory, Reads, Table
-from .places import Site
+from .places import Site, first_mention
 from .subject import Subject
 from .variables import (
     MISSING,

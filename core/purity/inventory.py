@@ -26,7 +26,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset
 
-from ..doctor._torch import GRADIENT_HOOKS, MODULE_TABLES, is_compiled, moves_own_attributes
+from ._torch import GRADIENT_HOOKS, MODULE_TABLES, is_compiled, moves_own_attributes
 from .names import globals_in, imports_in, names_in
 from .places import author_of_class, author_of_file, author_of_module
 from .variables import ArrayValues, Attribute, BufferValues, Memory, RandomState, Variable

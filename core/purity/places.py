@@ -3,6 +3,7 @@
 import ast
 import linecache
 import os
+import re
 import sys
 import sysconfig
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -13,9 +14,9 @@ from typing import Any, Literal, TypeVar
 
 from torch import Tensor
 
-from ..doctor._torch import without_function_modes
-from ..doctor.codes import finding
+from ..protocol.codes import finding
 from ..protocol.findings import Finding, StackFrame
+from ._torch import without_function_modes
 
 T = TypeVar("T")
 Author = Literal["user", "cgtop", "library"]
@@ -175,3 +176,14 @@ def _statements(source: str) -> dict[int, ast.stmt]:
         if isinstance(node, ast.stmt):
             found.update(dict.fromkeys(range(node.lineno, (node.end_lineno or node.lineno) + 1), node))
     return found
+
+
+def first_mention(sites: Iterable[Site], label: str) -> Site:
+    return next(mentions(sites, label), Site())
+
+
+def mentions(sites: Iterable[Site], label: str) -> Iterator[Site]:
+    """The lines that name the end of a path such as `Model.block.rate`."""
+    names = re.findall(r"[A-Za-z_]\w*", label)
+    pattern = re.compile(rf"\b{names[-1]}\b" if names else "")
+    return (site for site in sites if pattern.search(linecache.getline(*site.place)))

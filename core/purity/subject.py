@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from ..doctor._torch import plain_parts
+from ._torch import plain_parts
 from .inventory import Inventory
 from .leaves import tensors
 

@@ -12,8 +12,7 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from ..config.schema import Graph
-from ..doctor._torch import is_compiled
-from ..doctor.doctor import Doctor
+from ..doctor.forecast.doctor import Doctor
 from ..doctor.verify import verify
 from ..graphs._torch import abandon_ddp_step, compilations, stop_ddp_timing
 from ..graphs.backend import backend_for
@@ -21,6 +20,7 @@ from ..graphs.conditional import rehearsing
 from ..graphs.nesting import flatten, unflatten
 from ..protocol.events import Captured, Message, Phase, StepMode, Verified
 from ..protocol.findings import Finding
+from ..purity._torch import is_compiled
 from ..purity.snapshot import Snapshot
 from ..purity.subject import Subject
 from .casebook import Casebook, Publish

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, optim
 
-from ..doctor.codes import finding
 from ..graphs._torch import TAKES_FOUND_INF, FusedSgdOnShards, has_step_hooks, local_part, mark_stepped
 from ..graphs.backend import capturing
 from ..graphs.conditional import when
 from ..graphs.opaque import opaque
+from ..protocol.codes import finding
 from ..protocol.findings import Finding
 from .overrides import overriding
 

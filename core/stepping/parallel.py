@@ -10,8 +10,8 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ..doctor.codes import finding
 from ..graphs._torch import abandon_ddp_step
+from ..protocol.codes import finding
 from ._torch import rebuild_reducer
 from .graphed_step import DDP_WARMUP
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from ..doctor.codes import finding
+from ..protocol.codes import finding
 from ..protocol.findings import Finding
 from ._torch import LAST_LRS, with_inner_schedulers
 from .optimizers import GraphedOptimizer

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from ..doctor.codes import finding
 from ..graphs.nesting import Node, first_foreign
+from ..protocol.codes import finding
 from ..protocol.findings import Finding
 from .replay import Call, Replay
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from ..doctor.codes import finding
-from ..doctor.doctor import Doctor
+from ..doctor.forecast.doctor import Doctor
+from ..protocol.codes import finding
 from ..protocol.findings import Finding
 from .optimizers import GraphedOptimizer
 from .peers import Peers

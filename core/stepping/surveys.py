@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import torch
 
 from ..doctor.explain import site_of_error
-from ..doctor.forecast.sandbox import Patches, mute
+from ..doctor.forecast.sandbox import mute
+from ..doctor.patches import Patches
 from ..graphs.conditional import all_branches
 from ..graphs.nesting import constants
 from ..graphs.undo import Undo

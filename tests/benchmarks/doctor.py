@@ -10,7 +10,7 @@ from pathlib import Path
 from unittest import mock
 
 from cgtop.core.config.loader import load_config
-from cgtop.core.doctor.doctor import Doctor
+from cgtop.core.doctor.forecast.doctor import Doctor
 from cgtop.core.launch.checking import check
 from cgtop.core.purity.snapshot import Snapshot
 

@@ -6,7 +6,7 @@ import torch
 from doctoring import cases, errors
 
 from cgtop.core import Engine
-from cgtop.core.doctor.codes import as_written
+from cgtop.core.protocol.codes import as_written
 from cgtop.core.protocol.events import Findings, StepMode, Steps
 
 STEPS = 10

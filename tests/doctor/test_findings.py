@@ -13,7 +13,7 @@ from doctoring import Patient, cases, errors, seed
 from torch import nn
 
 from cgtop.core import cond
-from cgtop.core.doctor.doctor import Doctor
+from cgtop.core.doctor.forecast.doctor import Doctor
 from cgtop.core.purity.subject import Subject
 
 CASES = {str(case): case for case in cases()}

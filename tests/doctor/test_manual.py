@@ -8,7 +8,7 @@ import pytest
 from case_base import batches
 from doctoring import Patient, errors, load
 
-from cgtop.core.doctor.codes import CODES, as_written
+from cgtop.core.protocol.codes import CODES, as_written
 
 PAGE = (Path(__file__).parents[2] / "docs" / "findings.md").read_text()
 EXAMPLES = re.findall(

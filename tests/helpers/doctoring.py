@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from paths import TESTS
 
-from cgtop.core.doctor.doctor import Doctor
+from cgtop.core.doctor.forecast.doctor import Doctor
 from cgtop.core.purity.subject import Subject
 
 CASES = TESTS / "doctor" / "cases"

@@ -10,7 +10,7 @@ from case_base import Base, batches
 from doctoring import Patient
 from torch import nn
 
-from cgtop.core.doctor.doctor import Doctor
+from cgtop.core.doctor.forecast.doctor import Doctor
 from cgtop.core.purity.subject import Subject
 
 SHIFT = 0.0

@@ -33,8 +33,8 @@ def check(config: Path, overrides: tuple[str, ...], as_json: bool) -> None:
     """
     loaded = load_config(config, overrides)
 
-    from ...core.doctor.codes import as_written
     from ...core.launch import checking
+    from ...core.protocol.codes import as_written
     from ...core.stepping.failure import TrainingError
 
     try:

@@ -94,6 +94,15 @@ class View:
         pace = median(walls or [latest.wall]) if latest else 0
         return pace if 0 < pace < math.inf else None
 
+    def mode_times(self) -> dict[str, float | None]:
+        """Step times by mode. Both are given only if they compare like with like."""
+        latest = self.state.rank_timing.get(0)
+        if latest is None or latest.compared is None:
+            return {mode: self.step_time(mode) for mode in ("graph", "eager")}
+        times = latest.compared or {self.state.ran_as: self.step_time() or 0}
+        usable = {mode: pace for mode, pace in times.items() if 0 < pace < math.inf}
+        return {mode: usable.get(mode) for mode in ("graph", "eager")}
+
     @property
     def metrics(self) -> list[str]:
         """What can be charted, loss first."""

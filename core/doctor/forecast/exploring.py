@@ -16,11 +16,11 @@ from ...graphs.undo import storage_id, tensors_in
 from ...protocol.findings import Finding
 from ...purity.places import Site
 from ...purity.variables import Contents, HostValues, RandomState, Variable
-from ..reading import awaits_one_draw, only_counts, only_reports, readers
 from . import extreme_draws
 from .candidates import DISTANT, candidates
 from .later_steps import Questions, Trend, plain, track, trend
 from .probe import Outcome, Prober, State
+from .statements import awaits_one_draw, only_counts, only_reports, readers
 from .trace import Difference
 from .wording import Suspect, When, Wording
 

@@ -10,11 +10,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ...purity._torch import without_function_modes
 from ...purity.inventory import Reads
 from ...purity.names import names_in
 from ...purity.places import Site, author_of_file, frames_inside, is_user, site_of
 from ...purity.variables import Attribute, Variable
-from .._torch import without_function_modes
 
 Place = tuple[str, int]
 NOTABLE = frozenset(("step", "random", "getrandbits", "seed"))

@@ -13,16 +13,16 @@ from ...graphs._torch import identity, is_higher_order, without_dispatch_modes
 from ...graphs._triton import Launch
 from ...graphs.opaque import in_opaque
 from ...graphs.undo import Undo, storage_id, written_by
+from ...purity._torch import without_function_modes
 from ...purity.leaves import tensors
 from ...purity.places import Site, frames_inside
-from .. import rules
-from .._torch import FUSED_UPDATES, in_plain_ops, newest_node, running_node, without_function_modes
-from ..reading import last_seeding
-from ..rules import Verdict
-from . import extreme_draws
+from . import extreme_draws, rules
+from ._torch import FUSED_UPDATES, in_plain_ops, newest_node, running_node
 from .lines import Abandoned
 from .placement import MAKERS, MOVERS, Placement, Tracking, source_of
 from .report import Report
+from .rules import Verdict
+from .statements import last_seeding
 from .streams import Streams
 from .trace import Trace
 

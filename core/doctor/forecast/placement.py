@@ -15,10 +15,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ...graphs.opaque import in_opaque
 from ...graphs.undo import storage_id
+from ...purity._torch import plain_parts
 from ...purity.leaves import tensors
 from ...purity.places import is_user, statement_at
 from ...purity.subject import Subject
-from .._torch import has_storage, plain_parts
+from ._torch import PACK_SEQUENCE, PAD_SEQUENCE, has_storage
 
 # These take a tensor or a list, and give a tensor that may live somewhere else.
 MAKERS = frozenset(("tensor", "as_tensor", "asarray", "new_tensor"))
@@ -171,7 +172,7 @@ class Tracking(TorchFunctionMode):
             for tensor in tensors(result):
                 if is_plain(tensor) and storage_id(tensor) not in given:
                     self.placement.put_on_host(tensor)
-        elif name in ("_pack_padded_sequence", "_pad_packed_sequence"):  # the lengths stay on the host
+        elif name in (PACK_SEQUENCE, PAD_SEQUENCE):  # the lengths stay on the host
             self.placement.put_on_host(result[1])
         return result
 

@@ -17,22 +17,24 @@ from ...graphs._torch import abandon_ddp_step, identity, without_dispatch_modes
 from ...graphs.conditional import all_branches
 from ...graphs.undo import storage_id, tensors_in
 from ...protocol.findings import Finding
+from ...purity._torch import without_function_modes
 from ...purity.inventory import MOST_ITEMS, Reads
 from ...purity.places import Site, author_of_file, fenced
 from ...purity.snapshot import Snapshot
 from ...purity.subject import Subject
 from ...purity.variables import Attribute, Entry, HostValues, RandomState, Variable
-from .. import rules
-from .._torch import RUN_BACKWARD, without_function_modes
-from ..reading import only_reports, waits_on_cuda_only
-from ..rules import Verdict
+from ..patches import Patches
+from . import rules
+from ._torch import RUN_BACKWARD, compiler_is_loaded
 from .later_steps import plain
 from .lines import Abandoned, Atlas, Lines
 from .observer import Calls, Luck, Ops, Scene
 from .placement import Placement, is_plain
 from .report import Report
-from .sandbox import Patches, mute
+from .rules import Verdict
+from .sandbox import mute
 from .standins import Clock, Muted, Rehearsal, is_writer, iterator_in
+from .statements import only_reports, waits_on_cuda_only
 from .streams import Streams
 from .trace import Trace
 
@@ -186,7 +188,7 @@ class Prober:
         try:
             with ExitStack() as stack:
                 # One call under a dispatch mode would leave a compiled model uncompiled.
-                if self.snapshot.inventory.compiled or "torch._dynamo" in sys.modules:
+                if self.snapshot.inventory.compiled or compiler_is_loaded():
                     stack.enter_context(torch.compiler.set_stance("force_eager"))
                 stack.enter_context(torch.autograd.set_multithreading_enabled(False))
                 following = outcome.lines.following(scene.streams.begin, scene.report.called)

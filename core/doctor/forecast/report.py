@@ -8,13 +8,13 @@ from types import FrameType
 from torch.optim.lr_scheduler import LRScheduler
 
 from ...graphs.opaque import in_opaque
+from ...protocol.codes import OUTSIDE_THE_STEP
 from ...protocol.findings import Finding
 from ...purity.places import Site, blamed, frames_inside, is_plumbing, is_user
-from .._torch import running_node
-from ..codes import OUTSIDE_THE_STEP
-from ..reading import only_reports
-from ..rules import Verdict
+from ._torch import running_node
 from .lines import Atlas, Lines
+from .rules import Verdict
+from .statements import only_reports
 
 _SPOKEN = {
     "__bool__": "Testing a tensor",

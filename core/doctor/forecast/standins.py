@@ -12,8 +12,8 @@ from typing import Any
 
 from ...purity.places import author_of_class, is_user
 from ...purity.variables import Attribute, same_value, show
+from ..patches import Patches
 from .later_steps import Tracked, plain
-from .sandbox import Patches
 
 MOST_ITEMS_AHEAD = 100_000
 _CLOCKS = ("time", "perf_counter", "monotonic", "process_time")

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from ...purity.places import Site
-from ..rules import Verdict
-from .sandbox import Patches
+from ..patches import Patches
+from .rules import Verdict
 
 _UNFORKED = Verdict(
     "wrong-stream",

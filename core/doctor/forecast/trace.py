@@ -11,10 +11,10 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from ...graphs._torch import identity
 from ...graphs.opaque import in_opaque
 from ...graphs.undo import is_collective, storage_id, written_by
+from ...purity._torch import plain_parts
 from ...purity.leaves import leaves, tensors
 from ...purity.places import Site
 from ...purity.variables import show
-from .._torch import plain_parts
 
 _OPAQUE = "the optimizer's update"
 

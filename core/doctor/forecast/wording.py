@@ -9,15 +9,15 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from ...graphs.undo import storage_id, tensors_in
+from ...protocol.codes import CODES, OUTSIDE_THE_STEP
 from ...protocol.findings import Finding
 from ...purity.places import Site, author_of_file, statement_at
 from ...purity.variables import Contents, Entry, HostValues, Memory, RandomState, Variable
-from ..codes import CODES, OUTSIDE_THE_STEP
 from ..explain import site_of_error
-from ..reading import readers
 from .lines import Abandoned
 from .probe import Outcome, Prober, State
 from .standins import Rehearsal
+from .statements import readers
 from .trace import Difference, Operand
 
 _CLOCK_FIX = "Count steps in a device buffer, and keep the clock out of the maths."

@@ -11,9 +11,9 @@ from ...config.objects import build
 from ...config.schema import Data
 from ...data import randomness
 from ...data.source import Loading, Source
-from ...engine.parts import as_source, build_loading
 from ...stepping.failure import TrainingError
 from ...stepping.peers import Peers
+from ..building import as_source, build_loading
 
 _END = object()
 

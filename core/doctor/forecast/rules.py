@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..graphs._torch import schema
-from ..graphs.undo import tensors_in
-from .forecast.placement import MAKERS, source_of
+from ...graphs._torch import schema
+from ...graphs.undo import tensors_in
+from ._torch import CHECK_LINALG, INDEXING_OPS, PACK_SEQUENCE, TO_COPY, WAITING_OPS
+from .placement import MAKERS, source_of
 
 IsHost = Callable[[Tensor], bool]
 
@@ -54,12 +55,11 @@ _CALLS = {"__repr__": _PRINT, "__format__": _PRINT, "__bool__": _TEST, "tolist":
 _CALLS |= dict.fromkeys(("numpy", "__array__", "__dlpack__"), DOWNLOAD)
 
 # The sizes of their results are in their second argument, which they read without an op.
-_HOST_ARGUMENTS = frozenset(("_pack_padded_sequence", "tensor_split"))
+_HOST_ARGUMENTS = frozenset((PACK_SEQUENCE, "tensor_split"))
 
 # The CPU kernels of these check their arguments' values. The CUDA ones do not.
 _CHECKED_ON_CPU_ONLY = frozenset(("one_hot", "quantile", "nanquantile"))
 
-_INDEXING = frozenset(("index", "index_put", "index_put_", "_index_put_impl_", "_unsafe_index"))
 _UNIQUE = "Count into a fixed number of classes: torch.zeros(n, device=...).index_add_(0, labels, ones)."
 _SHAPE_FIXES = {
     "nonzero": "Use the mask itself, or torch.nonzero_static(mask, size=...).",
@@ -67,12 +67,8 @@ _SHAPE_FIXES = {
     "bincount": _UNIQUE,
 }
 _UNCHECKED = "Use the `_ex` form, such as torch.linalg.cholesky_ex, inv_ex or solve_ex, which checks nothing."
-_WAITING = dict.fromkeys((
-    "_linalg_svd", "_linalg_eigh", "linalg_eig", "_linalg_eigvals", "linalg_eigvals", "linalg_pinv",
-    "linalg_lstsq", "linalg_matrix_exp", "_ctc_loss", "_cudnn_ctc_loss", "_use_cudnn_ctc_loss", "_coalesce",
-    "_to_sparse", "_to_sparse_csr",
-), WAIT)  # fmt: skip
-_WAITING["_linalg_check_errors"] = Verdict(
+_WAITING = dict.fromkeys(WAITING_OPS, WAIT)
+_WAITING[CHECK_LINALG] = Verdict(
     "hidden-sync", "checks its result on the host, so it cannot be captured", _UNCHECKED
 )
 
@@ -112,7 +108,7 @@ def reads_on_cpu_only(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) 
 
 def takes_host_tensors(name: str) -> bool:
     """Whether the op accepts host tensors of any size beside device tensors."""
-    return name in _INDEXING or name == "copy_" or "pack" in name or "ctc" in name
+    return name in INDEXING_OPS or name == "copy_" or "pack" in name or "ctc" in name
 
 
 def judge_op(
@@ -122,13 +118,13 @@ def judge_op(
     name = short_name(op)
     if name in _WAITING:
         return _WAITING[name]
-    if name in _INDEXING:
+    if name in INDEXING_OPS:
         return _judge_indexing(name, args, kwargs, is_host)
-    if name in ("copy_", "_to_copy") and not args[0].numel():
+    if name in ("copy_", TO_COPY) and not args[0].numel():
         return None
     if name == "copy_":
         return _judge_copy(args, kwargs, is_host, call)
-    if name == "_to_copy" and (target := kwargs.get("device")) is not None:
+    if name == TO_COPY and (target := kwargs.get("device")) is not None:
         if args[0].is_cpu and target.type != "cpu":
             return None if kwargs.get("non_blocking") and args[0].is_pinned() else UPLOAD
         return DOWNLOAD if target.type == "cpu" and not args[0].is_cpu else None
@@ -147,7 +143,7 @@ def judge_backward(node: str, name: str, verdict: Verdict | None) -> Verdict | N
     """For an op that the autograd node runs, given its own verdict."""
     if node in _BACKWARD_NODES:
         return _BACKWARD_NODES[node]
-    return None if name in _INDEXING else verdict  # the same indices were judged on the way forward
+    return None if name in INDEXING_OPS else verdict  # the same indices were judged on the way forward
 
 
 def _judge_arguments(

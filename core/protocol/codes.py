@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from ..protocol.findings import Finding, Severity
+from .findings import Finding, Severity
 
 
 class Code(NamedTuple):
@@ -105,7 +105,5 @@ def finding(code: str, message: str, *, fix: str = "", **details: Any) -> Findin
 
 
 def as_written(found: Finding) -> Finding:
-    """A run registers the user's generators. As it is written, the code does not capture."""
-    if found.code != "cured" or found.fix != CODES["unregistered-generator"].fix:
-        return found
-    return replace(found, severity="error", code="unregistered-generator")
+    """What the finding is without the help that a run gives, such as registering the user's generators."""
+    return replace(found, severity="error", code=found.cures, cures="") if found.cures else found

@@ -5,7 +5,7 @@ import linecache
 import re
 from collections.abc import Iterable, Iterator
 
-from ..purity.places import Site, statement_at
+from ...purity.places import Site, mentions, statement_at
 
 _REPORTS = re.compile(
     r"p?print\w*|log|log_\w+|debug|info|warn|warning|error|write\w*|flush|save\w*|dump|add_\w+|set_postfix\w*"
@@ -45,8 +45,8 @@ def _is_unused(target: ast.expr, statement: ast.stmt, others: Iterable[Site]) ->
 
 
 def readers(sites: Iterable[Site], label: str) -> Iterator[Site]:
-    """The lines that name the end of a path such as `Model.block.rate`, other than to report it."""
-    return (site for site in _mentions(sites, label) if not only_reports(site))
+    """The lines that mention `label`, other than to report it."""
+    return (site for site in mentions(sites, label) if not only_reports(site))
 
 
 def only_counts(site: Site) -> bool:
@@ -85,13 +85,3 @@ def waits_on_cuda_only(site: Site) -> Iterator[int]:
 def last_seeding(log: list[Site]) -> Site | None:
     pattern = re.compile(r"seed\w*\(|set_(rng_)?state\w*\(|Generator\(")
     return next((site for site in reversed(log) if pattern.search(linecache.getline(*site.place))), None)
-
-
-def first_mention(sites: Iterable[Site], label: str) -> Site:
-    return next(_mentions(sites, label), Site())
-
-
-def _mentions(sites: Iterable[Site], label: str) -> Iterator[Site]:
-    names = re.findall(r"[A-Za-z_]\w*", label)
-    pattern = re.compile(rf"\b{names[-1]}\b" if names else "")
-    return (site for site in sites if pattern.search(linecache.getline(*site.place)))

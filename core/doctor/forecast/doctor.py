@@ -6,20 +6,21 @@ from itertools import islice
 from typing import NamedTuple, TypeVar
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
-from ..protocol.findings import Finding
-from ..purity.guard import Guard
-from ..purity.inventory import Reads
-from ..purity.places import Site, author_of_file, fenced
-from ..purity.subject import Subject
-from ..purity.variables import Entry, Variable
-from .codes import CODES
-from .explain import explain, site_of_error, summary
-from .forecast.exploring import Exploration
-from .forecast.placement import Placement, Tracking
-from .forecast.probe import Outcome, Prober
-from .reading import readers
+from ...protocol.codes import CODES
+from ...protocol.findings import Finding
+from ...purity.guard import Guard
+from ...purity.inventory import Reads
+from ...purity.places import Site, author_of_file, fenced
+from ...purity.subject import Subject
+from ...purity.variables import Entry, Variable
+from ..explain import explain, site_of_error, summary
+from .exploring import Exploration
+from .placement import Placement, Tracking
+from .probe import Outcome, Prober
+from .statements import readers
 
 T = TypeVar("T")
 
@@ -137,8 +138,9 @@ def _across_batches(writer: _Examined, reader: _Examined) -> Iterator[Finding]:
 
 
 def _registered(outcome: Outcome) -> list[Finding]:
-    fix = CODES["unregistered-generator"].fix
-    return [site.finding("cured", _REGISTERED, fix=fix) for _, site in outcome.generators]
+    code = "unregistered-generator"
+    notes = (site.finding("cured", _REGISTERED, fix=CODES[code].fix) for _, site in outcome.generators)
+    return [replace(note, cures=code) for note in notes]
 
 
 def _in_order(findings: list[Finding]) -> tuple[Finding, ...]:
