@@ -1,11 +1,11 @@
 """One line on what the times mean for this model."""
 
-from .results import Report
+from .results import BenchReport
 
 _WORTHWHILE = 1.1
 
 
-def advise(report: Report) -> str:
+def advise(report: BenchReport) -> str:
     timed = report.timed
     if differing := [result.label for result in timed.values() if result.losses_agree is False]:
         return (

@@ -16,7 +16,7 @@ from ..launch.from_config import launch
 from ..protocol import events as ev
 from ..protocol.commands import Action, Command
 from ..runs.serving.host import RunHost
-from .results import CHECKED_STEPS, CannotRun, Prepared, Totals
+from .results import CHECKED_STEPS, CannotRun, Prepared, RowTotals
 
 _QUIET = 0.5  # seconds with no capture after which the engine counts as tuned
 _MOST_TUNING = 20.0
@@ -102,7 +102,7 @@ class EngineRow:
         times, steps = np.array([(at, steps.last) for at, steps in arrivals]).T
         return float(np.polyfit(steps - steps[0], times - times[0], 1)[0])
 
-    def totals(self) -> Totals:
+    def totals(self) -> RowTotals:
         tap = self._tap
         compile_seconds = sum(
             after.time - phase.time
@@ -110,7 +110,7 @@ class EngineRow:
             if phase.name in ("compiling", "warmup")
         )
         replayed = self._timed_modes.count(ev.StepMode.GRAPH) / len(self._timed_modes)
-        return Totals(
+        return RowTotals(
             capture_seconds=sum(capture.seconds for capture in tap.captures) or None,
             compile_seconds=compile_seconds if self._config.compile else None,
             replayed=replayed,

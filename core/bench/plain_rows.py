@@ -17,7 +17,7 @@ from ..launch import transforms
 from ..launch.building import build_model, build_objective, build_optimizer, build_source
 from ..launch.from_config import is_lightning
 from .plain import HandWrittenGraph, PlainStep, ReduceOverheadStep, Sample, tuned
-from .results import CHECKED_STEPS, CannotRun, Prepared, Totals
+from .results import CHECKED_STEPS, CannotRun, Prepared, RowTotals
 from .rows import ROWS
 
 _STEPS = {"graph": HandWrittenGraph, "reduce-overhead": ReduceOverheadStep}
@@ -88,8 +88,8 @@ class PlainRows:
             done, spent = done + steps, spent + steps * self._run(row, steps)
         return self._run(row, max(2, round(seconds * done / spent)))
 
-    def totals(self) -> Totals:
-        return Totals(
+    def totals(self) -> RowTotals:
+        return RowTotals(
             capture_seconds=self._step.capture_seconds or None,
             compile_seconds=self._compile_seconds if ROWS[self._name].compiled else None,
         )

@@ -30,7 +30,7 @@ class Prepared:
 
 
 @dataclass(frozen=True)
-class Totals:
+class RowTotals:
     peak_memory: int | None = None
     capture_seconds: float | None = None
     compile_seconds: float | None = None
@@ -46,7 +46,7 @@ class Result:
     problem: str = ""  # why the row has no time
     samples: list[float] = field(default_factory=list)  # seconds a step, one for each round
     prepared: Prepared | None = None
-    totals: Totals = Totals()
+    totals: RowTotals = RowTotals()
     kernels: float | None = None  # a step
     loss_difference: float | None = None
     losses_agree: bool | None = None  # None for the reference, and without one
@@ -62,7 +62,7 @@ class Result:
 
 
 @dataclass
-class Report:
+class BenchReport:
     config: str
     precision: str
     results: dict[str, Result]

@@ -18,7 +18,7 @@ from ..stepping.failure import describe_failure
 from .endless import without_end
 from .engine_row import EngineRow
 from .plain_rows import PlainRows
-from .results import CannotRun, Card, Prepared, Totals
+from .results import CannotRun, Card, Prepared, RowTotals
 from .rows import ROWS
 
 
@@ -43,7 +43,7 @@ class Worker:
     def time(self, row: str, settle: float, seconds: float) -> float:
         return self._rows.time(row, settle, seconds)
 
-    def totals(self) -> Totals:
+    def totals(self) -> RowTotals:
         peak = torch.cuda.max_memory_allocated(self._device) if self._device.type == "cuda" else None
         return replace(self._rows.totals(), peak_memory=peak)
 

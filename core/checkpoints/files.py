@@ -2,6 +2,7 @@
 
 import errno
 import os
+import pickle
 import re
 import shutil
 import sys
@@ -156,9 +157,19 @@ def _load(path: Path, *, checked: bool = True) -> Any:
         problem = "it is damaged, or not from torch.save"
         if isinstance(error, OSError) and error.errno != errno.EINVAL:  # EINVAL: a seek that damage led to
             problem = reason(error)
-        elif "GLOBAL" in str(error):
+        elif isinstance(error, pickle.UnpicklingError) and _holds_objects(file):
             problem = "it holds objects other than tensors and plain values"
         raise Unreadable(f"cannot read {path}: {problem}.") from error
+
+
+def _holds_objects(file: Path) -> bool:
+    """Of a file that `weights_only` refused. Of torch's older format, only the start is checked."""
+    with suppress(Exception), file.open("rb") as stream:  # a damaged pickle may raise anything
+        if zipfile.is_zipfile(file):
+            return bool(torch.serialization.get_unsafe_globals_in_checkpoint(file))
+        start = pickle.dumps(torch.serialization.MAGIC_NUMBER, torch.serialization.DEFAULT_PROTOCOL)
+        return stream.read(len(start)) == start
+    return False
 
 
 def newest_readable(run_folder: Path, reader: Callable[[Path], T], warn: Warn) -> tuple[Path, T]:

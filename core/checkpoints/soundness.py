@@ -16,7 +16,7 @@ from .weights import some
 Census = dict[str, tuple[int, int]]  # how many NaNs and infinities each tensor has, if it has any
 
 
-class Verdict(NamedTuple):
+class Soundness(NamedTuple):
     flaw: str = ""
     ruined: bool = False  # no training can go on from this state
 
@@ -26,7 +26,7 @@ def census(module: nn.Module, peers: Peers) -> Census:
     return _counted([*module.named_parameters(), *module.named_buffers()], peers)
 
 
-def judge(module: nn.Module, optimizers: Iterable[Optimizer], by_design: Census, peers: Peers) -> Verdict:
+def judge(module: nn.Module, optimizers: Iterable[Optimizer], by_design: Census, peers: Peers) -> Soundness:
     """`by_design` is the module's census from before training."""
     parameters = dict(module.named_parameters())
     nans, infinities = set[str](), set[str]()
@@ -41,12 +41,12 @@ def judge(module: nn.Module, optimizers: Iterable[Optimizer], by_design: Census,
     if ruined := [
         n for n, each in parameters.items() if n in nans or (n in infinities and each.requires_grad)
     ]:
-        return Verdict(f"the weights are not finite ({some(ruined)})", ruined=True)
+        return Soundness(f"the weights are not finite ({some(ruined)})", ruined=True)
     if spoiled := sorted(nans | infinities):
-        return Verdict(f"{some(spoiled)} {'are' if spoiled[1:] else 'is'} no longer finite")
+        return Soundness(f"{some(spoiled)} {'are' if spoiled[1:] else 'is'} no longer finite")
     if spoiled := sorted(_counted(_optimizer_state(optimizers), peers)):
-        return Verdict(f"the optimizer's state is not finite ({some(spoiled)})")
-    return Verdict()
+        return Soundness(f"the optimizer's state is not finite ({some(spoiled)})")
+    return Soundness()
 
 
 def last_step_lost(totals: Totals) -> bool:

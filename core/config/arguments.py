@@ -26,7 +26,7 @@ _SEQUENCES = {"tuple", "Tuple", "list", "List", "Sequence"}
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
 
-class Call:
+class CheckedArguments:
     """The arguments of one call, checked as far as the signature tells."""
 
     def __init__(self, spec: Spec, target: Any, args: tuple[Any, ...]) -> None:

@@ -22,19 +22,19 @@ _SEPARATING_TABS = re.compile(r"(?m)(?<![ \t]) *\t[ \t]*(?=#|$)|(?<=[:,]) *\t[ \
 
 
 @dataclass(frozen=True)
-class Node:
+class YamlNode:
     value: Any  # a scalar, a list of Nodes or a dict of Nodes
     place: Place  # in a mapping, the key's line
     text: str = ""  # a scalar as it was typed
     anchored: bool = False
 
 
-def parse(text: str, place_of: Callable[[int], Place]) -> Node | None:
+def parse(text: str, place_of: Callable[[int], Place]) -> YamlNode | None:
     """The text's one document, or None if it has none. `place_of` names a line, counted from 1."""
     try:
         return _Composer(YAML(typ="safe", pure=True).parse(text), place_of).document()
     except MarkedYAMLError as error:
-        if "'\\t'" in str(error.problem) and (spaced := _SEPARATING_TABS.sub(" ", text)) != text:
+        if _stopped_at_tab(error, text) and (spaced := _SEPARATING_TABS.sub(" ", text)) != text:
             return parse(spaced, place_of)
         line, cause = _explain(error, text.split("\n"))
         raise ConfigError(place_of(line), cause) from None
@@ -42,6 +42,10 @@ def parse(text: str, place_of: Callable[[int], Place]) -> Node | None:
         # Unprintable characters, escapes beyond Unicode and unknown %YAML versions carry no mark.
         line = text.count("\n", 0, getattr(error, "position", 0)) + 1
         raise ConfigError(place_of(line), f"not valid YAML: {str(error).splitlines()[0]}.") from None
+
+
+def _stopped_at_tab(error: MarkedYAMLError, text: str) -> bool:
+    return error.problem_mark is not None and text.startswith("\t", error.problem_mark.index)
 
 
 def _explain(error: MarkedYAMLError, lines: list[str]) -> tuple[int, str]:
@@ -79,11 +83,11 @@ class _Composer:
     def __init__(self, stream: Iterator[Any], place_of: Callable[[int], Place]) -> None:
         self._stream = stream
         self._place_of = place_of
-        self._anchors: dict[str, tuple[Node, int, int]] = {}  # the node, its values and its height
+        self._anchors: dict[str, tuple[YamlNode, int, int]] = {}  # the node, its values and its height
         self._values = 0
         self._deepest = 0
 
-    def document(self) -> Node | None:
+    def document(self) -> YamlNode | None:
         root = None
         for event in self._stream:
             if isinstance(event, events.NodeEvent):
@@ -93,7 +97,7 @@ class _Composer:
                 root = root if node.value is None else node
         return root
 
-    def _node(self, event: Any, depth: int) -> Node:
+    def _node(self, event: Any, depth: int) -> YamlNode:
         place = self._place_of(event.start_mark.line + 1)
         if isinstance(event, events.AliasEvent):
             return self._alias(event.anchor, place, depth)
@@ -109,18 +113,18 @@ class _Composer:
             )
         if isinstance(event, events.ScalarEvent):
             is_text = tag == _STANDARD + "str" if tag else bool(event.style)
-            node = Node(event.value if is_text else read_scalar(event.value), place, event.value)
+            node = YamlNode(event.value if is_text else read_scalar(event.value), place, event.value)
         elif isinstance(event, events.SequenceStartEvent):
-            node = Node([self._node(item, depth + 1) for item in self._children()], place)
+            node = YamlNode([self._node(item, depth + 1) for item in self._children()], place)
         else:
-            node = Node(self._mapping(depth + 1), place)
+            node = YamlNode(self._mapping(depth + 1), place)
         if event.anchor:
             self._anchors[event.anchor] = node, self._values - values_before, self._deepest - depth
             node = replace(node, anchored=True)
         self._deepest = max(self._deepest, deepest_before)
         return node
 
-    def _alias(self, name: str, place: Place, depth: int) -> Node:
+    def _alias(self, name: str, place: Place, depth: int) -> YamlNode:
         if name not in self._anchors:
             raise ConfigError(
                 place,
@@ -145,9 +149,9 @@ class _Composer:
         while not isinstance(event := next(self._stream), events.CollectionEndEvent):
             yield event
 
-    def _mapping(self, depth: int) -> dict[Any, Node]:
-        own: dict[Any, Node] = {}
-        merged: dict[Any, Node] = {}
+    def _mapping(self, depth: int) -> dict[Any, YamlNode]:
+        own: dict[Any, YamlNode] = {}
+        merged: dict[Any, YamlNode] = {}
         for event in self._children():
             key = self._node(event, depth)
             if isinstance(key.value, list | dict):

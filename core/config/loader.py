@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from .document import Node, parse
+from .document import YamlNode, parse
 from .errors import ConfigError, closest, quote
 from .keys import DEVICE_PATTERN, IGNORED_PREFIXES, settings
 from .overrides import apply_override
@@ -27,12 +27,12 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
     entries = dict(root.value)
     scaling = _take_scaling_switch(entries)
     reader = SectionReader(path.absolute().parent)
-    config = reader.read(Config, Node(entries, root.place), path=path.absolute(), places=reader.places)
+    config = reader.read(Config, YamlNode(entries, root.place), path=path.absolute(), places=reader.places)
     _check_combinations(config)
     return replace(config, device=_device(config), loss_scale=_loss_scale(config, scaling))
 
 
-def _read_root(path: Path) -> Node:
+def _read_root(path: Path) -> YamlNode:
     whole_file = Place(str(path))
     if path.suffix in (".py", ".ipynb", ".toml", ".ini"):
         raise ConfigError(whole_file, f"a config is a YAML file, not a {path.suffix} file.")
@@ -42,16 +42,16 @@ def _read_root(path: Path) -> Node:
     if not isinstance(root.value, dict):
         raise ConfigError(root.place, f"expected `key: value` lines, not {describe(root)}. {_NEEDED}")
     entries = {key: node for key, node in root.value.items() if not _only_holds_anchors(key, node)}
-    return Node(entries, root.place)
+    return YamlNode(entries, root.place)
 
 
-def _only_holds_anchors(key: object, node: Node) -> bool:
+def _only_holds_anchors(key: object, node: YamlNode) -> bool:
     if key in settings(Config):
         return False
     return str(key).startswith(IGNORED_PREFIXES) or (node.anchored and not closest(key, settings(Config)))
 
 
-def _take_scaling_switch(entries: dict[str, Node]) -> bool | None:
+def _take_scaling_switch(entries: dict[str, YamlNode]) -> bool | None:
     """Remove `loss_scale: true` or `false`, and return it."""
     node = entries.get("loss_scale")
     if node is None or isinstance(node.value, dict) or node.value is None:
@@ -62,7 +62,7 @@ def _take_scaling_switch(entries: dict[str, Node]) -> bool | None:
             node.place,
             f"`loss_scale` must be true, false or a mapping such as `{{init: 256}}`, not {describe(node)}.",
         )
-    entries["loss_scale"] = Node({} if switch else None, node.place)
+    entries["loss_scale"] = YamlNode({} if switch else None, node.place)
     return switch
 
 

@@ -6,7 +6,7 @@ from functools import partial
 from types import MappingProxyType, ModuleType
 from typing import Any
 
-from .arguments import Call
+from .arguments import CheckedArguments
 from .errors import ConfigError, did_you_mean, listed, quote
 from .failures import user_failure
 from .importing import import_object
@@ -32,7 +32,7 @@ def build(spec: Spec | Ref, *args: Any, offer: Mapping[str, Any] = MappingProxyT
     name = quote(spec.class_path)
     if not callable(target):
         raise ConfigError(spec.place, f"{name} cannot be called.{_not_callable_hint(spec, target)}")
-    call = Call(spec, target, (*args, *_build_nested(list(spec.args), offer)))
+    call = CheckedArguments(spec, target, (*args, *_build_nested(list(spec.args), offer)))
     for key, value in spec.init_args.items():
         call.add(key, _build_nested(value, offer))
     for key, value in offer.items():

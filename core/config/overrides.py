@@ -3,13 +3,13 @@
 import re
 from dataclasses import replace
 
-from .document import MAX_DEPTH, Node, parse
+from .document import MAX_DEPTH, YamlNode, parse
 from .errors import ConfigError, quote
 from .scalars import read_scalar
 from .schema import Place
 
 
-def apply_override(root: Node, override: str) -> Node:
+def apply_override(root: YamlNode, override: str) -> YamlNode:
     place = Place(f"override {quote(override)}")
     key, equals, text = override.partition("=")
     path = re.sub(r"\[(\d+)\]", r".\1", key.strip()).split(".")
@@ -20,16 +20,16 @@ def apply_override(root: Node, override: str) -> Node:
     return _with(root, path, _value(text.strip(), place))
 
 
-def _value(text: str, place: Place) -> Node:
+def _value(text: str, place: Place) -> YamlNode:
     if not text:
         raise ConfigError(place, "the value is missing. `null` unsets a key, and `''` is empty text.")
     if text[0] in "[{\"'":
-        return parse(text, lambda _: place) or Node(None, place)
+        return parse(text, lambda _: place) or YamlNode(None, place)
     # The shell has taken the quotes off, so `#`, `*` and `: ` are not syntax here.
-    return Node(read_scalar(text), place, text)
+    return YamlNode(read_scalar(text), place, text)
 
 
-def _with(node: Node, path: list[str], new: Node) -> Node:
+def _with(node: YamlNode, path: list[str], new: YamlNode) -> YamlNode:
     """A copy of `node` with `new` at `path`. Aliases share nodes, so nothing changes in place."""
     if not path:
         return new
@@ -44,9 +44,9 @@ def _with(node: Node, path: list[str], new: Node) -> Node:
         items[index] = _with(items[index], rest, new)
         return replace(node, value=items)
     if isinstance(node.value, str) and name == "init_args":
-        node = Node({"class_path": node}, node.place)  # `model: file.py:Net` is short for this
+        node = YamlNode({"class_path": node}, node.place)  # `model: file.py:Net` is short for this
     elif not isinstance(node.value, dict):
-        node = Node({}, new.place)
+        node = YamlNode({}, new.place)
     key = index if type(index) is int and name not in node.value else name
-    child = _with(node.value.get(key, Node(None, new.place)), rest, new)
+    child = _with(node.value.get(key, YamlNode(None, new.place)), rest, new)
     return replace(node, value=node.value | {key: child})

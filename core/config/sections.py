@@ -7,7 +7,7 @@ from dataclasses import is_dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
-from .document import Node
+from .document import YamlNode
 from .errors import ConfigError, closest, did_you_mean, listed, quote
 from .keys import SPEC_KEYS, Setting, has_source, settings
 from .scalars import number_hint, read_scalar
@@ -47,7 +47,7 @@ class SectionReader:
         self._folder = folder
         self.places: dict[str, Place] = {}
 
-    def read(self, section: type[Section], node: Node, name: str = "", **values: Any) -> Section:
+    def read(self, section: type[Section], node: YamlNode, name: str = "", **values: Any) -> Section:
         known = settings(section)  # type: ignore[arg-type]
         entries = self._entries(section, node, name)
         prefix = f"{name}." if name else ""
@@ -56,7 +56,7 @@ class SectionReader:
             if not has_source(section) or key in settings(Config) or closest(key, known):
                 raise _unknown_key(key, other.place, section, name)
         if has_source(section):
-            values["source"] = read_spec(Node(others, node.place), name, self._folder)
+            values["source"] = read_spec(YamlNode(others, node.place), name, self._folder)
         for key, setting in known.items():
             child = entries.get(key)
             if child is not None and child.value is not None:
@@ -67,7 +67,7 @@ class SectionReader:
                 raise ConfigError(place, f"`{prefix}{key}` is missing. {setting.key.meaning}")
         return section(**values)
 
-    def _entries(self, section: type, node: Node, name: str) -> dict[Any, Node]:
+    def _entries(self, section: type, node: YamlNode, name: str) -> dict[Any, YamlNode]:
         if isinstance(node.value, dict):
             return node.value
         if has_source(section) and isinstance(node.value, str):
@@ -77,7 +77,7 @@ class SectionReader:
         keys = listed((*SPEC_KEYS,) if has_source(section) else settings(section), "or")
         raise ConfigError(node.place, f"`{name}` must be a mapping with {keys}, not {describe(node)}.")
 
-    def _value(self, setting: Setting, node: Node, name: str) -> Any:
+    def _value(self, setting: Setting, node: YamlNode, name: str) -> Any:
         types = setting.types
         if Ref in types:
             is_spec = Spec in types and isinstance(node.value, dict) and "ref" not in node.value
@@ -95,7 +95,7 @@ class SectionReader:
         wanted = " or ".join(map(_wanted, types))
         raise ConfigError(node.place, f"`{name}` must be {wanted}, not {describe(node)}.{hint}")
 
-    def _convert(self, kind: Any, key: Key, node: Node, name: str) -> Any:
+    def _convert(self, kind: Any, key: Key, node: YamlNode, name: str) -> Any:
         if get_origin(kind) is dict:
             if not isinstance(node.value, dict):
                 return _NO_MATCH
@@ -121,7 +121,7 @@ class SectionReader:
         _check_range(value, key, node, name)
         return kind(value)
 
-    def _path(self, node: Node) -> Path:
+    def _path(self, node: YamlNode) -> Path:
         """Beside the config, but where the shell stands for an override or when only that exists."""
         path = Path(os.path.expanduser(node.text))
         beside = self._folder / path
@@ -129,7 +129,7 @@ class SectionReader:
         return path.absolute() if typed_here else beside
 
 
-def _scalar(node: Node) -> Any:
+def _scalar(node: YamlNode) -> Any:
     """The value, with quotes round a number or a boolean ignored."""
     return read_scalar(node.value.strip()) if isinstance(node.value, str) else node.value
 
@@ -141,7 +141,7 @@ def _wanted(kind: Any) -> str:
     return names.get(kind, "a mapping")
 
 
-def _check_range(value: float, key: Key, node: Node, name: str) -> None:
+def _check_range(value: float, key: Key, node: YamlNode, name: str) -> None:
     if key.least is not None and value < key.least:
         wanted, limit = "at least", key.least
     elif key.above is not None and value <= key.above:

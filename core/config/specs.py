@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from .document import Node
+from .document import YamlNode
 from .errors import ConfigError, closest, quote
 from .keys import SPEC_KEYS
 from .scalars import number_hint
@@ -17,7 +17,7 @@ _OTHER_TOOLS = {
 }
 
 
-def describe(node: Node) -> str:
+def describe(node: YamlNode) -> str:
     if isinstance(node.value, dict):
         return "a mapping"
     if isinstance(node.value, list):
@@ -34,7 +34,7 @@ def spelling_hint(key: object) -> str:
     return ""
 
 
-def read_spec(node: Node, name: str, folder: Path) -> Spec:
+def read_spec(node: YamlNode, name: str, folder: Path) -> Spec:
     if isinstance(node.value, str):
         return Spec(_import_path(node, name), folder=folder, place=node.place)
     if not isinstance(node.value, dict):
@@ -74,7 +74,7 @@ def read_spec(node: Node, name: str, folder: Path) -> Spec:
     )
 
 
-def read_ref(node: Node, name: str, folder: Path) -> Ref:
+def read_ref(node: YamlNode, name: str, folder: Path) -> Ref:
     if isinstance(node.value, dict):
         for key, child in node.value.items():
             if key != "ref":
@@ -85,7 +85,7 @@ def read_ref(node: Node, name: str, folder: Path) -> Ref:
     return Ref(_import_path(node, name), folder, node.place)
 
 
-def _import_path(node: Node, name: str) -> str:
+def _import_path(node: YamlNode, name: str) -> str:
     text = node.value.strip() if isinstance(node.value, str) else ""
     module, colon, attribute = text.rpartition(":")
     dotted = attribute if module.endswith(".py") or not colon else f"{module}.{attribute}"
@@ -101,7 +101,7 @@ def _import_path(node: Node, name: str) -> str:
     return text
 
 
-def _argument(node: Node, name: str, folder: Path) -> Any:
+def _argument(node: YamlNode, name: str, folder: Path) -> Any:
     value = node.value
     if isinstance(value, list):
         return [_argument(item, f"{name}.{index}", folder) for index, item in enumerate(value)]

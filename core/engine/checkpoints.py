@@ -37,7 +37,7 @@ def export_weights(run_folder: Path, output: Path, warn: files.Warn = files.to_s
     return step
 
 
-class Validated(NamedTuple):
+class LastValidation(NamedTuple):
     step: int = 0  # of the last whole validation
     owed: bool = False  # a later one has begun
 
@@ -49,31 +49,31 @@ class Checkpoints:
         self,
         parts: Parts,
         scaler: Scaler,
-        schedule: LrTable,
+        lr_table: LrTable,
         feeder: Feeder,
         keep: int,
         sink: Sink,
         peers: Peers,
         settings: Settings,
     ) -> None:
-        self._parts, self._scaler, self._schedule, self._feeder = parts, scaler, schedule, feeder
+        self._parts, self._scaler, self._lr_table, self._feeder = parts, scaler, lr_table, feeder
         self._sink, self._peers = sink, peers
         self._keeper = saving.Keeper(sink, keep, peers, settings)
         self.folder = self._keeper.folder
         if self.folder is not None:
             self._keeper.by_design = soundness.census(parts.objective, peers)
 
-    def save(self, totals: Totals, validated: Validated) -> None:
+    def save(self, totals: Totals, validated: LastValidation) -> None:
         """A checkpoint that cannot be written is a warning: training goes on."""
         parts, applied = self._parts, totals.step - totals.skipped
-        self._schedule.show(applied)
+        self._lr_table.show(applied)
         own = {"data": self._feeder.state_dict(), "rng": randomness.get_states(parts.device)}
         content = {
             "validated": validated.step,
             "validation_owed": validated.owed,
             "optimizer_kind": type(parts.optimizer).__name__,
             "scaler": {"scale": self._scaler.scale.item(), "streak": self._scaler.streak.item()},
-            "schedule": self._schedule.state_dict(applied),
+            "schedule": self._lr_table.state_dict(applied),
             "ranks": self._peers.gather(own),
         }
         write = partial(self._write, content)
@@ -84,11 +84,11 @@ class Checkpoints:
         if self.folder is not None and step and (problem := self._keeper.unsaved(step)):
             raise CheckpointError(problem)
 
-    def resume(self) -> tuple[Totals, Validated]:
+    def resume(self) -> tuple[Totals, LastValidation]:
         """Load the latest checkpoint that can be read, if there is any."""
         if (latest := self._keeper.latest()) is None:
             self._sink.publish(Rewound(0))
-            return Totals(), Validated()
+            return Totals(), LastValidation()
         path, content = latest
         if "ranks" not in content:
             raise CheckpointError(f"{path} is from a run of a LightningModule, and this model is none.")
@@ -99,7 +99,7 @@ class Checkpoints:
             )
         saved_kinds = content["optimizer_kind"], content["schedule"]["kind"]
         for old, new in zip(
-            saved_kinds, (type(self._parts.optimizer).__name__, self._schedule.kind), strict=True
+            saved_kinds, (type(self._parts.optimizer).__name__, self._lr_table.kind), strict=True
         ):
             if old != new:
                 raise CheckpointError(
@@ -113,9 +113,9 @@ class Checkpoints:
         if self._scaler.enabled:
             self._scaler.scale.fill_(content["scaler"]["scale"])
             self._scaler.streak.fill_(content["scaler"]["streak"])
-        if content["schedule"]["origin"] != self._schedule.origin:
+        if content["schedule"]["origin"] != self._lr_table.origin:
             self._sink.publish(Message(_OTHER_SETTINGS, "warning"))
-        self._schedule.load_state_dict(content["schedule"])
+        self._lr_table.load_state_dict(content["schedule"])
         own = content["ranks"][self._peers.rank]
         if not self._feeder.load_state_dict(own["data"]):
             self._sink.publish(Message(_OTHER_DATA, "warning"))
@@ -123,7 +123,7 @@ class Checkpoints:
         totals = saving.totals_in(content)
         self._sink.publish(Rewound(totals.step, totals.skipped, totals.graph_steps))
         self._keeper.resumed(path, content)
-        return totals, Validated(content["validated"], content.get("validation_owed", False))
+        return totals, LastValidation(content["validated"], content.get("validation_owed", False))
 
     def _write(self, content: dict[str, Any], record: dict[str, Any], path: Path) -> None:
         parts, content = self._parts, record | content

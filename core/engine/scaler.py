@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..config.schema import LossScale
 from ..graphs._torch import check_and_unscale, in_dispatch_mode, sparse_values
-from ..graphs.driver import DriverError, Kernel
+from ..graphs.driver import CompiledKernel, DriverError
 from ..graphs.opaque import opaque
 from .lr_table import LrTable
 
@@ -38,12 +38,14 @@ class Scaler:
         self.scale = torch.full((), settings.init, dtype=torch.float32, device=device)
         self.found_inf = torch.zeros((), dtype=torch.float32, device=device)
         self.streak = torch.zeros((), dtype=torch.int64, device=device)
-        self._kernels: dict[str, Kernel] = {}
+        self._kernels: dict[str, CompiledKernel] = {}
         self.no_kernels = ""  # why the slower torch ops are used on a GPU
         if device.type == "cuda":
             source = Path(__file__).with_suffix(".cu").read_text()
             try:
-                self._kernels = {name: Kernel(source, name, device.index) for name in ("unscale", "finish")}
+                self._kernels = {
+                    name: CompiledKernel(source, name, device.index) for name in ("unscale", "finish")
+                }
             except DriverError as error:
                 self.no_kernels = str(error)
 
@@ -61,15 +63,15 @@ class Scaler:
         for alike in others.values():
             check_and_unscale(alike, self.found_inf, self.scale.reciprocal())
 
-    def finish(self, loss: Tensor, schedule: LrTable, row: Tensor) -> None:
+    def finish(self, loss: Tensor, lr_table: LrTable, row: Tensor) -> None:
         """Write the loss, scale, lr and skip that this step used into `row`, and prepare the next step's."""
         if not self._use_kernels():
-            opaque(partial(self._finish_with_ops, loss, schedule, row))
+            opaque(partial(self._finish_with_ops, loss, lr_table, row))
             return
         tensors = (loss, row, self.scale, self.found_inf, self.streak)
-        tensors += (schedule.applied, schedule.lrs, schedule.table, schedule.multiplier)  # type: ignore[assignment]
+        tensors += (lr_table.applied, lr_table.lrs, lr_table.table, lr_table.multiplier)  # type: ignore[assignment]
         settings = self._settings
-        counts = (*schedule.table.shape, settings.growth_interval)
+        counts = (*lr_table.table.shape, settings.growth_interval)
         factors = (settings.growth, settings.backoff, self.lowest, self._highest)
         pointers = [tensor.data_ptr() for tensor in tensors]
         self._kernels["finish"].launch(1, 1, struct.pack("9P3q4f", *pointers, *counts, *factors))
@@ -87,9 +89,9 @@ class Scaler:
         self._kernels["unscale"].launch(ends[-1], _THREADS, packed)
 
     @torch.no_grad()
-    def _finish_with_ops(self, loss: Tensor, schedule: LrTable, row: Tensor) -> None:
+    def _finish_with_ops(self, loss: Tensor, lr_table: LrTable, row: Tensor) -> None:
         settings, skipped = self._settings, self.found_inf != 0
-        row[:4] = torch.stack([loss, self.scale, schedule.lrs[0], skipped.float()])
+        row[:4] = torch.stack([loss, self.scale, lr_table.lrs[0], skipped.float()])
         streak = (self.streak + 1) * ~skipped
         grow = streak >= settings.growth_interval
         grown = torch.where(grow, self.scale * settings.growth, self.scale)
@@ -97,5 +99,5 @@ class Scaler:
         self.scale.copy_(scale.clamp(self.lowest, self._highest))
         self.streak.copy_(streak * ~grow)
         self.found_inf.zero_()
-        schedule.applied.add_(~skipped)
-        schedule.look_up()
+        lr_table.applied.add_(~skipped)
+        lr_table.look_up()

@@ -23,8 +23,8 @@ from .scaler import Scaler
 class Update:
     """Forward, backward, unscale, overflow check, clipping, update, and the next scale and lr."""
 
-    def __init__(self, parts: Parts, options: Options, scaler: Scaler, schedule: LrTable) -> None:
-        self._parts, self._options, self._scaler, self._schedule = parts, options, scaler, schedule
+    def __init__(self, parts: Parts, options: Options, scaler: Scaler, lr_table: LrTable) -> None:
+        self._parts, self._options, self._scaler, self._lr_table = parts, options, scaler, lr_table
         self._updated = [parameter for group in parts.optimizer.param_groups for parameter in group["params"]]
         self._all = list(dict.fromkeys([*parts.objective.parameters(), *self._updated]))
         self._scalars = [each for each in self._all if not nn.parameter.is_lazy(each) and each.numel() == 1]
@@ -41,7 +41,7 @@ class Update:
 
         loss = scalars.pop("loss")
         out = torch.empty(len(STEP_COLUMNS) + len(scalars), dtype=torch.float32, device=row.device)
-        self._scaler.finish(loss, self._schedule, out)
+        self._scaler.finish(loss, self._lr_table, out)
         if scalars:
             torch.stack(list(scalars.values()), out=out[len(STEP_COLUMNS) :])
         return out, (*STEP_COLUMNS, *scalars)

@@ -12,7 +12,7 @@ from .trials import TriedBackend
 T = TypeVar("T")
 
 
-class Graph(Protocol):
+class Replayable(Protocol):
     closed: bool  # destroyed: capture again
 
     @property
@@ -24,7 +24,9 @@ class Graph(Protocol):
 class Backend(Protocol):
     memory: int
 
-    def capture(self, fn: Callable[[], T], generators: Sequence[torch.Generator] = ()) -> tuple[Graph, T]:
+    def capture(
+        self, fn: Callable[[], T], generators: Sequence[torch.Generator] = ()
+    ) -> tuple[Replayable, T]:
         """Run `fn`'s Python once, with no effect on tensors. Each replay refills what it returned."""
 
     def on_own_stream(self) -> AbstractContextManager[None]:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .driver import Kernel, checked, cu
+from .driver import CompiledKernel, checked, cu
 
 MAX_DEPTH = 8
 
@@ -27,7 +27,7 @@ class _Equipment:
     """Bodies are captured on streams of their own, and keep their temporaries in one lasting pool."""
 
     def __init__(self, device: int) -> None:
-        self.choose = Kernel(_SOURCE, "choose", device)
+        self.choose = CompiledKernel(_SOURCE, "choose", device)
         self.pool = torch.cuda.MemPool()
         # Not from torch's pool of streams, which could hand out the one being captured.
         flags = cu().CUstream_flags.CU_STREAM_NON_BLOCKING

@@ -48,7 +48,7 @@ def _module(source: str, device: int) -> Any:
     return checked(driver.cuModuleLoadData(cubin))
 
 
-class Kernel:
+class CompiledKernel:
     """A kernel that takes one struct by value."""
 
     def __init__(self, source: str, name: str, device: int) -> None:

@@ -13,7 +13,7 @@ from ._torch import is_zero_tensor, tree_map_only, wait_for_work, without_dispat
 from .undo import Undo, is_collective, storage_id, tensors_in, written_by
 
 T = TypeVar("T")
-Call = Callable[[], object]
+Action = Callable[[], object]
 
 _thread = threading.local()
 
@@ -22,7 +22,7 @@ def recording() -> "Recorder | None":
     return getattr(_thread, "recorder", None)
 
 
-def _run(calls: list[Call]) -> None:
+def _run(calls: list[Action]) -> None:
     for call in calls:
         call()
 
@@ -48,11 +48,11 @@ class _Rewinds:
         self._seen: list[Tensor] = []
         self._replayed: dict[int, Tensor | None] = {}  # the states that some rewind goes back to
 
-    def mark(self) -> Call:
+    def mark(self) -> Action:
         self._seen.append(self._state())
         return partial(self._keep, len(self._seen) - 1)
 
-    def since_mark(self) -> list[Call]:
+    def since_mark(self) -> list[Action]:
         state = self._state()
         with without_dispatch_modes():
             matches = [index for index, seen in enumerate(self._seen) if torch.equal(seen, state)]
@@ -81,11 +81,11 @@ class Recorder(Undo):
     def __init__(self) -> None:
         super().__init__()
         self._rewinds = _Rewinds()
-        self.calls: list[Call] = [self._rewinds.mark()]
+        self.calls: list[Action] = [self._rewinds.mark()]
         self.nodes = 0
         self.memory = 0
 
-    def add(self, call: Call) -> None:
+    def add(self, call: Action) -> None:
         # What is made in inference mode can be refilled only there.
         self.calls.append(torch.inference_mode()(call) if torch.is_inference_mode_enabled() else call)
         self.nodes += 1
@@ -93,7 +93,7 @@ class Recorder(Undo):
     @contextmanager
     def branch(self, predicate: Tensor, side: bool) -> Iterator[None]:
         """What is recorded inside replays only when `predicate` equals `side`."""
-        outer, inner = self.calls, []  # type: list[Call], list[Call]
+        outer, inner = self.calls, []  # type: list[Action], list[Action]
         self.add(lambda: _run(inner) if bool(predicate) == side else None)
         self.calls = inner
         try:
@@ -101,7 +101,7 @@ class Recorder(Undo):
         finally:
             self.calls = outer
 
-    def finish(self) -> list[Call]:
+    def finish(self) -> list[Action]:
         return self.calls + self._rewinds.since_mark()
 
     def run(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -21,6 +21,6 @@ def refusal(message: str, fix: str) -> Finding:
 
 def strictly(found: Finding) -> Finding:
     """Python state that stops changing is an error here: on_train_epoch_end often reads what a step kept."""
-    if found.code == "side-effect" and not found.message.startswith("This line"):
+    if found.keeps_state:
         return replace(found, severity="error", code="host-state", fix=_KEPT_STATE)
     return found

@@ -32,6 +32,7 @@ class Finding(Struct, frozen=True):
     source_start: int = 0  # number of the first line of `source`
     rank: int | None = None
     cures: str = ""  # of a `cured` note: the code of the error that it would be outside a run
+    keeps_state: bool = False  # of a `side-effect` note: it changes Python state, which other code may read
 
     @property
     def place(self) -> str:

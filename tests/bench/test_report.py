@@ -6,9 +6,9 @@ import math
 import pytest
 
 from cgtop.core.bench.advice import advise
-from cgtop.core.bench.results import Card, Prepared, Report, Result, Totals, loss_difference
+from cgtop.core.bench.results import BenchReport, Card, Prepared, Result, RowTotals, loss_difference
+from cgtop.core.bench.rounds import compare_losses
 from cgtop.core.bench.rows import ROWS
-from cgtop.core.bench.schedule import compare_losses
 from cgtop.tui.cli.bench import to_json, to_lines
 
 
@@ -19,12 +19,12 @@ def report_of(micros, losses=(), totals=None, draws_random=False, precision="fp1
             ROWS[name].label,
             samples=[time * 1e-6 * factor for factor in (0.98, 1.0, 1.06)],
             prepared=Prepared(dict(losses).get(name, (4.0, 2.0)), draws_random),
-            totals=totals if totals and ROWS[name].engine else Totals(3 << 20),
+            totals=totals if totals and ROWS[name].engine else RowTotals(3 << 20),
             kernels=12.0,
         )
         for name, time in micros.items()
     }
-    report = Report("a/model.yaml", precision, results, Card("cuda:0", "Some Card", "2.11"))
+    report = BenchReport("a/model.yaml", precision, results, Card("cuda:0", "Some Card", "2.11"))
     compare_losses(report)
     return report
 
@@ -98,8 +98,8 @@ def test_a_graph_is_not_compared_with_itself():
         ),
         ({"eager": 1000, "cgtop": 100, "cgtop-compile": 98}, None, "leave `compile` off"),
         ({"eager": 1000, "cgtop": 970}, None, "the GPU is busy already"),
-        ({"eager": 1000, "cgtop": 900}, Totals(replayed=0.0), "replayed only 0%"),
-        ({"eager": 1000, "cgtop": 500}, Totals(replayed=1.0, data_wait=450e-6), "waits for data"),
+        ({"eager": 1000, "cgtop": 900}, RowTotals(replayed=0.0), "replayed only 0%"),
+        ({"eager": 1000, "cgtop": 500}, RowTotals(replayed=1.0, data_wait=450e-6), "waits for data"),
         ({"eager": 1000, "graph": 100}, None, "fastest of these rows is hand-written graph"),
     ],
 )

@@ -12,9 +12,9 @@ from typing import Any
 import click
 
 from ...core.bench.advice import advise
-from ...core.bench.results import CHECKED_STEPS, Report, Result
+from ...core.bench.results import CHECKED_STEPS, BenchReport, Result
+from ...core.bench.rounds import Progress, run_bench
 from ...core.bench.rows import DEFAULT_ROWS, ROWS
-from ...core.bench.schedule import Progress, run_bench
 from ...core.config.errors import did_you_mean
 from ...core.config.loader import load_config
 from .. import text
@@ -101,13 +101,13 @@ def _progress_bar() -> Iterator[Progress]:
         yield show
 
 
-def _label(report: Report, result: Result) -> str:
+def _label(report: BenchReport, result: Result) -> str:
     if report.card and not report.card.is_cuda and result.name in ("cgtop", "cgtop-unwatched"):
         return f"{result.label} (cpu tape)"
     return result.label
 
 
-def to_json(report: Report) -> dict[str, Any]:
+def to_json(report: BenchReport) -> dict[str, Any]:
     card = report.card
     return {
         "type": "bench",
@@ -125,7 +125,7 @@ def to_json(report: Report) -> dict[str, Any]:
     }
 
 
-def _row_json(report: Report, result: Result) -> dict[str, Any]:
+def _row_json(report: BenchReport, result: Result) -> dict[str, Any]:
     head = {"name": result.name, "label": _label(report, result), "problem": result.problem or None}
     if not result.samples:
         return head
@@ -148,7 +148,7 @@ def _row_json(report: Report, result: Result) -> dict[str, Any]:
     }
 
 
-def to_lines(report: Report) -> list[str]:
+def to_lines(report: BenchReport) -> list[str]:
     card = report.card
     title = [
         Path(report.config).name,
@@ -174,7 +174,7 @@ def to_lines(report: Report) -> list[str]:
     return [text.plain(line) for line in (*lines, *report.notes, advise(report))]
 
 
-def _table(report: Report) -> list[str]:
+def _table(report: BenchReport) -> list[str]:
     def times(ratio: float | None, digits: int) -> str:
         return "" if ratio is None else f"{ratio:.{digits}f}x"
 

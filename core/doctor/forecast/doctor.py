@@ -19,7 +19,7 @@ from ...purity.variables import Entry, Variable
 from ..explain import explain, site_of_error, summary
 from .exploring import Exploration
 from .placement import Placement, Tracking
-from .probe import Outcome, Prober
+from .probe import Prober, ProbeResult
 from .statements import readers
 
 T = TypeVar("T")
@@ -137,7 +137,7 @@ def _across_batches(writer: _Examined, reader: _Examined) -> Iterator[Finding]:
                 yield use.finding("frozen-value", f"{message} A graph would keep one value.")
 
 
-def _registered(outcome: Outcome) -> list[Finding]:
+def _registered(outcome: ProbeResult) -> list[Finding]:
     code = "unregistered-generator"
     notes = (site.finding("cured", _REGISTERED, fix=CODES[code].fix) for _, site in outcome.generators)
     return [replace(note, cures=code) for note in notes]

@@ -19,7 +19,7 @@ from ...purity.variables import Contents, HostValues, RandomState, Variable
 from . import extreme_draws
 from .candidates import DISTANT, candidates
 from .later_steps import Questions, Trend, plain, track, trend
-from .probe import Outcome, Prober, State
+from .probe import Prober, ProbeResult, State
 from .statements import awaits_one_draw, only_counts, only_reports, readers
 from .trace import Difference
 from .wording import Suspect, When, Wording
@@ -32,7 +32,7 @@ _WALK_OPS, WALK_STEPS = 8_000, (12, 100)
 
 
 class Exploration:
-    def __init__(self, prober: Prober, base: Outcome) -> None:
+    def __init__(self, prober: Prober, base: ProbeResult) -> None:
         self.suspects: dict[Variable, Suspect] = {}
         self._prober, self._base = prober, base
         self._wording = Wording(prober, base)
@@ -77,7 +77,7 @@ class Exploration:
         for found in findings:
             self._findings.setdefault((found.file, found.line, found.code), found)
 
-    def _meet(self, outcome: Outcome, state: State, steady: bool) -> list[Variable]:
+    def _meet(self, outcome: ProbeResult, state: State, steady: bool) -> list[Variable]:
         new = [variable for variable in outcome.state if variable not in self.suspects]
         for variable in new:
             values = [self._prober.start[variable], outcome.state[variable]]
@@ -91,7 +91,7 @@ class Exploration:
         in_group = any(variable.holder is group for group in self._prober.groups)
         return in_group and isinstance(self._prober.start[variable], (float, tuple))
 
-    def _locate(self, outcome: Outcome) -> None:
+    def _locate(self, outcome: ProbeResult) -> None:
         for variable, site in outcome.writes.items():
             if variable in self.suspects:
                 self.suspects[variable].site = self.suspects[variable].site or site
@@ -108,7 +108,7 @@ class Exploration:
                     one.trigger = self._decision(outcome, outcome.lines.log.index(one.site))
         return suspect
 
-    def _decision(self, outcome: Outcome, moment: int) -> Site | None:
+    def _decision(self, outcome: ProbeResult, moment: int) -> Site | None:
         return self._base.lines.decision(outcome.lines, moment, lambda site: not only_reports(site))
 
     def _matters(self, variable: Variable) -> bool:
@@ -125,7 +125,7 @@ class Exploration:
                     self._guilty.add(variable)
                     self._add(self._wording.rebound(suspect))
 
-    def _differs(self, outcome: Outcome) -> Difference | None:
+    def _differs(self, outcome: ProbeResult) -> Difference | None:
         if outcome.error is not None or self._prober.spoiled:
             return None
         return self._base.trace.difference(outcome.trace)
@@ -133,13 +133,13 @@ class Exploration:
     def _innocent(self, state: State) -> dict[Variable, Any]:
         return {variable: value for variable, value in state.items() if variable not in self._guilty}
 
-    def _try(self, state: State, when: When, length: Any = None) -> Outcome:
+    def _try(self, state: State, when: When, length: Any = None) -> ProbeResult:
         """Probe one state, and report whatever it shows."""
         outcome = self._prober.run(state, length=length)
         self._judge(state, outcome, when, length)
         return outcome
 
-    def _judge(self, state: State, outcome: Outcome, when: When, length: Any = None) -> None:
+    def _judge(self, state: State, outcome: ProbeResult, when: When, length: Any = None) -> None:
         if outcome.error is not None:
             self._failures += 1
             self._add(self._wording.raised(outcome.error, when))
@@ -152,7 +152,9 @@ class Exploration:
         if (difference := self._differs(outcome)) is not None:
             self._blame(state, outcome, difference, when, length)
 
-    def _blame(self, state: State, outcome: Outcome, difference: Difference, when: When, length: Any) -> None:
+    def _blame(
+        self, state: State, outcome: ProbeResult, difference: Difference, when: When, length: Any
+    ) -> None:
         groups = self._groups(state)
         found = False
         for group in groups[: self._budget // 4] if len(groups) > 1 else ():
@@ -175,7 +177,7 @@ class Exploration:
     def _report(
         self,
         group: list[Variable],
-        outcome: Outcome,
+        outcome: ProbeResult,
         difference: Difference,
         when: When,
         state: State | None = None,
@@ -191,11 +193,11 @@ class Exploration:
                 self._wording.passed_on(suspect, outcome.lines.log[: difference.moment], difference.site)
             )
 
-    def _next_steps(self) -> Outcome:
+    def _next_steps(self) -> ProbeResult:
         """The first few steps all run before any is judged, so that a finding can list the values."""
         outcome = self._base
         state: State
-        ahead: list[tuple[State, Outcome]] = []
+        ahead: list[tuple[State, ProbeResult]] = []
         while len(ahead) < _NEXT_STEPS and outcome.error is None:
             state, outcome = outcome.state, self._prober.run(outcome.state)
             ahead.append((state, outcome))
@@ -210,7 +212,7 @@ class Exploration:
                 self._try(state, When(steps))
         return outcome
 
-    def _walk(self, outcome: Outcome) -> None:
+    def _walk(self, outcome: ProbeResult) -> None:
         """Goes on step by step, which follows any logic at all, if not far."""
         least, most = WALK_STEPS
         last = min(max(_WALK_OPS // max(self._base.ops, 1), least), most)
@@ -308,9 +310,9 @@ class Exploration:
     def _state_at(self, group: list[Variable], steps: int, questions: Questions) -> dict[Variable, Any]:
         state = {}
         for variable in group:
-            if (future := self._trend(variable)) is not None:
+            if (course := self._trend(variable)) is not None:
                 with suppress(OverflowError):
-                    state[variable] = _tracked(future, steps, questions)
+                    state[variable] = _tracked(course, steps, questions)
         for value in state.values():
             if isinstance(value, Tensor):
                 self._prober.placement.put_on_host(value)
@@ -334,5 +336,5 @@ class Exploration:
         return length if growing else None
 
 
-def _tracked(future: Trend, steps: int, questions: Questions) -> Any:
-    return track(future(steps), lambda later: future(steps + later), questions)
+def _tracked(course: Trend, steps: int, questions: Questions) -> Any:
+    return track(course(steps), lambda later: course(steps + later), questions)

@@ -18,9 +18,9 @@ from ...purity.leaves import tensors
 from ...purity.places import Site, frames_inside
 from . import extreme_draws, rules
 from ._torch import FUSED_UPDATES, in_plain_ops, newest_node, running_node
+from .collector import FindingCollector
 from .lines import Abandoned
 from .placement import MAKERS, MOVERS, Placement, Tracking, source_of
-from .report import Report
 from .rules import Verdict
 from .statements import last_seeding
 from .streams import Streams
@@ -38,7 +38,7 @@ _UNSEEN = Verdict("unexamined", "runs its functions where the doctor cannot foll
 
 
 @dataclass
-class Call:
+class RunningCall:
     """The torch function that is running."""
 
     name: str = ""
@@ -51,13 +51,13 @@ class Scene:
     """What the two modes share."""
 
     placement: Placement
-    report: Report
+    report: FindingCollector
     streams: Streams
     generators: dict[int, tuple[torch.Generator, Tensor]]  # those that outlive a step, and their last state
     luck: Luck
     limit: float  # ops
     sketch: bool  # large matrix products give zeros
-    call: Call = field(default_factory=Call)
+    call: RunningCall = field(default_factory=RunningCall)
 
 
 class Calls(Tracking):
@@ -78,7 +78,10 @@ class Calls(Tracking):
             scene.report.block(verdict, name)
         judged = verdict is not None or rules.reads_on_cpu_only(name, args, kwargs)
         # Backward is no one call: its ops stand for themselves.
-        outer, scene.call = scene.call, Call() if name in ("backward", "grad") else Call(name, host, judged)
+        outer, scene.call = (
+            scene.call,
+            RunningCall() if name in ("backward", "grad") else RunningCall(name, host, judged),
+        )
         try:
             result = func(*args, **kwargs)
             # On the CPU the copy is the same tensor, which cannot be in two places.
@@ -124,7 +127,7 @@ class Ops(Undo):
                 self.trace.made(tensor)
             return result
         # These ops are traced but not judged: torch.compile puts one kernel in their place.
-        outer, scene.call = scene.call, Call(func.name(), judged=True)
+        outer, scene.call = scene.call, RunningCall(func.name(), judged=True)
         try:
             with self:
                 return plain(*args, **kwargs)

@@ -26,11 +26,11 @@ from ...purity.variables import Attribute, Entry, HostValues, RandomState, Varia
 from ..patches import Patches
 from . import rules
 from ._torch import RUN_BACKWARD, compiler_is_loaded
+from .collector import FindingCollector
 from .later_steps import plain
 from .lines import Abandoned, Atlas, Lines
 from .observer import Calls, Luck, Ops, Scene
 from .placement import Placement, is_plain
-from .report import Report
 from .rules import Verdict
 from .sandbox import mute
 from .standins import Clock, Muted, Rehearsal, is_writer, iterator_in
@@ -52,7 +52,7 @@ _GENERATOR = (
 
 
 @dataclass
-class Outcome:
+class ProbeResult:
     trace: Trace
     lines: Lines
     findings: dict[tuple[str, int, str], tuple[Site, Finding]]
@@ -87,7 +87,7 @@ class Prober:
         self.luck_variable = Attribute(self, "luck", "a torch generator")
         self.start: dict[Variable, Any] = {self.clock.variable: 0.0, self.luck_variable: 0}
         self._subject, self._call = subject, call
-        self._report: Report
+        self._report: FindingCollector
         self._limits = math.inf, math.inf  # ops and lines
         held = self.snapshot.inventory.tensors.values()
         self._older = {storage_id(one.tensor): one for one in held if is_plain(one.tensor)}
@@ -130,11 +130,11 @@ class Prober:
                 self._report.block(rules.READ, "")
         self._report.effect("writes to a file or a logger")
 
-    def limit_by(self, outcome: Outcome) -> None:
+    def limit_by(self, outcome: ProbeResult) -> None:
         """A value from the far future may make a loop run for ever."""
         self._limits = 8 * outcome.ops + 5_000, 20 * len(outcome.lines.log) + 100_000
 
-    def run(self, state: State, watched: Iterable[Variable] = (), length: Any = None) -> Outcome:
+    def run(self, state: State, watched: Iterable[Variable] = (), length: Any = None) -> ProbeResult:
         """`watched` variables get the line that writes them. `length` takes the place of the user's `len`."""
         self.probes += 1
         kept = {variable: variable.get() for variable in state if isinstance(variable, HostValues)}
@@ -152,16 +152,16 @@ class Prober:
             self.snapshot.restore()
             self.placement.tidy()
 
-    def _observe(self, state: State, watched: list[Variable], length: Any) -> Outcome:
+    def _observe(self, state: State, watched: list[Variable], length: Any) -> ProbeResult:
         lines = Lines(self.atlas, watched, self._limits[1])
-        report = self._report = Report(self.atlas, lines, set(self._older))
+        report = self._report = FindingCollector(self.atlas, lines, set(self._older))
         patches = Patches()
         streams = Streams(self._subject.device, patches)
         scene = Scene(
             self.placement, report, streams, self._generators(), self.luck, self._limits[0], self.sketch
         )
         ops = Ops(scene, self._precious)
-        outcome = Outcome(ops.trace, lines, report.findings)
+        outcome = ProbeResult(ops.trace, lines, report.findings)
         try:
             with patches:
                 self._patch(patches, scene, outcome, length)
@@ -184,7 +184,7 @@ class Prober:
         self._collect(state, ops, outcome)
         return outcome
 
-    def _step(self, scene: Scene, ops: Ops, outcome: Outcome) -> object:
+    def _step(self, scene: Scene, ops: Ops, outcome: ProbeResult) -> object:
         try:
             with ExitStack() as stack:
                 # One call under a dispatch mode would leave a compiled model uncompiled.
@@ -219,7 +219,7 @@ class Prober:
         buffers = [buffer for module in inventory.modules for buffer in module.buffers(recurse=False)]
         return [tensor for tensor in (*grads, *buffers) if tensor is not None]
 
-    def _host_tensors(self, ops: Ops, outcome: Outcome) -> list[Variable]:
+    def _host_tensors(self, ops: Ops, outcome: ProbeResult) -> list[Variable]:
         """Call before the tensors are put back."""
         written: list[Variable] = []
         for memory, site in ops.host_writes.items():
@@ -228,7 +228,7 @@ class Prober:
                 outcome.state[variable], outcome.writes[variable] = variable.get(), site
         return written
 
-    def _collect(self, state: State, ops: Ops, outcome: Outcome) -> None:
+    def _collect(self, state: State, ops: Ops, outcome: ProbeResult) -> None:
         for variable, before, private in self.snapshot.changes():
             if not private and not (isinstance(variable.holder, Tensor) and variable.key == "grad"):
                 self.start.setdefault(variable, before)
@@ -245,7 +245,7 @@ class Prober:
         outcome.generators = list(ops.own_generators.values())
         outcome.host_read, outcome.ops, outcome.sketched = ops.host_read, ops.count, ops.sketched
 
-    def _patch(self, patches: Patches, scene: Scene, outcome: Outcome, length: Any) -> None:
+    def _patch(self, patches: Patches, scene: Scene, outcome: ProbeResult, length: Any) -> None:
         report = scene.report
 
         def wait(name: str, original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -297,7 +297,7 @@ class Prober:
             variable.put(standin)
 
 
-def _real_wait(report: Report, name: str, original: Any, *args: Any, **kwargs: Any) -> Any:
+def _real_wait(report: FindingCollector, name: str, original: Any, *args: Any, **kwargs: Any) -> Any:
     report.block(_SYNC, name)
     if name == "elapsed_time":
         args[1].synchronize()  # the user's own wait was left out

@@ -29,7 +29,7 @@ class Operand(NamedTuple):
     dtype: torch.dtype
 
 
-class Constant(NamedTuple):
+class FixedArgument(NamedTuple):
     """Anything else that an op is given. A graph keeps it as it was at the capture."""
 
     text: str
@@ -38,7 +38,7 @@ class Constant(NamedTuple):
 
 class Op(NamedTuple):
     name: str
-    arguments: tuple[Operand | Constant, ...]
+    arguments: tuple[Operand | FixedArgument, ...]
     writes: tuple[int, ...]
     site: Site
     moment: int  # how many of the user's lines had run
@@ -63,7 +63,7 @@ class Trace:
         self._views: dict[Operand, Site] = {}
         self._serials: dict[int, int] = {}
 
-    def arguments(self, args: Any, kwargs: Any) -> tuple[Operand | Constant, ...]:
+    def arguments(self, args: Any, kwargs: Any) -> tuple[Operand | FixedArgument, ...]:
         """Call before the op runs: it may change a host tensor or a shape."""
         return tuple(map(self._describe, leaves((args, kwargs))))
 
@@ -133,7 +133,7 @@ class Trace:
             return Difference(site, other.name, other.moment, _contrast(first[index], second[index]))
         return None
 
-    def _comparable(self, op: Op) -> list[Operand | Constant]:
+    def _comparable(self, op: Op) -> list[Operand | FixedArgument]:
         serials = self._serials
         return [
             one._replace(memory=serials[one.memory])
@@ -142,18 +142,18 @@ class Trace:
             for one in op.arguments
         ]
 
-    def _describe(self, leaf: Any) -> Operand | Constant:
+    def _describe(self, leaf: Any) -> Operand | FixedArgument:
         if isinstance(leaf, Tensor):
             if self._is_host(leaf):
-                return Constant(show(leaf), (leaf.shape, _checksum(leaf)))
+                return FixedArgument(show(leaf), (leaf.shape, _checksum(leaf)))
             if leaf.layout != torch.strided or leaf.is_nested:
                 return Operand(storage_id(leaf), 0, (), (), leaf.dtype)
             return Operand(storage_id(leaf), leaf.storage_offset(), leaf.shape, leaf.stride(), leaf.dtype)  # type: ignore[arg-type]
         if isinstance(leaf, torch.Generator):
-            return Constant("a generator", identity(leaf))
+            return FixedArgument("a generator", identity(leaf))
         if isinstance(leaf, (int, float, complex, str, torch.dtype)):
-            return Constant(show(leaf), repr(leaf))
-        return Constant(type(leaf).__name__, None)
+            return FixedArgument(show(leaf), repr(leaf))
+        return FixedArgument(type(leaf).__name__, None)
 
 
 def _checksum(tensor: Tensor) -> int:
@@ -161,12 +161,12 @@ def _checksum(tensor: Tensor) -> int:
     return zlib.crc32(copy.flatten().view(torch.uint8).numpy().data)
 
 
-def _contrast(one: Operand | Constant, other: Operand | Constant) -> tuple[str, str]:
+def _contrast(one: Operand | FixedArgument, other: Operand | FixedArgument) -> tuple[str, str]:
     if isinstance(one, Operand) and isinstance(other, Operand):
         if one.shape != other.shape:
             return f"shape {list(one.shape)}", f"shape {list(other.shape)}"
         if one.memory == other.memory and one.offset != other.offset:
             return f"the part at offset {one.offset}", f"the part at offset {other.offset}"
         return "one tensor", "another"
-    first, second = (side.text if isinstance(side, Constant) else "a tensor" for side in (one, other))
+    first, second = (side.text if isinstance(side, FixedArgument) else "a tensor" for side in (one, other))
     return (first, second) if first != second else (f"one {first}", "another")

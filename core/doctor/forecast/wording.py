@@ -15,7 +15,7 @@ from ...purity.places import Site, author_of_file, statement_at
 from ...purity.variables import Contents, Entry, HostValues, Memory, RandomState, Variable
 from ..explain import site_of_error
 from .lines import Abandoned
-from .probe import Outcome, Prober, State
+from .probe import Prober, ProbeResult, State
 from .standins import Rehearsal
 from .statements import readers
 from .trace import Difference, Operand
@@ -58,7 +58,7 @@ class When(NamedTuple):
 
 
 class Wording:
-    def __init__(self, prober: Prober, base: Outcome) -> None:
+    def __init__(self, prober: Prober, base: ProbeResult) -> None:
         self._prober, self._base = prober, base
 
     def frozen(
@@ -146,7 +146,8 @@ class Wording:
         message = (
             f"The step changes more Python state than {self._prober.probes} probes could follow to its end."
         )
-        yield Site().finding("side-effect", message, fix="Verify the replay now and then.")
+        found = Site().finding("side-effect", message, fix="Verify the replay now and then.")
+        yield replace(found, keeps_state=True)
 
     def gated(self, found: Finding, when: When, harmless: bool) -> Finding:
         """For a finding in a branch that the coming step does not take."""
@@ -168,11 +169,12 @@ class Wording:
             and not isinstance(variable, Contents)
         ):
             return
-        if self._is_random(variable):
+        draws, reads_clock = self._is_random(variable), variable is self._prober.clock.variable
+        if draws:
             message = (
                 f"This line draws from {self._name(variable)}. No draw changed the maths; replay makes none."
             )
-        elif variable is self._prober.clock.variable:
+        elif reads_clock:
             message = "This line reads the clock, which stops during replay."
         elif site is None or author_of_file(site.file) != "user" or self._is_torchs(suspect):
             return
@@ -182,7 +184,9 @@ class Wording:
             message = (
                 f"{self._history(suspect)} It does not reach the maths, and stops changing during replay."
             )
-        yield (site or Site()).finding("side-effect", message)
+        yield replace(
+            (site or Site()).finding("side-effect", message), keeps_state=not (draws or reads_clock)
+        )
 
     def _is_torchs(self, suspect: Suspect) -> bool:
         """Bookkeeping inside a library's module, which the user's line only sets off."""

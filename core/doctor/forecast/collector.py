@@ -54,7 +54,7 @@ _INSIDE_TORCH = {
 }
 
 
-class Report:
+class FindingCollector:
     def __init__(self, atlas: Atlas, lines: Lines, older: set[int]) -> None:
         self.lines = lines
         self.older = older  # storages that existed before the step

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ..config.schema import Checkpoint, Config
 from .process import WorkerProcess
-from .results import CannotRun, Report, Result, loss_difference, loss_tolerance
+from .results import BenchReport, CannotRun, Result, loss_difference, loss_tolerance
 from .rows import DEFAULT_ROWS, ROWS
 from .viewer import Viewer
 
@@ -29,11 +29,11 @@ def run_bench(
     seconds: float = 20.0,
     viewer_command: Sequence[str] | None = None,
     progress: Progress = lambda done, doing: None,
-) -> Report:
+) -> BenchReport:
     """`seconds` is for timing alone. `viewer_command` shows the run folder that is appended to it."""
     wanted = {*rows, *(["cgtop-unwatched"] if viewer_command and "cgtop" in rows else [])}
     results = {name: Result(name, row.label) for name, row in ROWS.items() if name in wanted}
-    report = Report(str(config.path), config.precision, results, dashboard=bool(viewer_command))
+    report = BenchReport(str(config.path), config.precision, results, dashboard=bool(viewer_command))
     config = _only_the_step(config, report.notes)
     with (
         tempfile.TemporaryDirectory(prefix="cgtop-bench-", ignore_cleanup_errors=True) as home,
@@ -61,7 +61,7 @@ def _only_the_step(config: Config, notes: list[str]) -> Config:
     return replace(config, validate=None, checkpoint=never, parallel=None, devices=1, scheduler=scheduler)
 
 
-def compare_losses(report: Report) -> None:
+def compare_losses(report: BenchReport) -> None:
     prepared = {name: r.prepared for name, r in report.results.items() if r.prepared}
     if not prepared:
         return
@@ -79,7 +79,7 @@ def compare_losses(report: Report) -> None:
 
 
 class _Schedule:
-    def __init__(self, report: Report, home: Path, progress: Progress) -> None:
+    def __init__(self, report: BenchReport, home: Path, progress: Progress) -> None:
         self._report, self._home, self._progress = report, home, progress
         self._environment = os.environ | {"CGTOP_HOME": str(home)}
         self._workers: dict[str, WorkerProcess] = {}
