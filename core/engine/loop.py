@@ -26,7 +26,7 @@ from ..stepping.optimizers import GraphedOptimizer
 from ..stepping.parallel import FSDP_ON_TAPE
 from ..stepping.peers import Peers
 from .block_trainer import VERIFIED_STEPS, BlockTrainer
-from .checkpoints import Checkpoints, Validated
+from .checkpoints import Checkpoints, LastValidation
 from .lr_table import LrTable
 from .options import Options
 from .pace import Pace
@@ -77,7 +77,7 @@ class Loop:
         self._checkpoints = Checkpoints(
             parts, self._scaler, schedule, self._feeder, options.checkpoint.keep, sink, peers, settings or {}
         )
-        totals, self._validated = self._checkpoints.resume() if resume else (Totals(), Validated())
+        totals, self._validated = self._checkpoints.resume() if resume else (Totals(), LastValidation())
         total = self._total_steps()
         if total is not None and totals.step > total:
             total = totals.step
@@ -271,7 +271,7 @@ class Loop:
             )
         if (metrics := peers.gather(own)[0]) is None:
             return
-        self._validated = Validated(done)
+        self._validated = LastValidation(done)
         self._sink.publish(ev.Validated(done, metrics))
         if self._schedule.on_plateau:
             self._schedule.advance(metrics["loss"])
