@@ -12,6 +12,7 @@ from torch import Tensor
 from ..protocol.events import StepMode, Steps, Timing
 from ..protocol.state import Totals
 from ..stepping.casebook import Publish
+from .comparison import Comparison
 
 SLOTS = 128
 SLOT_FLOATS = 2048
@@ -45,6 +46,7 @@ class _Slot:
     timed: bool = False
     host: float | None = None  # None: `begun` was not recorded
     data_wait: float = 0.0
+    input_size: int = 0
 
 
 @dataclass
@@ -76,6 +78,7 @@ class Reporter:
         self._begun: float | None = None
         self._continuous = False
         self._window = _Window()
+        self.comparison = Comparison()
         self.totals = totals or Totals()  # of the steps that have been published
         self.submitted = self.totals.step
         self.timing: Timing | None = None  # the latest
@@ -94,14 +97,19 @@ class Reporter:
         *,
         timed: bool = True,
         data_wait: float = 0.0,
+        input_size: int = 0,
     ) -> None:
-        """Start copying `rows`, float32 [steps, names], then wait only if the host is too far ahead."""
+        """Start copying `rows`, float32 [steps, names], then wait only if the host is too far ahead.
+
+        `input_size` counts the elements that all those steps were given.
+        """
         slot = self._free.popleft()
         if rows.numel() > len(slot.buffer):
             slot.buffer = torch.empty(rows.numel(), dtype=torch.float32, device="cpu", pin_memory=self._cuda)
         slot.buffer[: rows.numel()].copy_(rows.reshape(-1), non_blocking=True)
         slot.done.record()
         slot.names, slot.steps, slot.mode, slot.data_wait = names, len(rows), mode, data_wait
+        slot.input_size = input_size
         slot.timed = timed and self._continuous and mode != StepMode.WARMUP
         slot.host = None if self._begun is None else time.perf_counter() - self._begun
         self._begun, self._continuous = None, True
@@ -120,6 +128,7 @@ class Reporter:
             steps = Steps.of(self.totals.step + 1, slot.names, rows, bytes([slot.mode]) * slot.steps)
             self.totals = self.totals.after(steps)
             self._publish(steps)
+            self.comparison.ran_as(slot.mode)
             if self._previous is not None:
                 if slot.timed:
                     self._time(self._previous, slot)
@@ -154,6 +163,7 @@ class Reporter:
         wall = previous.done.elapsed_time(slot.done) / 1e3
         device = wall if slot.host is None else slot.begun.elapsed_time(slot.done) / 1e3
         self.step_seconds = device / slot.steps
+        self.comparison.add(slot.steps, wall, slot.input_size)
         window.mode = slot.mode
         window.steps += slot.steps
         window.wall += wall
@@ -176,6 +186,7 @@ class Reporter:
             window.data_wait / window.steps if detailed else None,
             window.host / window.steps if detailed else None,
             self._rank,
+            self.comparison.times(),
         )
         self._publish(self.timing)
 

@@ -39,6 +39,7 @@ class Rows:
         self.mode = StepMode.EAGER  # of the last closed step
         self._mode: StepMode | None = None
         self._timed = self._block_timed = True
+        self._input_size = self._block_input_size = 0
         self._block: list[dict[str, Value]] = []
         self._layout: object = None
         self._sent = time.perf_counter()
@@ -56,6 +57,7 @@ class Rows:
         step = guest.step
         self._mode = step.mode if self._mode is None else min(self._mode, step.mode)
         self._timed &= not step.interrupted
+        self._input_size += step.input_size
         self.updated |= updated
         if guest not in self.guests:
             self.guests.append(guest)
@@ -96,10 +98,15 @@ class Rows:
             self._infer_skip(row)
         layout = (mode, tuple(row), tuple(map(type, row.values())))
         if layout != self._layout:
-            self._send()
             self._layout = layout
+            if self._block:
+                # A block is timed up to its sending, so this step's time falls to the block before it.
+                self._timed &= mode == self.mode
+                self._block_timed &= self._timed
+                self._send()
         self._block.append(row)
         self._block_timed &= self._timed
+        self._block_input_size, self._input_size = self._block_input_size + self._input_size, 0
         self.row, self.guests, self.updated, self._mode, self._timed = {}, [], set(), None, True
         self.steps, self.mode = self.steps + 1, mode
         # Device time counts too, or commands would wait for a long queue of slow steps.
@@ -140,10 +147,11 @@ class Rows:
         names = (*(n for n in STEP_COLUMNS if n in first), *(n for n in first if n not in STEP_COLUMNS))
         names = names or ("skipped",)  # a step with no metrics still counts
         timed, self._block_timed = self._block_timed, True
+        size, self._block_input_size = self._block_input_size, 0
         # Events go to the current GPU, which the script need not have set.
         with torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext():
             columns = [self._column([row.get(name, 0.0) for row in block]) for name in names]
-            self._reporter.submit(torch.stack(columns, 1), names, self.mode, timed=timed)
+            self._reporter.submit(torch.stack(columns, 1), names, self.mode, timed=timed, input_size=size)
 
     def _column(self, values: list[Value]) -> Tensor:
         if isinstance(values[0], Tensor):

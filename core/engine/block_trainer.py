@@ -52,7 +52,12 @@ class BlockTrainer:
                     result, count = (metrics[None], names), 1
                 metrics, names = result
                 reporter.submit(
-                    metrics, names, step.mode, timed=not step.interrupted, data_wait=data_wait * count
+                    metrics,
+                    names,
+                    step.mode,
+                    timed=not step.interrupted,
+                    data_wait=data_wait * count,
+                    input_size=step.input_size,
                 )
                 done += count
 

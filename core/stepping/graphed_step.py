@@ -91,6 +91,7 @@ class GraphedStep:
         self.generation = 0  # counts the times that all diagnoses were dropped
         self.mode = StepMode.WARMUP  # how the last call ran
         self.interrupted = False  # the last call also diagnosed, captured or compiled: do not time it
+        self.input_size = 0  # elements in the last call's tensors
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.run(args, kwargs, self.may_replay())
@@ -222,7 +223,7 @@ class GraphedStep:
     def _replay(self, replay: Replay, call: Call) -> Any:
         for optimizer in self._optimizers:
             optimizer.push_lrs()
-        self.mode = StepMode.GRAPH
+        self.mode, self.input_size = StepMode.GRAPH, replay.input_size
         self._enter("training")
         with self._range("replay"), self._stalls:
             return replay(call)
@@ -233,7 +234,7 @@ class GraphedStep:
             self._signatures.add(call) if self.casebook.blocker is None or self._warmup_left else Known(True)
         )
         warming, compiled = self._warmup_left > 0, compilations()
-        self.mode = StepMode.WARMUP if warming else StepMode.EAGER
+        self.mode, self.input_size = StepMode.WARMUP if warming else StepMode.EAGER, call.size
         self._enter("compiling" if self._compiled and not known.warm else "warmup" if warming else "training")
         with self._range("eager step"), nullcontext() if known.warm else rehearsing():
             result = self._doctor.watch(run) if warming else run()

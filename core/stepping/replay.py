@@ -26,6 +26,10 @@ class Call(NamedTuple):
         ]
         return cls(leaves, node, (node, tuple(kinds), variant))
 
+    @property
+    def size(self) -> int:
+        return sum(leaf.numel() for leaf in self.leaves)
+
     def apply(self, fn: Callable[..., Any]) -> Any:
         args, kwargs = unflatten(self.node, self.leaves)
         return fn(*args, **kwargs)
@@ -51,6 +55,7 @@ class Replay:
     ) -> None:
         static = call.copied()
         self._inputs, self._parameters = static.leaves, parameters
+        self.input_size = call.size
         before = [parameter.grad for parameter in parameters]
         versions = {id(t): version(t) for t in (*self._inputs, *before) if t is not None}
         stepped()

@@ -80,7 +80,8 @@ def _if_current(view: View, readings: Line) -> Line:
 
 def speed(view: View, width: int) -> Line:
     """step 34 µs · 29,400/s · 40× eager"""
-    pace, graph, eager = view.step_time(), view.step_time("graph"), view.step_time("eager")
+    pace, times = view.step_time(), view.mode_times()
+    graph, eager = times["graph"], times["eager"]
     if pace is None:
         return []
     style = MODE_STYLES[view.ran] + BOLD
@@ -97,7 +98,7 @@ def speed(view: View, width: int) -> Line:
 
 
 def _mode_times(view: View, width: int) -> list[Line]:
-    times = {mode: view.step_time(mode) for mode in ("graph", "eager")}
+    times = view.mode_times()
     slowest = max(pace or 0 for pace in times.values())
     label_width = len(view.mode_label("graph")) + 1
     rows = []
