@@ -1,7 +1,6 @@
 """A driver's thread: its commands, and the one status that it ends with."""
 
 import threading
-import time
 import traceback
 from collections import deque
 from collections.abc import Callable
@@ -12,31 +11,16 @@ from ..protocol.commands import Command
 from ..protocol.driver import Sink
 from ..protocol.events import Status, StatusChanged
 from ..stepping.failure import TrainingError, describe_failure
-
-
-class Inbox:
-    """Takes no lock, so a signal handler may `put`."""
-
-    def __init__(self) -> None:
-        self._commands: deque[Command] = deque()
-
-    def put(self, command: Command) -> None:
-        self._commands.append(command)
-
-    def take(self) -> list[Command]:
-        return [self._commands.popleft() for _ in range(len(self._commands))]
-
-    def wait(self, seconds: float) -> None:
-        deadline = time.monotonic() + seconds
-        while not self._commands and time.monotonic() < deadline:
-            time.sleep(0.005)
+from ..stepping.peers import Peers
+from .run_control import RunControl
 
 
 class Background:
     """A Driver that runs `job` in a thread. What the job raises becomes a `failed` status."""
 
     def __init__(self, job: Callable[[], Status], sink: Sink) -> None:
-        self.inbox, self.sink = Inbox(), sink
+        self.sink = sink
+        self.commands: deque[Command] = deque()  # takes no lock, so a signal handler may `send`
         self.outcome: StatusChanged | None = None
         self._thread = threading.Thread(target=self._run, args=[job], name="cgtop-engine", daemon=True)
         self._ending = threading.Lock()
@@ -48,17 +32,23 @@ class Background:
         return self
 
     def send(self, command: Command) -> None:
-        self.inbox.put(command)
+        self.commands.append(command)
 
     def join(self, timeout: float | None = None) -> bool:
         if self._ended.wait(timeout) and not self.abandoned:
             self._thread.join()
         return self._ended.is_set()
 
-    def abandon(self, cause: str) -> None:
+    def new_control(self, *, wants_graph: bool) -> RunControl:
+        """For the job. It runs alone, unless it then joins other ranks."""
+        return RunControl(
+            self.sink, wants_graph=wants_graph, commands=self.commands, on_stuck=self.abandon, peers=Peers()
+        )
+
+    def abandon(self, cause: str, failed_rank: int | None = None) -> None:
         """Fail now, though the thread may be stuck in a collective for good."""
         self.abandoned = True
-        self._end(StatusChanged("failed", cause))
+        self._end(StatusChanged("failed", cause, failed_rank=failed_rank))
 
     def _run(self, job: Callable[[], Status]) -> None:
         try:

@@ -4,9 +4,10 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Protocol
 
 import torch
 import torch.distributed as dist
@@ -27,11 +28,15 @@ def local_rank() -> int:
     return int(os.environ.get("LOCAL_RANK", 0))
 
 
-class Heartbeat:
+class OnLost(Protocol):
+    def __call__(self, cause: str, /, failed_rank: int | None = None) -> None: ...
+
+
+class RankPulse:
     """The Sink of one rank among several. Its thread meets the others' twice a second, whatever the engine
     is waiting for, to pass their readings to the first rank and to learn of a failure."""
 
-    def __init__(self, sink: Sink, on_lost: Callable[[str], None]) -> None:
+    def __init__(self, sink: Sink, on_lost: OnLost) -> None:
         self._sink, self._on_lost = sink, on_lost
         self._peers = Peers.of_world(SILENT_SECONDS)
         self._outbox: deque[Event] = deque(maxlen=64)
@@ -75,14 +80,15 @@ class Heartbeat:
                 self._sink.publish(event)
             failures = {rank: word for rank, (word, _) in enumerate(heard) if word}
             if failures and self._peers.rank not in failures:
-                self._on_lost("Rank {}: {}".format(*next(iter(failures.items()))))
+                rank, cause = next(iter(failures.items()))
+                self._on_lost(f"Rank {rank}: {cause}", failed_rank=rank)
             if failures or all(word is not None for word, _ in heard):
                 return
             time.sleep(BEAT_SECONDS if self._last_word is None else 0.02)
 
 
 @contextmanager
-def joined(device: torch.device, sink: Sink, on_lost: Callable[[str], None]) -> Iterator[tuple[Peers, Sink]]:
+def joined(device: torch.device, sink: Sink, on_lost: OnLost) -> Iterator[tuple[Peers, Sink]]:
     """The process group that exists, or that torchrun describes, or one of this process alone."""
     backend, bound = ("nccl", device) if device.type == "cuda" else ("gloo", None)
     ours = not dist.is_initialized()
@@ -91,7 +97,7 @@ def joined(device: torch.device, sink: Sink, on_lost: Callable[[str], None]) -> 
     elif ours:
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, device_id=bound)
     peers = Peers.of_world()
-    heartbeat = Heartbeat(sink, on_lost) if peers.size > 1 else None
+    heartbeat = RankPulse(sink, on_lost) if peers.size > 1 else None
     try:
         yield peers, heartbeat or sink
     except BaseException as error:

@@ -86,6 +86,7 @@ class StatusChanged(Event, frozen=True):
     cause: str = ""  # for `failed`: the place and the cause, ready to print
     traceback: str = ""
     bad_config: bool = False  # the failure is the config's: exit status 2
+    failed_rank: int | None = None  # if the failure is another rank's, which `cause` names
 
 
 class ModeChanged(Event, frozen=True):

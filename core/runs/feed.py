@@ -34,7 +34,7 @@ class Feed(Protocol):
     def close(self) -> None: ...
 
 
-class EventQueue:
+class FeedQueue:
     """Carries events from a feed's thread to its viewer."""
 
     def __init__(self) -> None:

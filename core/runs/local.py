@@ -9,7 +9,7 @@ from ..protocol.commands import Command
 from ..protocol.events import Event, Message
 from ..protocol.frames import Decoder, VersionError, after_preamble, encode
 from .errors import RunError
-from .feed import STALE_SECONDS, EventQueue, Link
+from .feed import STALE_SECONDS, FeedQueue, Link
 from .folder import SOCKET, is_foreign, is_owned
 from .journal_reader import JournalReader, final_state, fold, is_over, read_state
 from .sockets import connect
@@ -24,7 +24,7 @@ class LocalFeed:
     def __init__(self, folder: Path) -> None:
         self.link = Link()
         self._folder = folder
-        self._inbox = EventQueue()
+        self._inbox = FeedQueue()
         self._sock: socket.socket | None = None
         list(JournalReader(folder).read(end=0))
         threading.Thread(target=self._run, name="cgtop-feed", daemon=True).start()

@@ -181,6 +181,11 @@ def test_a_format_1_checkpoint_resumes(tmp_path):
         (lambda path: path.write_bytes(FIXTURE.read_bytes()[:999]), "cannot read"),
         (lambda path: torch.save({"cgtop_format": checkpoint_files.FORMAT + 1}, path), "Update cgtop"),
         (lambda path: torch.save({"model": nn.Linear(1, 1)}, path), "objects other than tensors"),
+        (
+            lambda path: torch.save(nn.Linear(1, 1), path, _use_new_zipfile_serialization=False),
+            "objects other than tensors",
+        ),
+        (lambda path: path.write_text("cGLOBAL warming\nis no checkpoint\n"), "not from torch.save"),
     ],
 )
 def test_an_unreadable_checkpoint_is_refused_and_kept(write, words, tmp_path):

@@ -56,7 +56,7 @@ def serve_as_rank(supervisor: Supervisor, rank: int, config: Config, resume: boo
     sink.flush()
     status = exit_status(sink.status)
     # Rank 0 may know only that a peer went away.
-    if status == 1 and not link and not sink.status.cause.startswith("Rank "):
+    if status == 1 and not link and sink.status.failed_rank is None:
         print(plain(f"Rank {rank}: {sink.status.cause}"), file=sys.stderr)
     if status or not done:
         exit_now(status)

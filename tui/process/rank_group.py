@@ -85,7 +85,7 @@ class RankGroup:
             return ev.StatusChanged("failed", f"Rank {lost} {_how_it_ended(exit_codes.get(lost))}")
         if failed:
             rank, status = min(failed, key=lambda pair: pair[1].time)
-            named = status.bad_config or status.cause.startswith("Rank ")
+            named = status.bad_config or status.failed_rank is not None
             return status if named else msgspec.structs.replace(status, cause=f"Rank {rank}: {status.cause}")
         return dict(endings).get(0) or ev.StatusChanged("failed", "Rank 0 ended without a status")
 

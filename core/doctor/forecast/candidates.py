@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ...purity.inventory import Inventory
-from .later_steps import Questions, first_change
+from .later_steps import AskedQuestions, first_change
 
 # Arithmetic that a tracked number cannot follow is caught by looking at distant steps, and around a count
 # that most periods divide.
@@ -20,7 +20,7 @@ _MOST_KEYS = 32
 class Candidate(NamedTuple):
     steps: int  # from now
     exact: bool  # an answer changes at just this step
-    questions: Questions  # for the probe to fill; they lead to further candidates
+    questions: AskedQuestions  # for the probe to fill; they lead to further candidates
 
 
 def candidates(inventory: Inventory, histories: Iterable[Sequence[Any]]) -> Iterator[Candidate]:
@@ -30,14 +30,14 @@ def candidates(inventory: Inventory, histories: Iterable[Sequence[Any]]) -> Iter
     while queue and len(tried) < _MOST_EXACT:
         steps = heapq.heappop(queue)
         tried.add(steps)
-        yield Candidate(steps, True, questions := Questions(keys))
+        yield Candidate(steps, True, questions := AskedQuestions(keys))
         for place, answer in questions:
             change = first_change(answer) if uses[place] < _FOLLOW_UPS + len(keys) else None
             if change is not None and steps + change not in queue:
                 uses[place] += 1
                 heapq.heappush(queue, steps + change)
     for steps in sorted({*DISTANT, *_round_steps(histories)} - tried):
-        yield Candidate(steps, False, Questions())
+        yield Candidate(steps, False, AskedQuestions())
 
 
 def _round_steps(histories: Iterable[Sequence[Any]]) -> list[int]:

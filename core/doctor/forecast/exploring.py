@@ -18,7 +18,7 @@ from ...purity.places import Site
 from ...purity.variables import Contents, HostValues, RandomState, Variable
 from . import extreme_draws
 from .candidates import DISTANT, candidates
-from .later_steps import Questions, Trend, plain, track, trend
+from .later_steps import AskedQuestions, Trend, plain, track, trend
 from .probe import Prober, ProbeResult, State
 from .statements import awaits_one_draw, only_counts, only_reports, readers
 from .trace import Difference
@@ -254,7 +254,7 @@ class Exploration:
             if not extremes:
                 continue
             # The draw may matter only once a counter has passed some mark.
-            later = self._state_at(list(self.suspects), DISTANT[-1], Questions())
+            later = self._state_at(list(self.suspects), DISTANT[-1], AskedQuestions())
             for others, extreme in product((suspect.origin, later) if later else (suspect.origin,), extremes):
                 if variable not in self._guilty and not self._spent:
                     state = {variable: extreme} | self._innocent(others) | {variable: extreme}
@@ -307,7 +307,7 @@ class Exploration:
             if self._guilty.intersection(group) or self._spent:
                 return
 
-    def _state_at(self, group: list[Variable], steps: int, questions: Questions) -> dict[Variable, Any]:
+    def _state_at(self, group: list[Variable], steps: int, questions: AskedQuestions) -> dict[Variable, Any]:
         state = {}
         for variable in group:
             if (course := self._trend(variable)) is not None:
@@ -318,7 +318,7 @@ class Exploration:
                 self._prober.placement.put_on_host(value)
         return state
 
-    def _length(self, group: list[Variable], state: State, steps: int, questions: Questions) -> Any:
+    def _length(self, group: list[Variable], state: State, steps: int, questions: AskedQuestions) -> Any:
         """A `len` that knows how the group's containers grow."""
         growing = {
             id(one.holder): (len(self._prober.start[one]) - len(state[one]), growth)
@@ -336,5 +336,5 @@ class Exploration:
         return length if growing else None
 
 
-def _tracked(course: Trend, steps: int, questions: Questions) -> Any:
+def _tracked(course: Trend, steps: int, questions: AskedQuestions) -> Any:
     return track(course(steps), lambda later: course(steps + later), questions)

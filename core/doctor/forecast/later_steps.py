@@ -27,12 +27,12 @@ _MOST_QUESTIONS = 500
 Trend = Callable[[int], Any]  # the value that many steps from now
 
 
-class Question(NamedTuple):
+class AskedQuestion(NamedTuple):
     place: tuple[CodeType, int]
     answer: Trend
 
 
-class Questions(list[Question]):
+class AskedQuestions(list[AskedQuestion]):
     def __init__(self, keys: Sequence[int] = ()) -> None:
         super().__init__()
         self.keys = keys  # whole numbers that the step's dicts and sets hold
@@ -40,11 +40,11 @@ class Questions(list[Question]):
 
 class Tracked:
     at: Trend
-    questions: Questions
+    questions: AskedQuestions
 
     def ask(self, answer: Trend, frame: FrameType) -> None:
         if len(self.questions) < _MOST_QUESTIONS and author_of_file(frame.f_code.co_filename) != "cgtop":
-            self.questions.append(Question((frame.f_code, frame.f_lasti), answer))
+            self.questions.append(AskedQuestion((frame.f_code, frame.f_lasti), answer))
 
     def __bool__(self) -> bool:
         self.ask(lambda steps: _side(self.at(steps), 0), sys._getframe(1))
@@ -66,7 +66,7 @@ class _Float(Tracked, float):
     pass
 
 
-def track(value: Any, at: Trend, questions: Questions) -> Any:
+def track(value: Any, at: Trend, questions: AskedQuestions) -> Any:
     if type(value) not in (int, float):
         return value
     tracked = _Int(value) if type(value) is int else _Float(value)

@@ -1,10 +1,7 @@
 """A config whose model is a LightningModule, run through a real Trainer."""
 
 import logging
-import os
-import time
 import warnings
-from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
@@ -12,22 +9,19 @@ import torch
 
 from ...checkpoints import settings, soundness
 from ...checkpoints.files import CheckpointError, read
-from ...checkpoints.saving import CHECKPOINT_SECONDS, Keeper, nothing_left
+from ...checkpoints.saving import Keeper, nothing_left
 from ...config.errors import ConfigError
 from ...config.schema import Config
-from ...control.ranks import joined
-from ...control.run_control import WatchedRun
-from ...control.setup import setup_event
+from ...control.run_control import RunControl
 from ...data import randomness
 from ...lightning._evaluation import Evaluation
 from ...lightning._lightning import package_of
 from ...lightning.callback import Fit, GraphCallback
 from ...lightning.checkpoints import Saved, save_with
 from ...protocol import events as ev
-from ...protocol.commands import Command
-from ...protocol.driver import Sink
 from ...protocol.state import Totals
 from ...stepping.peers import Peers
+from ..assembly import among_ranks, compiles, parallelism, seed_rank
 from .data import Epochs, loader_for
 from .trainer import prepare, refuse_keys, trainer_for
 
@@ -35,8 +29,8 @@ MOST_DIAGNOSED = 300  # steps: enough for a loss scale to fall from its ceiling 
 
 
 class _KeptFit(Fit):
-    def __init__(self, trainer: Any, run: WatchedRun, sink: Sink, config: Config, keeper: Keeper) -> None:
-        super().__init__(trainer, run, sink, config.graph, config.checkpoint.keep)
+    def __init__(self, trainer: Any, run: RunControl, config: Config, keeper: Keeper) -> None:
+        super().__init__(trainer, run, config.graph)
         self._keeper = keeper
 
     def save(self, epochs_done: int | None = None) -> None:
@@ -58,26 +52,18 @@ class _Configured(GraphCallback):
 
     _fit: _KeptFit | None
 
-    def __init__(self, config: Config, sink: Sink, take_commands: Callable[[], list[Command]]) -> None:
+    def __init__(self, config: Config, control: RunControl) -> None:
         super().__init__(mode=config.mode)
-        self._config, self._settings, self._take_commands = config, config.graph, take_commands
-        self._due = time.monotonic() + CHECKPOINT_SECONDS
+        self._config, self._settings, self._control = config, config.graph, control
         self._owed = False  # a checkpoint
-        self.sink = sink
-        self.give_up: Callable[[str], None] | None = None
-        self.keeper = Keeper(sink, config.checkpoint.keep, Peers(), settings.of_config(config))
+        assert control.sink is not None
+        self.keeper = Keeper(control.sink, config.checkpoint.keep, Peers(), settings.of_config(config))
         self.saved: Saved | None = None
-        self.max_steps: int | None = (
-            None  # the real limit, if the Trainer was given another so that it starts
-        )
-        self.status: ev.Status = "finished"
+        # The real limit, if the Trainer was given another so that it starts.
+        self.max_steps: int | None = None
 
     def _open(self, trainer: Any) -> Fit:
-        run = WatchedRun(self.sink, self._take_commands, wants_graph=self._wants_graph, tells_stderr=False)
-        run.give_up = self.give_up or run.give_up
-        if self.saved is not None:
-            run.rows.restart(self.saved.totals)
-        fit = _KeptFit(trainer, run, self.sink, self._config, self.keeper)
+        fit = _KeptFit(trainer, self._control, self._config, self.keeper)
         if self.max_steps is not None:
             fit.validations.evaluation.set_max_steps(self.max_steps)
         return fit
@@ -110,9 +96,8 @@ class _Configured(GraphCallback):
         fit, every = self._fit, self._config.checkpoint.every
         if fit is None or not fit.batch_step.between_steps:
             return
-        if every is None and trainer.is_global_zero and time.monotonic() > self._due:
-            self._due = time.monotonic() + CHECKPOINT_SECONDS
-            fit.run.commands.append(Command("checkpoint"))
+        if every is None:
+            fit.run.ask_for_timed_checkpoint()
         validates = fit.internals.validation_due()
         super().on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
         steps = fit.run.rows.steps
@@ -146,14 +131,11 @@ class _Configured(GraphCallback):
     def _save_if_owed(self, epochs_done: int | None = None) -> None:
         if self._owed and self._fit is not None:
             self._owed = False
-            with self._fit.run.phase("checkpointing"):
+            with self._fit.run.checkpointing():
                 self._fit.save(epochs_done)
 
     def _require_checkpoint(self, fit: _KeptFit) -> None:
         fit.require_checkpoint()
-
-    def _ended(self, fit: Fit, status: ev.StatusChanged) -> None:
-        self.status = status.status
 
 
 class _Diagnosing(_Configured):
@@ -182,44 +164,33 @@ class _Diagnosing(_Configured):
 
 
 def fit(
+    config: Config, module: Any, device: torch.device, control: RunControl, *, resume: bool = False
+) -> ev.Status:
+    _train(config, module, device, control, _Configured(config, control), resume)
+    return "stopped" if control.stopping else "finished"
+
+
+def diagnose(config: Config, module: Any, device: torch.device, control: RunControl) -> None:
+    """Train until the step is replayed and verified, or known to fall back."""
+    _train(config, module, device, control, _Diagnosing(config, control), False)
+
+
+def _train(
     config: Config,
     module: Any,
     device: torch.device,
-    sink: Sink,
-    take_commands: Callable[[], list[Command]],
-    give_up: Callable[[str], None],
-    *,
-    resume: bool = False,
-) -> ev.Status:
-    callback = _Configured(config, sink, take_commands)
-    callback.give_up = give_up
-    _train(config, module, device, callback, resume)
-    return callback.status
-
-
-def diagnose(config: Config, module: Any, device: torch.device, sink: Sink) -> None:
-    """Train until the step is replayed and verified, or known to fall back."""
-    _train(config, module, device, _Diagnosing(config, sink, list), False)
-
-
-def _train(config: Config, module: Any, device: torch.device, callback: _Configured, resume: bool) -> None:
+    control: RunControl,
+    callback: _Configured,
+    resume: bool,
+) -> None:
     refuse_keys(config, module)
-    package, sink, peers = package_of(module), callback.sink, Peers()
-    parallel = config.parallel is not None or int(os.environ.get("WORLD_SIZE", 1)) > 1
+    package, parallel = package_of(module), parallelism(config) is not None
     with ExitStack() as stack:
         _quiet(stack)
-        if parallel:
-            sink.publish(ev.Phase("building", "joining the other ranks"))
-            tell = sink.publish
-            peers, sink = stack.enter_context(
-                joined(device, sink, lambda why: tell(ev.Message(why, "error")))
-            )
-            callback.sink = sink
-        prepare(config, module, device)
-        if config.compile and device.type == "cpu":
-            sink.publish(ev.Message("The CPU tape ignores `compile`."))
+        peers = stack.enter_context(among_ranks(config, device, control))
+        prepare(config, module, compiles(config, device, control))
         trainer = trainer_for(config, module, device, callback, parallel)
-        sink.publish(ev.Phase("building", "the data"))
+        control.publish(ev.Phase("building", "the data"))
         data = {"train_dataloaders": loader_for(config.data, config.seed, package, trainer, peers)}
         if config.validate is not None:
             data["val_dataloaders"] = loader_for(config.validate.data, config.seed, package, None, Peers())
@@ -230,14 +201,15 @@ def _train(config: Config, module: Any, device: torch.device, callback: _Configu
                 )
         for loader in (each for each in data.values() if isinstance(each, Epochs)):
             stack.callback(loader.source.close)
-        saved = callback.saved = _latest(callback.keeper, module, sink, peers) if resume else None
-        if peers.rank:  # dropout and augmentation differ by rank
-            randomness.seed_all(randomness.derived_seed(config.seed, peers.rank))
+        saved = callback.saved = _latest(callback.keeper, module, peers) if resume else None
+        if resume:
+            control.resume_from(Totals() if saved is None else saved.totals)
+        seed_rank(config, peers)
         if saved is not None and not _goes_on(config, saved, callback, trainer):
             step = saved.totals.step
-            sink.publish(setup_event(device, config.precision, [module], step, peers.size))
+            control.show_setup(device, config.precision, [module], step, peers.size)
             if step > (config.steps or step) or saved.epoch > (config.epochs or saved.epoch):
-                sink.publish(nothing_left(step))
+                control.publish(nothing_left(step))
             return
         trainer.fit(module, **data, ckpt_path=saved and saved.path, weights_only=True)
 
@@ -253,7 +225,7 @@ def _goes_on(config: Config, saved: Saved, callback: _Configured, trainer: Any) 
     return not config.steps or saved.totals.step < config.steps
 
 
-def _latest(keeper: Keeper, module: Any, sink: Sink, peers: Peers) -> Saved | None:
+def _latest(keeper: Keeper, module: Any, peers: Peers) -> Saved | None:
     keeper.by_design = soundness.census(module, Peers())
     latest, problem = None, ""
     try:
@@ -263,10 +235,7 @@ def _latest(keeper: Keeper, module: Any, sink: Sink, peers: Peers) -> Saved | No
     path, problem = peers.gather((latest and latest[0], problem))[0]
     if problem:
         raise CheckpointError(problem)
-    saved = None if path is None else Saved(path, latest[1] if latest else read(path, checked=False))
-    totals = Totals() if saved is None else saved.totals
-    sink.publish(ev.Rewound(totals.step, totals.skipped, totals.graph_steps))
-    return saved
+    return None if path is None else Saved(path, latest[1] if latest else read(path, checked=False))
 
 
 def _quiet(stack: ExitStack) -> None:

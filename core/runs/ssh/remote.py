@@ -15,7 +15,7 @@ from ...protocol.events import Event, Message
 from ...protocol.frames import Decoder, VersionError, after_preamble, encode
 from ...protocol.state import Heartbeat, LinkState
 from ..errors import BadRequest, RunError
-from ..feed import STALE_SECONDS, EventQueue, Link
+from ..feed import STALE_SECONDS, FeedQueue, Link
 
 _OPTIONS = ("RemoteCommand=none", "ServerAliveInterval=5", "ServerAliveCountMax=3", "Compression=yes")
 _QUIET_OPTIONS = ("BatchMode=yes", "ConnectTimeout=10")  # a prompt would land in the dashboard
@@ -97,7 +97,7 @@ class RemoteFeed:
             raise BadRequest(f"--ssh {ssh}: {error}") from None
         self.link = Link(host=host)
         self._host, self._run, self._remote_command = host, run, remote_command
-        self._inbox = EventQueue()
+        self._inbox = FeedQueue()
         self._connection, first = self._connect(show)
         self._thread = threading.Thread(target=self._keep_up, args=(first,), name="cgtop-ssh", daemon=True)
         self._thread.start()
