@@ -6,17 +6,9 @@ import warnings
 
 import torch
 
-from ..protocol.events import GpuUnusable
-from ..stepping.casebook import Publish
 from ..system import gpus
 
 _OTHER_BUILD = "install a torch that is built for it (pytorch.org/get-started)"
-
-
-def report_unusable_gpu(device: torch.device, publish: Publish, index: int = 0) -> None:
-    """`device` is what `auto`, or a script's own test for a GPU, has chosen."""
-    if device.type == "cpu" and (problem := gpu_problem(index)):
-        publish(GpuUnusable(problem))
 
 
 def gpu_problem(index: int = 0) -> str:

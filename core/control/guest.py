@@ -13,19 +13,19 @@ from ..config.schema import Graph
 from ..graphs.backend import capturing
 from ..graphs.nesting import first_foreign
 from ..protocol.codes import finding
-from ..protocol.events import Event, Findings, ModeChanged, StepMode
 from ..protocol.findings import Finding
 from ..purity.subject import Subject
 from ..stepping._torch import scale_of, stages_of
 from ..stepping.graphed_step import GraphedStep
 from ..stepping.optimizers import GraphedOptimizer
-from ..stepping.outcome import Deferred, Outcome
+from ..stepping.outcome import Deferred, StepResult
 from ..stepping.parallel import FSDP_ON_TAPE, Parallel
 from ..stepping.peers import Peers
-from ..stepping.replay import Call
+from ..stepping.replay import StepArguments
+from ..stepping.route import WhyEager
 from ..stepping.schedulers import Schedulers, lr_sources
 from ..stepping.surveys import Paths, Source, Survey, explained, take_survey
-from .run_control import WatchedRun
+from .run_control import RunControl
 
 _SPLIT_SCALER = "GradScaler's `unscale_`, `step` and `update` are partly inside the graphed function."
 _MISSES_SHOWN = 4  # in a row: fewer come of a number that changes now and then
@@ -52,7 +52,7 @@ class GuestStep:
         fn: Callable[..., Any],
         subject: Subject,
         settings: Graph,
-        run: WatchedRun,
+        run: RunControl,
         *,
         scalers: Sequence[GradScaler] = (),
         schedulers: Sequence[LRScheduler] = (),
@@ -64,7 +64,9 @@ class GuestStep:
         self._fn, self.subject, self.run = fn, subject, run
         self._sources, self._trusted = sources, trusted
         self.scaler = next((each for each in scalers if each.is_enabled()), None)
-        self.optimizers = [GraphedOptimizer(each, subject.device) for each in subject.optimizers]
+        self.optimizers: Sequence[GraphedOptimizer] = [
+            GraphedOptimizer(each, subject.device) for each in subject.optimizers
+        ]
         self._schedulers = Schedulers(schedulers, self.optimizers, self.defer, self.refuse)
         self._parallel = parallel = Parallel(subject.modules(), subject.device)
         self.peers = Peers.of_world() if parallel.ddps or parallel.sharded else Peers()
@@ -72,9 +74,8 @@ class GuestStep:
         self._refusals: list[Finding] = []
         self._switches: tuple[bool, ...] = ()
         self._generation = self._agreed = self._misses = 0
-        self._findings: tuple[Finding, ...] = ()
         self._path_findings: dict[object, Finding] = {}
-        self._fallback = self._path_fallback = ""
+        self._path_fallback = ""
         self._fallen_back = (0,) * self.peers.size
         self._elsewhere: list[Finding] = []  # why another rank cannot replay, though this one could
         with parallel.on_stream():
@@ -82,10 +83,7 @@ class GuestStep:
                 self._call,
                 subject,
                 settings,
-                self._publish,
-                lambda: self.run.rows.steps,
-                lambda cause: self.run.give_up(cause),
-                wants_graph=run.wants_graph,
+                run,
                 optimizers=self.optimizers,
                 peers=self.peers,
                 review=lambda findings: [*self._refusals, *map(review, findings)],
@@ -98,12 +96,27 @@ class GuestStep:
 
     @property
     def findings(self) -> tuple[Finding, ...]:
-        return (*self._findings, *self._path_findings.values(), *self._elsewhere)
+        return (*self.step.findings, *self._path_findings.values(), *self._elsewhere)
 
     @property
     def fallback(self) -> str:
         elsewhere = (f"rank {each.rank}: {each.headline}" for each in self._elsewhere)
-        return self._fallback or self._path_fallback or next(elsewhere, "")
+        return self.step.fallback or self._path_fallback or next(elsewhere, "")
+
+    def set_mode(self, wants_graph: bool) -> None:
+        self.step.set_mode(wants_graph)
+
+    def recapture(self) -> bool:
+        return self.step.recapture()
+
+    def release(self) -> None:
+        self.step.release()
+
+    def move_to(self, run: RunControl) -> None:
+        """The script has entered or left a `watch` block."""
+        self.run.steps.remove(self)
+        self.run = self.step.owner = run
+        run.adopt(self)
 
     def defer(self, fn: Callable[..., object], /, *args: Any, **kwargs: Any) -> None:
         """From inside the step: call `fn` after it, and after each replay, with that replay's tensors."""
@@ -115,46 +128,59 @@ class GuestStep:
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any], kind: Hashable = None) -> Any:
         """Calls of one `kind` run the same code, given the same answers from the loop's numbers."""
-        step, parallel = self.step, self._parallel
+        step, parallel, rows = self.step, self._parallel, self.run.rows
         switches = self._switches = parallel.switches()
+        kind = (kind, switches, self.scaler and _settings_of(self.scaler))
+        path: Survey | None = None
+
+        def consult(why: WhyEager | None) -> tuple[WhyEager | None, Hashable]:
+            nonlocal path
+            why, path = self._choose_path(why, args, kwargs, kind)
+            variant: Hashable = (kind, path if path is not None and path.questions else None)
+            if self.peers.size > 1:
+                why, variant = self._vote(why, StepArguments.of(args, kwargs, variant))
+            if self.verifying:
+                self._verify(args, kwargs, variant)
+            self._refusals.clear()
+            return why, variant
+
         parallel.set_switches(None)
         try:
-            path = self._plan(args, kwargs, (kind, switches, self.scaler and _settings_of(self.scaler)))
-            if self.verifying:
-                self._verify(args, kwargs)
-            self._refusals.clear()
-            _, outcome = step.run(args, kwargs, path is not None)
+            _, outcome = step(args, kwargs, None, consult)
             switches = outcome.switches
         finally:
             parallel.set_switches(switches)
         parallel.count_call(self._switches)
-        self.run.rows.called(self, outcome.updated)
-        result, metrics = outcome.deliver(path.live if path and step.mode == StepMode.GRAPH else {})
+        rows.called(step, outcome.updated)
+        if self.scaler and rows.scaler is None:
+            rows.scaler = self.scaler, self.subject.device
+        result, metrics = outcome.deliver(path.live if path and step.why_eager is None else {})
         if metrics:
-            self.run.rows.note(metrics)
+            rows.note(metrics)
         return result
 
-    def _plan(self, args: tuple[Any, ...], kwargs: dict[str, Any], kind: Hashable) -> Survey | None:
-        """Sets the step's variant. Gives the path that the call will take, if it may be replayed."""
-        step, path = self.step, None
-        may_replay = step.may_replay()
-        if not may_replay or step.generation != self._generation:
-            self._generation = step.generation
+    def _choose_path(
+        self, why: WhyEager | None, args: tuple[Any, ...], kwargs: dict[str, Any], kind: Hashable
+    ) -> tuple[WhyEager | None, Survey | None]:
+        """The path that the call will take, if it may be replayed."""
+        path = None
+        if why is not None or self.step.generation != self._generation:
+            self._generation = self.step.generation
             self._paths.clear()
-        if may_replay and not self._parallel.warming(self._switches):
-            path = self._paths.choose(kind, lambda: self._survey(args, kwargs))
+        if why is None and self._parallel.warming(self._switches):
+            why = WhyEager.WARMUP
+        elif why is None and (path := self._paths.choose(kind, lambda: self._survey(args, kwargs))) is None:
+            why = WhyEager.RARE_PATH
         if self._paths.missed or self._misses:
             self._explain_miss()
-        step.variant = (kind, path if path is not None and path.questions else None)
-        return path if self.peers.size == 1 or self._agree(args, kwargs, path is not None) else None
+        return why, path
 
-    def _agree(self, args: tuple[Any, ...], kwargs: dict[str, Any], may_replay: bool) -> bool:
-        """All ranks must capture together, and NCCL needs all to replay or none."""
+    def _vote(self, why: WhyEager | None, call: StepArguments) -> tuple[WhyEager | None, Hashable]:
+        """All ranks must capture together, and NCCL needs all to replay or none. Gives a joint variant."""
         step = self.step
-        signature = hash(Call.of(args, kwargs, step.variant).signature)
         started_over = step.generation != self._agreed
-        own = self._fallback or self._path_fallback
-        vote = [signature, may_replay, started_over, self.run.has_commands(), bool(own)]
+        own = self.step.fallback or self._path_fallback
+        vote = [hash(call.signature), why is None, started_over, bool(self.run.commands), bool(own)]
         signatures, may_replays, starts, commands, fallen_back = zip(
             *self.peers.gather_numbers(vote), strict=True
         )
@@ -167,9 +193,9 @@ class GuestStep:
             self.run.announce()
         if any(starts) and not started_over:
             self._start_over()
-        self._agreed, step.variant = step.generation, signatures
+        self._agreed = step.generation
         self.run.summoned = any(commands)
-        return all(may_replays)
+        return why or (None if all(may_replays) else WhyEager.OTHER_RANK), signatures
 
     def _start_over(self) -> None:
         self.step.forget()
@@ -180,16 +206,16 @@ class GuestStep:
         if not sources:
             return Survey([], {})
         self.run.rows.interrupt()
-        call = Call.of(args, kwargs).copied()
+        call = StepArguments.of(args, kwargs).copied()
         with self.step.backend.on_own_stream():
             return take_survey(self.subject, lambda: call.apply(self._outcome), sources, self._trusted)
 
-    def _verify(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _verify(self, args: tuple[Any, ...], kwargs: dict[str, Any], variant: Hashable) -> None:
         self.verifying = False
         self.run.rows.interrupt()
-        self.run.publish(self.step.verify([(args, kwargs)], {}))
+        self.run.publish(self.step.verify([(args, kwargs)], variant, {}))
 
-    def _call(self, *args: Any, **kwargs: Any) -> tuple[list[Tensor], Outcome]:
+    def _call(self, *args: Any, **kwargs: Any) -> tuple[list[Tensor], StepResult]:
         outcome, device = self._outcome(*args, **kwargs), self.subject.device
         if foreign := first_foreign(outcome.node):
             message = (
@@ -202,7 +228,7 @@ class GuestStep:
         shown = [torch.full((), number, dtype=torch.float64, device=device) for number in numbers]
         return [*outcome.leaves, *shown], outcome
 
-    def _outcome(self, *args: Any, **kwargs: Any) -> Outcome:
+    def _outcome(self, *args: Any, **kwargs: Any) -> StepResult:
         device, self._deferred = self.subject.device, []
         metrics = {} if self.scaler is None else {"loss_scale": scale_of(self.scaler, device)}
         stages = self.scaler and stages_of(self.scaler)
@@ -220,7 +246,7 @@ class GuestStep:
         updated = frozenset(id(each.optimizer) for each in self.optimizers if each.attempts)
         if overflows := [one for each in self.optimizers for one in each.attempts if one is not None]:
             metrics["skipped"] = sum(overflows[1:], overflows[0]).clamp(max=1)
-        return Outcome(device, result, self._deferred, metrics, updated, switches)
+        return StepResult(device, result, self._deferred, metrics, updated, switches)
 
     def _explain_miss(self) -> None:
         question = self._paths.missed
@@ -234,14 +260,4 @@ class GuestStep:
             found = self._path_findings[question.site.place, question.whole] = explained(question)
             if question.whole:
                 self._path_fallback = found.headline
-        self.run.announce()
-
-    def _publish(self, event: Event) -> None:
-        if isinstance(event, Findings):
-            self._findings = event.findings
-        elif isinstance(event, ModeChanged):
-            self._fallback = event.fallback
-        else:
-            self.run.publish(event)
-            return
         self.run.announce()

@@ -1,37 +1,58 @@
 """Tell a run that has stopped learning for good from one that skips a step now and then."""
 
 import math
+from functools import lru_cache
 
 import numpy as np
 
+from ..config.schema import LossScale
 from ..protocol.events import Message, Steps
 
 WARN_AFTER = 50
 FAIL_AFTER = 2000
 
 
+@lru_cache(maxsize=64)
+def _columns(names: tuple[str, ...]) -> tuple[list[int], list[int]]:
+    """The losses, and the scale with the skips. A script may call its loss `train/loss` or `d_loss`."""
+    losses = [at for at, name in enumerate(names) if "loss" in name.lower() and name != "loss_scale"]
+    scaling = [names.index(name) for name in ("loss_scale", "skipped") if name in names]
+    return [names.index("loss")] if "loss" in names else losses, scaling if len(scaling) == 2 else []
+
+
 class Health:
-    def __init__(self, lowest_scale: float) -> None:
+    def __init__(self, lowest_scale: float = LossScale.min) -> None:
         self._floor = float(np.float32(lowest_scale))
-        self._streak = 0
-        self.failure = ""
+        self._since: int | None = None  # the first of the steps that have been lost in a row
+        self._bad_loss = self._warned = False
+        self.failure = ""  # for a driver that may end its run
 
     def watch(self, steps: Steps) -> Message | None:
         """A warning, when a streak of lost steps gets long."""
-        rows, before = steps.rows, self._streak
-        loss, scale, _, skipped = rows[-1, :4].tolist()
-        if math.isfinite(loss) and not (skipped and scale <= self._floor):
-            self._streak = 0
+        losses, scaling = _columns(steps.names)
+        if not losses and (self._bad_loss or not scaling):  # a script may log its loss only now and then
             return None
-        sound = np.flatnonzero(np.isfinite(rows[:, 0]) & ((rows[:, 3] == 0) | (rows[:, 1] > self._floor)))
-        before = 0 if len(sound) else before
-        self._streak = len(rows) - 1 - int(sound[-1]) if len(sound) else before + len(rows)
-        since = f"since step {steps.last - self._streak + 1:,}"
-        if math.isfinite(loss):
-            text = f"Gradients overflow at the lowest loss scale, {scale:g}: every step {since} was skipped."
-        else:
+        rows = steps.rows
+        last = rows[-1].tolist()
+        self._bad_loss = not all(math.isfinite(last[at]) for at in losses)
+        scale, skipped = [last[at] for at in scaling] or (1.0, 0.0)
+        if not self._bad_loss and not (skipped and scale <= self._floor):
+            self._since = None
+            return None
+        sound = np.isfinite(rows[:, losses]).all(axis=1)
+        if scaling:
+            sound &= (rows[:, scaling[1]] == 0) | (rows[:, scaling[0]] > self._floor)
+        if sound.any() or self._since is None:
+            self._since, self._warned = steps.first + int(np.flatnonzero(sound).max(initial=-1)) + 1, False
+        streak, since = steps.last - self._since + 1, f"since step {self._since:,}"
+        if self._bad_loss:
             text = f"The loss has not been finite {since}."
+        else:
+            text = f"Gradients overflow at the lowest loss scale, {scale:g}: every step {since} was skipped."
         text += " Check the data for NaN, lower the learning rate, or try bf16."
-        if self._streak >= FAIL_AFTER:
+        if streak >= FAIL_AFTER:
             self.failure = text
-        return Message(text, "warning") if before < WARN_AFTER <= self._streak else None
+        if self._warned or streak < WARN_AFTER:
+            return None
+        self._warned = True
+        return Message(text, "warning")

@@ -111,32 +111,36 @@ class KernelProfile:
 
 
 class Profiler:
-    """A run's profiles: one at a time, each when `wanted` has been set."""
+    """A run's profiles: one at a time, each after an `ask`."""
 
     def __init__(self, phase: Callable[[str], AbstractContextManager[None]], sink: Sink | None) -> None:
         self._phase, self._sink = phase, sink
         self._running: KernelProfile | None = None
-        self.wanted = False
+        self._wanted = False
+        self.active = False  # one is wanted or running
+
+    def ask(self) -> None:
+        self._wanted = self.active = True
 
     @property
     def waiting(self) -> bool:
-        return self.wanted and self._running is None
+        return self._wanted and self._running is None
 
     def start(self, device: torch.device, step: int, usual: Timing | None) -> None:
         with self._phase("profiling"):
-            self.wanted, self._running = False, KernelProfile(device, step, usual)
+            self._wanted, self._running = False, KernelProfile(device, step, usual)
 
-    def finish_if_due(self, step: int, mode: StepMode) -> bool:
+    def finish_if_due(self, step: int, mode: StepMode) -> None:
         """Call after each launch, with how it ran."""
         if self._running is None or not self._running.due(step, mode):
-            return False
-        profile, self._running = self._running, None
+            return
+        profile, self._running, self.active = self._running, None, self._wanted
         with self._phase("profiling"):
             profiled = profile.finish(step, self._sink.folder if self._sink else None)
             if self._sink is not None:
                 self._sink.publish(profiled)
-        return True
 
     def abandon(self) -> None:
-        if self._running is not None:
-            self._running.abandon()
+        profile, self._running = self._running, None
+        if profile is not None:
+            profile.abandon()

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..protocol.driver import Publish
 from ..protocol.events import StepMode, Steps, Timing
 from ..protocol.state import Totals
-from ..stepping.casebook import Publish
 from .comparison import Comparison
 
 SLOTS = 128
@@ -81,6 +81,7 @@ class Reporter:
         self.comparison = Comparison()
         self.totals = totals or Totals()  # of the steps that have been published
         self.submitted = self.totals.step
+        self.mode = StepMode.EAGER  # of the last submitted step
         self.timing: Timing | None = None  # the latest
         self.step_seconds = 0.0  # in the last timed launch, on the device if that is known
 
@@ -114,12 +115,8 @@ class Reporter:
         slot.host = None if self._begun is None else time.perf_counter() - self._begun
         self._begun, self._continuous = None, True
         self._pending.append(slot)
-        self.submitted += slot.steps
+        self.submitted, self.mode = self.submitted + slot.steps, mode
         self._wait_while(self._too_far_ahead)
-
-    def interrupt(self) -> None:
-        """Time has passed that belongs to no step."""
-        self._continuous = False
 
     def poll(self) -> None:
         while self._pending and self._pending[0].done.query():
@@ -142,7 +139,7 @@ class Reporter:
     def finish(self) -> None:
         self.drain()
         self._close_window()
-        self.interrupt()
+        self._continuous = False  # what comes now belongs to no step
 
     def _too_far_ahead(self) -> bool:
         ahead = self.submitted - self.totals.step

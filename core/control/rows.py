@@ -3,21 +3,18 @@
 import time
 from collections.abc import Mapping
 from contextlib import nullcontext
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
+from torch.amp import GradScaler
 
 from ..graphs.pinned import PinnedPool
-from ..protocol.events import STEP_COLUMNS, StepMode, Timing
+from ..protocol.driver import Publish
+from ..protocol.events import STEP_COLUMNS, StepMode
 from ..protocol.state import Totals
 from ..stepping._torch import scale_of
-from ..stepping.casebook import Publish
-from ..stepping.peers import rank
+from ..stepping.graphed_step import GraphedStep
 from .reporter import Reporter
-
-if TYPE_CHECKING:
-    from .guest import GuestStep
 
 # A copy to the host costs more than a small step's launch, so rows share one, within these limits.
 BLOCK_ROWS = 64
@@ -27,20 +24,22 @@ Value = Tensor | float  # a tensor is a float32 scalar that nothing will change
 
 
 class Rows:
-    def __init__(self, publish: Publish) -> None:
-        self._publish = publish
+    """A driver that makes whole blocks of rows on the device gives those to `reporter` itself."""
+
+    def __init__(self, publish: Publish, rank: int) -> None:
+        self._publish, self.rank = publish, rank
         self._device = torch.device("cpu")
-        self._reporter = Reporter(self._device, publish, rank=rank())
+        self.reporter = Reporter(self._device, publish, rank=rank)
         self._pinned = PinnedPool()
-        self.steps = 0  # that are closed
         self.row: dict[str, Value] = {}  # the open step's
-        self.guests: list[GuestStep] = []  # called in it
+        self.callers: list[GraphedStep] = []  # called in it
+        self.scaler: tuple[GradScaler, torch.device] | None = None  # the first that they use
         self.updated: set[int] = set()  # optimizers, by id
-        self.mode = StepMode.EAGER  # of the last closed step
         self._mode: StepMode | None = None
         self._timed = self._block_timed = True
         self._input_size = self._block_input_size = 0
         self._block: list[dict[str, Value]] = []
+        self._block_mode = StepMode.EAGER
         self._layout: object = None
         self._sent = time.perf_counter()
 
@@ -48,21 +47,20 @@ class Rows:
         """The first GPU that is named carries the rows from then on."""
         if device.type == "cuda" and self._device.type != "cuda":
             self.finish()
-            self._device, self._reporter = (
+            self._device, self.reporter = (
                 device,
-                Reporter(device, self._publish, self._reporter.totals, rank()),
+                Reporter(device, self._publish, self.reporter.totals, self.rank),
             )
 
-    def called(self, guest: "GuestStep", updated: frozenset[int]) -> None:
-        step = guest.step
+    def called(self, step: GraphedStep, updated: frozenset[int]) -> None:
         self._mode = step.mode if self._mode is None else min(self._mode, step.mode)
         self._timed &= not step.interrupted
         self._input_size += step.input_size
         self.updated |= updated
-        if guest not in self.guests:
-            self.guests.append(guest)
-        if guest.optimizers and "lr" not in self.row:
-            first = guest.optimizers[0]
+        if step not in self.callers:
+            self.callers.append(step)
+        if step.optimizers and "lr" not in self.row:
+            first = step.optimizers[0]
             if isinstance(lr := first.optimizer.param_groups[0].get("lr"), Tensor):
                 self.row["lr"] = self.scalar(lr)
             elif lr is not None:
@@ -101,16 +99,16 @@ class Rows:
             self._layout = layout
             if self._block:
                 # A block is timed up to its sending, so this step's time falls to the block before it.
-                self._timed &= mode == self.mode
+                self._timed &= mode == self._block_mode
                 self._block_timed &= self._timed
                 self._send()
         self._block.append(row)
         self._block_timed &= self._timed
         self._block_input_size, self._input_size = self._block_input_size + self._input_size, 0
-        self.row, self.guests, self.updated, self._mode, self._timed = {}, [], set(), None, True
-        self.steps, self.mode = self.steps + 1, mode
+        self.row, self.callers, self.updated, self._mode, self._timed = {}, [], set(), None, True
+        self.scaler, self._block_mode = None, mode
         # Device time counts too, or commands would wait for a long queue of slow steps.
-        queued = len(self._block) * (self._reporter.step_seconds or BLOCK_SECONDS)
+        queued = len(self._block) * (self.reporter.step_seconds or BLOCK_SECONDS)
         if len(self._block) >= BLOCK_ROWS or max(queued, time.perf_counter() - self._sent) >= BLOCK_SECONDS:
             self._send()
 
@@ -121,23 +119,29 @@ class Rows:
     def finish(self) -> None:
         """Wait until every closed step has been published."""
         self._send()
-        self._reporter.finish()
+        self.reporter.finish()
+
+    @property
+    def steps(self) -> int:
+        """Those that are closed."""
+        return self.reporter.submitted + len(self._block)
+
+    @property
+    def mode(self) -> StepMode:
+        """Of the last closed step."""
+        return self._block_mode if self._block else self.reporter.mode
 
     @property
     def totals(self) -> Totals:
-        return self._reporter.totals
-
-    @property
-    def timing(self) -> Timing | None:
-        return self._reporter.timing
+        return self.reporter.totals
 
     def restart(self, totals: Totals) -> None:
-        self._reporter, self.steps = Reporter(self._device, self._publish, totals, rank()), totals.step
+        self.reporter = Reporter(self._device, self._publish, totals, self.rank)
 
     def _infer_skip(self, row: dict[str, Value]) -> None:
         """The update was made outside any graph, and a scaler backs off exactly when it skips one."""
-        if (guest := next((each for each in self.guests if each.scaler), None)) and guest.scaler:
-            row["skipped"] = (scale_of(guest.scaler, guest.subject.device) < row["loss_scale"]).float()
+        if self.scaler is not None:
+            row["skipped"] = (scale_of(*self.scaler) < row["loss_scale"]).float()
 
     def _send(self) -> None:
         block, self._block, self._sent = self._block, [], time.perf_counter()
@@ -151,7 +155,9 @@ class Rows:
         # Events go to the current GPU, which the script need not have set.
         with torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext():
             columns = [self._column([row.get(name, 0.0) for row in block]) for name in names]
-            self._reporter.submit(torch.stack(columns, 1), names, self.mode, timed=timed, input_size=size)
+            self.reporter.submit(
+                torch.stack(columns, 1), names, self._block_mode, timed=timed, input_size=size
+            )
 
     def _column(self, values: list[Value]) -> Tensor:
         if isinstance(values[0], Tensor):

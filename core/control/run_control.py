@@ -1,226 +1,327 @@
-"""A run whose loop is not cgtop's: it routes commands to its graphed steps, and merges what they find."""
+"""What every driver's run has: commands, the ranks' votes, findings, health, phases and profiles."""
 
 import math
-import os
 import sys
 import time
 import traceback
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING
+from typing import TypeVar
 
 import torch
+from torch import nn
 
+from ..checkpoints.saving import CHECKPOINT_SECONDS
 from ..protocol import events as ev
 from ..protocol.commands import Command
 from ..protocol.driver import Sink
 from ..protocol.findings import Finding, errors_first
+from ..protocol.state import Totals
 from ..stepping.failure import describe_failure
 from ..stepping.peers import Peers, rank, world_size
+from .gpu_problem import gpu_problem
+from .health import Health
+from .learning_rate import LrChange, set_first_lr
 from .profile import Profiler
 from .rows import Rows
+from .setup import setup_event
+from .steered import SteeredStep
+from .termination import end_stuck_process
 
-if TYPE_CHECKING:
-    from .guest import GuestStep
+T = TypeVar("T")
 
-_NAP = 0.01
+_REST_SECONDS = 0.05  # between two meetings of a paused run's ranks
+_NAP = 0.005
 _NO_STEP = "no graphed step has run yet"
+_NO_CHECKPOINT = "the script saves its own. Pass `checkpoint=` to `watch` to have it called"
 
 
-class WatchedRun:
-    """Only `commands.append` may be used from another thread."""
+class RunControl:
+    """Only `commands.append` and `give_up` may be used from another thread."""
 
     def __init__(
         self,
         sink: Sink | None,
-        take_commands: Callable[[], list[Command]] = list,
         *,
         wants_graph: bool = True,
-        tells_stderr: bool = True,
+        commands: deque[Command] | None = None,
+        on_stuck: Callable[[str, int | None], None] | None = None,
+        peers: Peers | None = None,
     ) -> None:
-        """Commands are appended to `commands`, or fetched with `take_commands`."""
-        self._sink, self._take_commands, self._tells_stderr = sink, take_commands, tells_stderr
-        self.commands: deque[Command] = deque()
-        self.rows = Rows(self.publish)
-        self.guests: list[GuestStep] = []
-        self.wants_graph = wants_graph
+        """`peers` is None in a user's script, whose process group and standard error are its own."""
+        self.sink, self.wants_graph, self._on_stuck, self._peers = sink, wants_graph, on_stuck, peers
+        self.commands: deque[Command] = deque() if commands is None else commands
+        self.rows = Rows(self.publish, rank() if peers is None else peers.rank)
+        self.steps: list[SteeredStep] = []
+        self.health = Health()
+        # What a driver may do in its own way.
         self.checkpoint: Callable[[], None] | None = None
-        self.give_up: Callable[[str], None] = self._end_process
+        self.ranks_save_together = True
+        self.set_lr: Callable[[float], LrChange] = self._set_first_lr
         self.on_attend: Callable[[], None] = lambda: None  # also while paused
-        self.stopping = False
+        self.paused = self.stopping = False
         self.summoned = False  # all ranks know that one of them has commands
-        self._paused = False
         self._profiler = Profiler(self.phase, sink)
         self._findings: tuple[Finding, ...] = ()
         self._mode: tuple[object, ...] = ()
         self._told: set[str] = set()
         self._phase = ""
+        self._checkpoint_due = time.monotonic() + CHECKPOINT_SECONDS
 
-    def publish(self, event: ev.Event) -> None:
-        if isinstance(event, ev.Phase):
-            self._phase = event.name
-        if self._sink is not None:
-            self._sink.publish(event)
+    # Starting
 
-    def adopt(self, guest: "GuestStep") -> None:
-        self.rows.use(guest.subject.device)
-        self.guests.append(guest)
-        guest.run = self
-        guest.step.set_mode(self.wants_graph)
+    def join(self, peers: Peers, sink: Sink) -> None:
+        """Become one rank among `peers`, before the first step."""
+        self._peers, self.sink, self._profiler = peers, sink, Profiler(self.phase, sink)
+        self.rows = Rows(self.publish, peers.rank)
+
+    def resume_from(self, totals: Totals) -> None:
+        self.rows.restart(totals)
+        self.publish(ev.Rewound(totals.step, totals.skipped, totals.graph_steps))
+
+    def notice_unusable_gpu(self, device: torch.device, index: int = 0) -> None:
+        """`device` is what `auto`, or a script's own test for a GPU, has chosen."""
+        if device.type == "cpu" and (problem := gpu_problem(index)):
+            self.publish(ev.GpuUnusable(problem))
+
+    def show_setup(
+        self,
+        device: torch.device,
+        precision: str,
+        modules: Iterable[nn.Module],
+        total: int | None,
+        ranks: int,
+    ) -> None:
+        self.publish(setup_event(device, precision, modules, total, ranks))
+
+    def start(self) -> None:
+        self._phase, self._checkpoint_due = "", time.monotonic() + CHECKPOINT_SECONDS
+        self.publish(ev.StatusChanged("running"))
+
+    def adopt(self, step: SteeredStep) -> None:
+        self.rows.use(step.subject.device)
+        self.rows.reporter.comparison.forget()
+        self.steps.append(step)
+        step.set_mode(self.wants_graph)
         self.announce()
 
-    def dismiss(self, guest: "GuestStep") -> None:
-        guest.step.release()
-        self.guests.remove(guest)
+    def dismiss(self, step: SteeredStep) -> None:
+        step.release()
+        self.steps.remove(step)
+
+    # Reporting
+
+    @property
+    def position(self) -> int:
+        return self.rows.steps
+
+    def publish(self, event: ev.Event) -> None:
+        if self.sink is None:
+            return
+        self.sink.publish(event)
+        if isinstance(event, ev.Steps):
+            if warning := self.health.watch(event):
+                self.sink.publish(warning)
+        elif isinstance(event, ev.Phase):
+            self._phase = event.name
 
     def announce(self) -> None:
-        found = dict.fromkeys(each for guest in self.guests for each in guest.findings)
-        findings = errors_first(found)
+        """Publish the steps' findings and the mode, if they have changed."""
+        findings = errors_first(dict.fromkeys(each for step in self.steps for each in step.findings))
         if findings != self._findings:
             self._findings = findings
-            self.publish(ev.Findings(self.rows.steps, findings))
-        fallbacks = [guest.fallback for guest in self.guests if guest.fallback and self.wants_graph]
+            self.publish(ev.Findings(self.position, findings))
+        fallbacks = [step.fallback for step in self.steps if step.fallback and self.wants_graph]
         if (mode := (self.wants_graph, *fallbacks[:1])) != self._mode:
             self._mode = mode
             self.publish(
-                ev.ModeChanged(self.rows.steps, "graph" if self.wants_graph else "eager", *fallbacks[:1])
+                ev.ModeChanged(self.position, "graph" if self.wants_graph else "eager", *fallbacks[:1])
             )
         for fallback in fallbacks:
             self._tell(fallback)
 
-    def has_commands(self) -> bool:
-        self.commands.extend(self._take_commands())
-        return bool(self.commands)
-
-    def attend(self, peers: Peers, *, between_steps: bool = True) -> None:
-        """Obey the commands that have come, and wait while paused.
-
-        Ranks call it together. Each passes on its own commands only `between_steps`.
-        """
-        self.on_attend()
-        if self._profiler.waiting:
-            self.rows.finish()
-            device = self.guests[0].subject.device if self.guests else torch.device("cpu")
-            self._profiler.start(device, self.rows.steps, self.rows.timing)
-        else:
-            self._profiler.finish_if_due(self.rows.steps, self.rows.mode)
-        if not (self.summoned if peers.size > 1 else self.has_commands()):
-            return
-        self.summoned = False
-        while True:
-            count = len(self.commands) if between_steps and self.has_commands() else 0
-            own = [self.commands.popleft() for _ in range(count)]
-            for command in (each for theirs in peers.gather(own) for each in theirs):
-                self._obey(command, peers)
-            if not self._paused or self.stopping:
-                return
-            time.sleep(_NAP)
-            self.on_attend()
-
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
-        outer = self._phase
+        """Something between two steps, whose time is no step's."""
+        outer = self._phase or ("warmup" if self.steps else "training")
         self.rows.finish()
         self.publish(ev.Phase(name))
         try:
             yield
         finally:
-            self.publish(ev.Phase(outer or "training"))
+            self.publish(ev.Phase(outer))
+
+    # Between two steps. Ranks call these together.
+
+    def attend(self, peers: Peers, *, between_steps: bool = True) -> None:
+        """For a loop that is not cgtop's: all that is due, at next to no cost when nothing is."""
+        self.on_attend()
+        if self._profiler.active:
+            self.tend_profile()
+        if self.summoned if peers.size > 1 else self.commands:
+            self.obey(peers, between_steps=between_steps)
+
+    def obey(self, peers: Peers, *, between_steps: bool = True) -> None:
+        """Meet the other ranks, and again for as long as the run is paused."""
+        self.meet(peers, None, between_steps=between_steps)
+        while self.paused and not self.stopping:
+            self.rest()
+            self.meet(peers, None, between_steps=between_steps)
+
+    def meet(self, peers: Peers, vote: T, *, between_steps: bool = True) -> list[T]:
+        """Apply all ranks' commands at the same step, and give their votes.
+
+        A rank that is not `between_steps` keeps its own commands for later.
+        """
+        self.summoned = False
+        own = [self.commands.popleft() for _ in range(len(self.commands) if between_steps else 0)]
+        ballots = peers.gather((own, vote))
+        for commands, _ in ballots:
+            for command in commands:
+                self._apply(command, peers)
+        return [theirs for _, theirs in ballots]
+
+    def meet_in_validation(self, peers: Peers, busy: bool) -> tuple[bool, bool]:
+        """Whether any rank has batches left, and whether any has commands."""
+        votes = peers.gather((busy, bool(self.commands)))
+        return any(vote[0] for vote in votes), any(vote[1] for vote in votes)
+
+    def rest(self) -> None:
+        """A moment of a pause, which a command cuts short."""
+        deadline = time.monotonic() + _REST_SECONDS
+        time.sleep(_NAP)
+        while not self.commands and time.monotonic() < deadline:
+            time.sleep(_NAP)
+        self.on_attend()
+
+    def tend_profile(self) -> None:
+        """Start the profile that was asked for, or finish the one that has seen enough steps."""
+        if self._profiler.waiting:
+            self.rows.finish()
+            device = self.steps[0].subject.device if self.steps else torch.device("cpu")
+            self._profiler.start(device, self.position, self.rows.reporter.timing)
+        elif self._profiler.active:
+            self._profiler.finish_if_due(self.position, self.rows.mode)
+
+    def ask_for_timed_checkpoint(self) -> None:
+        """By the first rank's clock."""
+        if time.monotonic() > self._checkpoint_due and not self.rows.rank:
+            self._checkpoint_due = math.inf
+            self.commands.append(Command("checkpoint"))
+
+    @contextmanager
+    def checkpointing(self) -> Iterator[None]:
+        self._checkpoint_due = time.monotonic() + CHECKPOINT_SECONDS
+        with self.phase("checkpointing"):
+            yield
+
+    def checkpoint_on_request(self, save: Callable[[], None], peers: Peers) -> None:
+        """A failure is a warning: a viewer's key must not end the training."""
+        with self.checkpointing():
+            try:
+                save()
+            except Exception as error:
+                if peers.size > 1 and self.ranks_save_together:  # the others would wait for this one
+                    raise
+                self.publish(ev.Message(f"No checkpoint: {describe_failure(error)}", "warning"))
+
+    # Ending
+
+    def give_up(self, cause: str, failed_rank: int | None = None) -> None:
+        """The training thread is stuck in a launch or a collective, where no exception reaches it."""
+        if self._on_stuck is None:
+            end_stuck_process(self.sink, cause)
+        else:
+            self._on_stuck(cause, failed_rank)
+
+    @property
+    def alone(self) -> bool:
+        """No step waits for another rank, whose collectives would never finish if it died."""
+        return all(step.peers.size == 1 for step in self.steps)
 
     def report_steps(self) -> None:
         with suppress(RuntimeError):  # the device may be lost
-            if all(guest.peers.size == 1 for guest in self.guests):  # a dead rank's collectives never finish
+            if self.alone:
                 self.rows.finish()
 
+    def release(self) -> None:
+        """Report the last steps, and free the graphs."""
+        self._profiler.abandon()
+        self.rows.finish()
+        for step in self.steps:
+            step.release()
+
     def finish(self, error: BaseException | None = None) -> ev.StatusChanged:
-        """Report the last steps and free the graphs. Gives the status that a run ending in `error` has."""
-        failed = not (error is None or isinstance(error, KeyboardInterrupt) or _clean_exit(error))
-        # The device may be lost, and a dead rank's collectives never finish.
-        with suppress(RuntimeError):
+        """`release`, as far as `error` allows. Gives the status of a run that ends in it."""
+        clean_exit = isinstance(error, SystemExit) and not error.code
+        failed = not (error is None or isinstance(error, KeyboardInterrupt) or clean_exit)
+        with suppress(RuntimeError):  # the device may be lost
             self._profiler.abandon()
-            if not failed or all(guest.peers.size == 1 for guest in self.guests):
-                self.rows.finish()
-                for guest in self.guests:
-                    guest.step.release()
+            if not failed or self.alone:
+                self.release()
         if error is not None and failed:
             return ev.StatusChanged(
                 "failed", describe_failure(error), "".join(traceback.format_exception(error))
             )
         return ev.StatusChanged("stopped" if self.stopping or error is not None else "finished")
 
-    def _end_process(self, cause: str) -> None:
-        """The script's thread is stuck in the device's queue, where no exception reaches it."""
-        self.publish(ev.StatusChanged("failed", cause))
-        if self._sink is not None:
-            self._sink.flush()
-        with suppress(OSError, ValueError):
-            sys.stdout.flush()
-            print(f"cgtop: {cause}", file=sys.stderr, flush=True)
-        os._exit(1)
+    def _apply(self, command: Command, peers: Peers) -> None:
+        match action := command.action:
+            case _ if self._peers is None and peers.size < world_size() and action != "profile":
+                self._decline(action, "it would reach this rank alone, as no graphed step uses DDP or FSDP")
+            case "eager" | "graph" | "recapture":
+                self._switch(action)
+            case "pause" | "resume" if self.paused != (action == "pause"):
+                self.paused = not self.paused
+                self.rows.finish()
+                self.publish(ev.StatusChanged("paused" if self.paused else "running"))
+            case "stop":
+                self.stopping = True
+            case "checkpoint" if self.checkpoint is not None:
+                self.checkpoint_on_request(self.checkpoint, peers)
+            case "checkpoint":
+                self._decline(action, _NO_CHECKPOINT)
+            case "lr":
+                self._change_lr(command.value)
+            case "verify" | "profile" if self.paused:
+                self.publish(ev.Message(f"The run is paused. Resume it, then {action}.", "warning"))
+            case "verify":
+                for step in self.steps:
+                    step.verifying = True
+                if not self.steps:
+                    self.publish(ev.Verified(self.position, False, f"Not verified: {_NO_STEP}.", False))
+            case "profile":
+                self._profiler.ask()
 
-    def _obey(self, command: Command, peers: Peers) -> None:
-        action = command.action
-        if peers.size < world_size() and action != "profile":
-            self._decline(action, "it would reach this rank alone, as no graphed step uses DDP or FSDP")
-        elif action in ("eager", "graph", "recapture"):
-            self.wants_graph = action != "eager"
-            self.rows.finish()
-            for guest in self.guests:
-                guest.step.recapture() if action == "recapture" else guest.step.set_mode(self.wants_graph)
-            self.announce()
-            if not self.guests:
-                self._decline(action, f"{_NO_STEP}; it will hold for any that does")
-        elif action in ("pause", "resume"):
-            self._paused = action == "pause"
-            self.rows.finish()
-            self.publish(ev.StatusChanged("paused" if self._paused else "running"))
-        elif action == "stop":
-            self.stopping = True
-        elif action == "checkpoint" and self.checkpoint is None:
-            self._decline(action, "the script saves its own. Pass `checkpoint=` to `watch` to have it called")
-        elif action == "checkpoint" and self.checkpoint is not None:
-            with self.phase("checkpointing"):
-                self.checkpoint()
-        elif action == "lr":
-            self._set_lr(command.value)
-        elif action == "verify":
-            for guest in self.guests:
-                guest.verifying = True
-            if not self.guests:
-                self.publish(ev.Verified(self.rows.steps, False, f"Not verified: {_NO_STEP}.", False))
+    def _switch(self, action: str) -> None:
+        self.wants_graph = action != "eager"
+        self.rows.finish()
+        for step in self.steps:
+            if action != "recapture":
+                step.set_mode(self.wants_graph)
+            elif step.recapture():
+                self.rows.reporter.comparison.forget()
+        self.announce()
+        if not self.steps:
+            self._decline(action, f"{_NO_STEP}; it will hold for any that does")
+
+    def _change_lr(self, lr: float | None) -> None:
+        if lr is None or not 0 <= lr < math.inf:
+            self._decline("lr", f"a learning rate is a number from 0 up, not {lr}")
+        elif (change := self.set_lr(lr)) in (LrChange.SCALED, LrChange.ASSIGNED):
+            self.publish(ev.Message(f"The learning rate is now {lr:g}, {change.value}."))
         else:
-            self._profiler.wanted = True
+            self._decline("lr", change.value)
+
+    def _set_first_lr(self, lr: float) -> LrChange:
+        return set_first_lr([each for step in self.steps for each in step.optimizers], lr)
 
     def _decline(self, action: str, why: str) -> None:
         self.publish(ev.Message(f"`{action}` did nothing: {why}.", "warning"))
 
-    def _set_lr(self, lr: float | None) -> None:
-        everyone = [each for guest in self.guests for each in guest.optimizers]
-        if lr is None or not 0 <= lr < math.inf:
-            return self._decline("lr", f"a learning rate is a number from 0 up, not {lr}")
-        if not everyone:
-            return self._decline("lr", "no graphed step has an optimizer")
-        optimizer = everyone[0].optimizer
-        if not (scheduled := float(optimizer.param_groups[0].get("lr") or 0)):
-            return self._decline("lr", "the schedule is at 0, which no factor can change")
-        alike = [each for each in everyone if each.optimizer is optimizer]
-        if any(each.takes_factor for each in alike):
-            for each in alike:
-                each.factor = lr / scheduled
-            after = "and the schedule goes on from there"
-        else:
-            for group in optimizer.param_groups:
-                group["lr"] *= lr / scheduled
-            after = "until the script or a scheduler assigns another"
-        return self.publish(ev.Message(f"The learning rate is now {lr:g}, {after}."))
-
     def _tell(self, fallback: str) -> None:
-        if self._tells_stderr and fallback not in self._told and rank() == 0:
+        if self._peers is None and fallback not in self._told and rank() == 0:
             self._told.add(fallback)
             fix = next((each.fix for each in self._findings if each.fix and each.message in fallback), "")
             print(f"cgtop: running eagerly. {fallback}", *filter(None, [fix]), sep="\n  ", file=sys.stderr)
-
-
-def _clean_exit(error: BaseException) -> bool:
-    return isinstance(error, SystemExit) and not error.code

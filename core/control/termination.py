@@ -3,14 +3,17 @@
 import ctypes
 import os
 import signal
+import sys
 import threading
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from types import FrameType
 from typing import Any, ClassVar
 
 from ..protocol import events as ev
+from ..protocol.driver import Sink
 from ..runs.serving.host import RunHost
 
 _GRACE = 3.0  # seconds for the main thread to get out of a call, before the signal takes its course
@@ -120,6 +123,17 @@ class Termination:
                 self._host.flush()
                 _die_of(number)
         os.close(heard)
+
+
+def end_stuck_process(sink: Sink | None, cause: str) -> None:
+    """From another thread than the script's, which will never return."""
+    if sink is not None:
+        sink.publish(ev.StatusChanged("failed", cause))
+        sink.flush()
+    with suppress(OSError, ValueError):
+        sys.stdout.flush()
+        print(f"cgtop: {cause}", file=sys.stderr, flush=True)
+    os._exit(1)
 
 
 def _die_of(number: signal.Signals) -> None:

@@ -40,15 +40,15 @@ class BlockTrainer:
     def train(self, blocks: Sequence[Block], unroll: int, data_wait: float) -> None:
         """`data_wait` is for each step."""
         step, reporter = self._step, self._reporter
-        for rows, layout, reused in self._uploaded(blocks):
+        for rows, layout, variant, reused in self._uploaded(blocks):
             done = 0
             while done < len(rows):
                 count = self._prepare_lrs(unroll if len(rows) - done >= unroll else 1)
                 reporter.begin()
-                result = step.many(rows[done : done + count], layout) if count > 1 else None
+                result = step.many(rows[done : done + count], (layout,), variant) if count > 1 else None
                 if result is None:
                     # An eager model may keep its batch.
-                    metrics, names = step(rows[done].clone() if reused else rows[done], layout)
+                    metrics, names = step((rows[done].clone() if reused else rows[done], layout), {}, variant)
                     result, count = (metrics[None], names), 1
                 metrics, names = result
                 reporter.submit(
@@ -62,7 +62,7 @@ class BlockTrainer:
                 done += count
 
     def verify(self, blocks: Sequence[Block]) -> Verified:
-        rows, layout, _ = next(self._uploaded(blocks))
+        rows, layout, variant, _ = next(self._uploaded(blocks))
         self._prepare_lrs(VERIFIED_STEPS)
         scaler, schedule = self._scaler, self._schedule
         state = {
@@ -72,9 +72,10 @@ class BlockTrainer:
             "the count of updates": schedule.applied,
             "the learning rate": schedule.lrs,
         }
-        return self._step.verify([((row, layout), {}) for row in islice(cycle(rows), VERIFIED_STEPS)], state)
+        calls = islice(cycle(rows), VERIFIED_STEPS)
+        return self._step.verify([((row, layout), {}) for row in calls], variant, state)
 
-    def _uploaded(self, blocks: Sequence[Block]) -> Iterator[tuple[Tensor, Layout, bool]]:
+    def _uploaded(self, blocks: Sequence[Block]) -> Iterator[tuple[Tensor, Layout, Hashable, bool]]:
         """Stretches in which no rank's layout changes. All ranks key their graphs on the joint layout, and
         so capture, replay and fall back together."""
         plans = self._peers.gather([(block.count, id(block.layout)) for block in blocks])
@@ -91,8 +92,8 @@ class BlockTrainer:
                 self._step.report(problem)
             rows = self._stage.upload(block)
             for start, end in pairwise(cut for cut in cuts if first <= cut <= first + block.count):
-                self._step.variant = tuple(each[start] for each in layouts)
-                yield rows[start - first : end - first], block.layout, block.copied is not None
+                joint = tuple(each[start] for each in layouts)
+                yield rows[start - first : end - first], block.layout, joint, block.copied is not None
             first += block.count
 
     def _prepare_lrs(self, steps: int) -> int:

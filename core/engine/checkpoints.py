@@ -11,7 +11,7 @@ from ..checkpoints.weights import mismatch
 from ..data import randomness
 from ..data.feeder import Feeder
 from ..protocol.driver import Sink
-from ..protocol.events import Message, Rewound
+from ..protocol.events import Message
 from ..protocol.state import Totals
 from ..stepping.peers import Peers
 from .lr_table import LrTable
@@ -87,7 +87,6 @@ class Checkpoints:
     def resume(self) -> tuple[Totals, LastValidation]:
         """Load the latest checkpoint that can be read, if there is any."""
         if (latest := self._keeper.latest()) is None:
-            self._sink.publish(Rewound(0))
             return Totals(), LastValidation()
         path, content = latest
         if "ranks" not in content:
@@ -121,7 +120,6 @@ class Checkpoints:
             self._sink.publish(Message(_OTHER_DATA, "warning"))
         randomness.set_states(own["rng"], self._parts.device)
         totals = saving.totals_in(content)
-        self._sink.publish(Rewound(totals.step, totals.skipped, totals.graph_steps))
         self._keeper.resumed(path, content)
         return totals, LastValidation(content["validated"], content.get("validation_owed", False))
 

@@ -101,6 +101,9 @@ class Engine(Background):
         )
 
         def job() -> Status:
+            control = self.new_control(wants_graph=settings.mode == "graph")
+            if device == "auto":
+                control.notice_unusable_gpu(where)
             with working_on(where):
                 objective = placed(Objective(model, loss, step), where, settings.channels_last)
                 if optimizer.state:
@@ -108,16 +111,7 @@ class Engine(Background):
                 parts = Parts(
                     where, objective, objective, optimizer, source, scheduler, interval == "step", validation
                 )
-                return Loop(
-                    parts,
-                    settings,
-                    self.sink,
-                    self.inbox,
-                    Peers(),
-                    self.abandon,
-                    resume=resume,
-                    settings=recorded,
-                ).run()
+                return Loop(parts, settings, control, Peers(), resume=resume, settings=recorded).run()
 
         super().__init__(job, sink or EventQueue(folder))
 

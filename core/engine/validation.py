@@ -1,13 +1,14 @@
 """The validation pass. It runs eagerly, between two steps."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import islice
 from typing import Any
 
 import torch
 
+from ..control.run_control import RunControl
 from ..data import randomness
 from ..data.blocks import moved
 from ..data.feeder import with_tensors
@@ -25,13 +26,12 @@ def validate(
     validation: Validation,
     options: Options,
     peers: Peers,
-    has_commands: Callable[[], bool],
-    obey: Callable[[], bool],
+    control: RunControl,
 ) -> dict[str, float] | None:
     """Each metric's mean over the batches, weighted by the length of their first tensor.
 
-    When a rank has commands, all call `obey` between two batches, with the model and the generators as they
-    were before the pass. If it gives False they stay so, and the result is None.
+    When a rank has commands, all obey between two batches, with the model and the generators as they
+    were before the pass. After a `stop` they stay so, and the result is None.
     """
     sums: defaultdict[str, torch.Tensor | float] = defaultdict(float)
     weights: defaultdict[str, int] = defaultdict(int)
@@ -47,14 +47,15 @@ def validate(
                     sums[name] += value.double() * size
                     weights[name] += size
             # A rank whose data has ended keeps meeting the others.
-            busy, asked = map(any, zip(*peers.gather((batch is not _END, has_commands())), strict=True))
+            busy, asked = control.meet_in_validation(peers, batch is not _END)
             if not busy:
                 break
             if asked:
                 mode.close()
                 midway = randomness.get_states(parts.device)
                 randomness.set_states(generators, parts.device)
-                if not obey():
+                control.obey(peers)
+                if control.stopping:
                     return None
                 randomness.set_states(midway, parts.device)
                 mode.enter_context(_evaluating(parts))

@@ -23,7 +23,7 @@ from ..engine.parts import placed
 
 
 def build_model(config: Config, warn: Warn = to_stderr) -> nn.Module:
-    """Seeded, on the CPU unless it places itself, with the weights of `init_from`."""
+    """Seeded, on the CPU unless it places itself, with the weights of `init_from`. `tf32` holds from here."""
     resolve(config.model)  # importing may draw random numbers
     seed_all(config.seed)
     model = build(config.model)
@@ -33,14 +33,14 @@ def build_model(config: Config, warn: Warn = to_stderr) -> nn.Module:
         )
     if config.init_from is not None:
         load_initial_weights(model, config.init_from, config.place("init_from"), warn)
+    if config.tf32:
+        torch.set_float32_matmul_precision("high")
     return model
 
 
 def build_objective(config: Config, model: nn.Module, device: torch.device) -> Objective:
     """On the device and in training mode; neither compiled nor wrapped."""
     loss, step = (None if spec is None else build(spec) for spec in (config.loss, config.step))
-    if config.tf32:
-        torch.set_float32_matmul_precision("high")
     return placed(Objective(model, loss, step), device, config.channels_last)
 
 

@@ -14,7 +14,9 @@ from ..protocol.findings import Finding
 from ..protocol.state import RunState
 from ..stepping.failure import TrainingError
 from ..stepping.graphed_step import GraphedStep
-from .from_config import assembled, begin, is_lightning
+from ..stepping.route import WhyEager
+from .assembly import begin
+from .from_config import assembled, is_lightning
 
 MOST_ROUNDS = 300  # enough for a loss scale to fall from its ceiling to its floor
 
@@ -26,18 +28,19 @@ def check(config: Config) -> tuple[list[Finding], Verified | None]:
     sink = EventQueue()
 
     def job() -> Status:
-        device, model = begin(config, sink)
+        control = driver.new_control(wants_graph=True)
+        device, model = begin(config, control)
         with working_on(device):
             if is_lightning(model):
                 from .lightning.fit import diagnose
 
-                diagnose(config, model, device, sink)
+                diagnose(config, model, device, control)
                 return "finished"
-            with assembled(config, model, device, sink, driver.inbox, driver.abandon) as loop:
+            with assembled(config, model, device, control) as loop:
                 for _ in range(MOST_ROUNDS):
                     if not loop.round() or _settled(loop.step):
                         break
-                for _ in range(2 * (loop.step.casebook.blocker is None)):  # one may fall on an epoch's end
+                for _ in range(2 * (not loop.step.fallback)):  # one may fall on an epoch's end
                     driver.send(Command("verify"))
                     loop.round()
                 loop.close()
@@ -56,7 +59,7 @@ def check(config: Config) -> tuple[list[Finding], Verified | None]:
 
 
 def _settled(step: GraphedStep) -> bool:
-    return step.mode == StepMode.GRAPH or (step.mode == StepMode.EAGER and step.casebook.blocker is not None)
+    return step.mode == StepMode.GRAPH or step.why_eager is WhyEager.FINDING
 
 
 def _raise_failure(status: StatusChanged, config: Config) -> None:

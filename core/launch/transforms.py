@@ -1,4 +1,4 @@
-"""What a config does to the model before it trains: float8, torch.compile, DDP and FSDP."""
+"""What a config does to the model before it trains: float8, DDP and FSDP."""
 
 import torch
 import torch.distributed as dist
@@ -9,8 +9,8 @@ from ..config.errors import ConfigError
 from ..config.failures import install_hint
 from ..config.schema import Place
 from ..engine.objective import Objective
+from ..protocol.driver import Publish
 from ..protocol.events import Message
-from ..stepping.casebook import Publish
 
 FLOAT8_MULTIPLE = 16
 FLOAT8_CAPABILITY = (8, 9)
@@ -46,13 +46,6 @@ def use_float8(objective: Objective, device: torch.device, place: Place, publish
                 "float8 is emulated, since this device lacks it: it rounds alike, but is slower.", "warning"
             )
         )
-
-
-def use_compile(objective: Objective, device: torch.device, publish: Publish) -> None:
-    if device.type == "cuda":
-        objective.compile(dynamic=False)  # each shape has its own graph anyway
-    else:
-        publish(Message("The CPU tape ignores `compile`."))
 
 
 def use_ddp(objective: Objective) -> nn.Module:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..config.schema import Graph
 from ..control.guest import GuestStep
-from ..control.run_control import WatchedRun
+from ..control.run_control import RunControl
 from ..graphs._torch import TAKES_FOUND_INF
 from ..protocol.codes import finding
 from ..purity.subject import Subject
@@ -29,7 +29,7 @@ UNCAPTURED_HOOK = "non_cuda_graph_capturable"
 
 
 class BatchStep:
-    def __init__(self, trainer: Any, internals: Internals, settings: Graph, run: WatchedRun) -> None:
+    def __init__(self, trainer: Any, internals: Internals, settings: Graph, run: RunControl) -> None:
         self._trainer, self._internals, self._settings, self._run = trainer, internals, settings, run
         self._module = trainer.lightning_module
         self._run_automatic, self._run_manual = internals.automatic.run, internals.manual.run

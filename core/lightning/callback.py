@@ -7,14 +7,10 @@ import lightning.pytorch
 
 from ..config.parameters import parameters_of
 from ..config.schema import Checkpoint, Graph
-from ..control.gpu_problem import report_unusable_gpu
 from ..control.guest import checked_settings
-from ..control.hosting import open_host
-from ..control.run_control import WatchedRun
-from ..control.setup import setup_event
-from ..control.termination import Termination
+from ..control.hosting import Hosting
+from ..control.run_control import RunControl
 from ..protocol import events as ev
-from ..protocol.driver import Sink
 from ..protocol.state import Totals
 from ..stepping.failure import TrainingError
 from . import checkpoints
@@ -29,14 +25,14 @@ _PRECISIONS = {"32-true": "fp32", "16-mixed": "fp16", "bf16-mixed": "bf16"}
 class Fit:
     """All that the callback holds between the start of training and its end."""
 
-    def __init__(self, trainer: Any, run: WatchedRun, sink: Sink | None, settings: Graph, keep: int) -> None:
-        self.run, self._trainer, self._sink, self._keep = run, trainer, sink, keep
+    def __init__(self, trainer: Any, run: RunControl, settings: Graph) -> None:
+        self.run, self._trainer = run, trainer
         self.undo = ExitStack()
         self.internals = internals = Internals(trainer)
         self.batch_step = BatchStep(trainer, internals, settings, run)
         self.saved_at = -1
         self.validations = Validations(trainer, self)
-        self.termination: Termination | None = None
+        self.hosting: Hosting | None = None  # of a run that the callback opened
 
     def start(self) -> None:
         trainer, run = self._trainer, self.run
@@ -45,15 +41,15 @@ class Fit:
         run.checkpoint = self.save
         precision = _PRECISIONS.get(trainer.precision, trainer.precision)
         device, module = trainer.strategy.root_device, trainer.lightning_module
-        run.publish(setup_event(device, precision, [module], self._total_steps(), trainer.world_size))
-        run.publish(ev.StatusChanged("running"))
+        run.show_setup(device, precision, [module], self._total_steps(), trainer.world_size)
+        run.start()
 
     def save(self, epochs_done: int | None = None) -> None:
         """`epochs_done` is given between two epochs."""
         if self.batch_step.guest is not None:
             self.saved_at = self.run.rows.steps
             content = self.internals.checkpoint() | {"epochs_done": epochs_done}
-            checkpoints.save(content, self.batch_step.guest, self._sink, self._keep)
+            checkpoints.save(content, self.batch_step.guest, self.run.sink, Checkpoint.keep)
 
     def report_validation(self) -> None:
         metrics = {
@@ -149,27 +145,27 @@ class GraphCallback(lightning.pytorch.Callback):
 
     def _open(self, trainer: Any) -> Fit:
         Internals(trainer)  # a Lightning that will not do leaves no run behind
-        host = open_host(self._name)
-        run = WatchedRun(host, wants_graph=self._wants_graph)
-        report_unusable_gpu(trainer.strategy.root_device, run.publish)
-        fit = Fit(trainer, run, host, self._settings, Checkpoint.keep)
+        hosting = Hosting(self._name, lambda: self._close(None), wants_graph=self._wants_graph)
+        try:
+            fit = Fit(trainer, hosting.control, self._settings)
+        except BaseException:
+            hosting.close()
+            raise
+        fit.hosting = hosting
+        fit.undo.callback(hosting.close)
+        fit.run.notice_unusable_gpu(trainer.strategy.root_device)
         if trainer.global_step:
-            run.rows.restart(Totals(trainer.global_step))
-            run.publish(ev.Rewound(trainer.global_step))
-        if host is not None:
-            self.run_name, host.on_command = host.name, run.commands.append
-            fit.termination = Termination(host, run.report_steps, lambda: self._close(None))
-            run.on_attend = fit.termination.obey
-            fit.undo.callback(fit.termination.end)
-            fit.undo.callback(host.close)
+            fit.run.resume_from(Totals(trainer.global_step))
+        if hosting.host is not None:
+            self.run_name = hosting.host.name
         return fit
 
     def _close(self, error: BaseException | None) -> None:
         fit, self._fit = self._fit, None
-        if fit is not None:
-            with fit.undo:
-                status = fit.run.finish(error)
-                self._ended(fit, fit.termination.status(status, error) if fit.termination else status)
-
-    def _ended(self, fit: Fit, status: ev.StatusChanged) -> None:
-        fit.run.publish(status)
+        if fit is None:
+            return
+        with fit.undo:
+            if fit.hosting is None:
+                fit.run.finish(error)  # whoever opened the run gives it its status
+            else:
+                fit.hosting.report_end(error)

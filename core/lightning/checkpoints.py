@@ -10,13 +10,13 @@ from torch import nn
 
 from ..checkpoints import files, saving, soundness
 from ..control.guest import GuestStep
-from ..control.run_control import WatchedRun
+from ..control.run_control import RunControl
 from ..data import randomness
 from ..protocol.driver import Sink
 from ..stepping.peers import Peers
 
 _HYPERPARAMETERS = ("hyper_parameters", "datamodule_hyper_parameters")
-_keepers: "WeakKeyDictionary[WatchedRun, saving.Keeper]" = WeakKeyDictionary()
+_keepers: "WeakKeyDictionary[RunControl, saving.Keeper]" = WeakKeyDictionary()
 
 
 def save(content: dict[str, Any], guest: GuestStep, sink: Sink | None, keep: int) -> None:

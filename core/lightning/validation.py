@@ -31,17 +31,17 @@ class Validations:
 
     def attend(self, *, ended: bool = False) -> None:
         """After each batch, and after the last. A rank whose data has ended keeps meeting the others."""
-        run, seam = self._fit.run, self._fit.batch_step
-        while self._listening and seam.guest is not None:
-            peers = seam.guest.peers
-            busy, asked = map(any, zip(*peers.gather((not ended, run.has_commands())), strict=True))
+        run, batch_step = self._fit.run, self._fit.batch_step
+        while self._listening and batch_step.guest is not None:
+            peers = batch_step.guest.peers
+            busy, asked = run.meet_in_validation(peers, not ended)
             if not busy:
                 return
             if asked:
                 run.summoned = True
                 with overriding(vars(run), checkpoint=self._ask_for_checkpoint):
                     run.attend(peers)
-            if run.stopping or (self._wants_checkpoint and seam.between_steps):
+            if run.stopping or (self._wants_checkpoint and batch_step.between_steps):
                 raise _Interrupted
             if not ended:
                 return
@@ -77,10 +77,9 @@ class Validations:
             if not fit.batch_step.between_steps:  # the stop waits for the step's other batches
                 self.owed = False
                 return []
-            if self._wants_checkpoint:
+            if self._wants_checkpoint and (guest := fit.batch_step.guest) is not None:
                 self._wants_checkpoint = False
-                with fit.run.phase("checkpointing"):
-                    fit.save()
+                fit.run.checkpoint_on_request(fit.save, guest.peers)
             if fit.run.stopping:
                 self._trainer.training = self._trainer.should_stop = True
                 raise _Interrupted

@@ -12,14 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..control.gpu_problem import report_unusable_gpu
 from ..control.guest import GuestStep
-from ..control.hosting import open_host
-from ..control.run_control import WatchedRun
-from ..control.setup import setup_event
-from ..control.termination import Termination
+from ..control.hosting import Hosting
+from ..control.run_control import RunControl
 from ..protocol import events as ev
-from ..stepping.failure import describe_failure
 from ..stepping.peers import Peers
 
 MOST_METRICS = 256  # in one step
@@ -35,40 +31,39 @@ class Steering:
     """A step ends when something is about to happen in it for the second time: a name is logged again,
     or a graphed function is called again after an update or a `log`."""
 
-    def __init__(self, watched: WatchedRun) -> None:
-        self.watched = watched
+    def __init__(self, control: RunControl) -> None:
+        self.control = control
         self.logged: set[str] = set()
         self._calls = 0  # in the open step
         self.inside = False  # a graphed function is running
 
     def before(self, guest: GuestStep) -> None:
-        watched, rows = self.watched, self.watched.rows
-        if guest.run is not watched:
-            guest.run.guests.remove(guest)
-            watched.adopt(guest)
-        if guest in rows.guests and self._complete():
+        control, rows = self.control, self.control.rows
+        if guest.run is not control:
+            guest.move_to(control)
+        if guest.step in rows.callers and self._complete():
             self._close_step()
-        self._calls = self._calls + 1 if rows.guests else 0
-        between_steps = not rows.guests or not rows.steps or self._calls > _LONGEST_STEP
+        self._calls = self._calls + 1 if rows.callers else 0
+        between_steps = not rows.callers or not rows.steps or self._calls > _LONGEST_STEP
         if guest.peers.size > 1:
             self._attend(guest.peers, between_steps)
         elif between_steps:
             self._attend_alone()
 
     def _complete(self) -> bool:
-        return bool(self.logged or self.watched.rows.updated)
+        return bool(self.logged or self.control.rows.updated)
 
     def _close_step(self) -> None:
-        self.watched.rows.close()
+        self.control.rows.close()
         self.logged.clear()
 
     def _attend_alone(self) -> None:
-        if all(guest.peers.size == 1 for guest in self.watched.guests):
+        if self.control.alone:
             self._attend(_ALONE, True)
 
     def _attend(self, peers: Peers, between_steps: bool) -> None:
-        self.watched.attend(peers, between_steps=between_steps)
-        if self.watched.stopping:
+        self.control.attend(peers, between_steps=between_steps)
+        if self.control.stopping:
             raise Stop
 
 
@@ -97,25 +92,22 @@ class Run(Steering):
         if checkpoint is not None and not callable(checkpoint):
             raise TypeError(f"`checkpoint` is a function that saves one, not a {type(checkpoint).__name__}")
         self._steps, self._save = _checked_total(steps), checkpoint
-        self._host = host = open_host(name)
-        super().__init__(WatchedRun(host))
+        self._hosting = hosting = Hosting(name, lambda: self.close(None))
+        super().__init__(hosting.control)
+        host, self._termination = hosting.host, hosting.termination
         self.name: str | None = name if host is None else host.name
         self.folder: Path | None = None if host is None else host.folder
         self._shown_guests = -1
         if checkpoint is not None:
-            self.watched.checkpoint = self._checkpoint
-        if host is not None:
-            host.on_command = self.watched.commands.append
-        self._termination = Termination(host, self.watched.report_steps, lambda: self.close(None))
-        self.watched.on_attend = self._termination.obey
-        self.watched.publish(ev.StatusChanged("running"))
+            self.control.checkpoint, self.control.ranks_save_together = self._checkpoint, False
+        self.control.start()
         Run.current = self
 
     def log(self, metrics: dict[str, Any] | None = None, /, **named: Any) -> None:
         """Add numbers, or tensors of one element, to the current step. It never waits for the device."""
         metrics = named if metrics is None else {**metrics, **named}
         self._check(metrics)
-        rows = self.watched.rows
+        rows = self.control.rows
         values = {k: rows.scalar(v) if isinstance(v, Tensor) else float(v) for k, v in metrics.items()}
         if not self.logged.isdisjoint(values):
             self._close_step()
@@ -132,13 +124,13 @@ class Run(Steering):
         """Report a validation, whose `loss` is drawn over the training loss. This reads its tensors."""
         self._check(metrics := {**(metrics or {}), **named})
         values = {name: float(metrics[name]) for name in sorted(metrics, key=lambda name: name != "loss")}
-        self.watched.rows.interrupt()
-        self.watched.publish(ev.Validated(self.watched.rows.steps + self._complete(), values))
+        self.control.rows.interrupt()
+        self.control.publish(ev.Validated(self.control.rows.steps + self._complete(), values))
         self._termination.obey()
 
     def before(self, guest: GuestStep) -> None:
         super().before(guest)
-        if len(self.watched.guests) != self._shown_guests:
+        if len(self.control.steps) != self._shown_guests:
             self._show_setup(guest.subject.device)
 
     def close(self, error: BaseException | None) -> None:
@@ -147,13 +139,11 @@ class Run(Steering):
             if self._complete():
                 with suppress(RuntimeError):  # the device may be lost
                     self._close_step()
-            if self._termination.received and (self._steps or 0) > self.watched.rows.steps:
-                self.watched.stopping = True  # the script's own handler left the loop early
-            self.watched.publish(self._termination.status(self.watched.finish(error), error))
+            if self._termination.received and (self._steps or 0) > self.control.rows.steps:
+                self.control.stopping = True  # the script's own handler left the loop early
+            self._hosting.report_end(error)
         finally:
-            if self._host is not None:
-                self._host.close()
-            self._termination.end()
+            self._hosting.close()
 
     def _check(self, metrics: dict[str, Any]) -> None:
         if Run.current is not self:
@@ -172,20 +162,16 @@ class Run(Steering):
                 raise TypeError(f"`{name}` is a {type(value).__name__}, and a metric is a number or a tensor")
 
     def _show_setup(self, device: torch.device | None) -> None:
-        guests = self.watched.guests
+        guests, device = self.control.steps, device or torch.device("cpu")
         if self._shown_guests < 0:
-            report_unusable_gpu(device or torch.device("cpu"), self.watched.publish)
+            self.control.notice_unusable_gpu(device)
         self._shown_guests = len(guests)
         modules = [module for guest in guests for module in guest.subject.modules()]
         ranks = max((guest.peers.size for guest in guests), default=1)
-        self.watched.publish(setup_event(device or torch.device("cpu"), "", modules, self._steps, ranks))
+        self.control.show_setup(device, "", modules, self._steps, ranks)
 
     def _checkpoint(self) -> None:
         assert self._save is not None
-        try:
-            path = self._save()
-        except Exception as error:
-            self.watched.publish(ev.Message(f"No checkpoint: {describe_failure(error)}", "warning"))
-        else:
-            shown = str(path) if isinstance(path, str | Path) else ""
-            self.watched.publish(ev.Checkpointed(self.watched.rows.steps, shown))
+        path = self._save()
+        shown = str(path) if isinstance(path, str | Path) else ""
+        self.control.publish(ev.Checkpointed(self.control.position, shown))

@@ -14,7 +14,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from ..config.parameters import parameters_of
 from ..config.schema import Graph
 from ..control.guest import GuestStep
-from ..control.run_control import WatchedRun
+from ..control.run_control import RunControl
 from ..graphs.nesting import Constant, constants, flatten
 from ..protocol.codes import finding
 from ..protocol.events import StepMode
@@ -51,17 +51,17 @@ class OwnStep:
         self._guest: GuestStep | None = None
         self._outdated = True
         self._rebuilds = 0
-        self._unwatched = Steering(WatchedRun(None))
+        self._outside_watch = Steering(RunControl(None))
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if getattr(_thread, "inside", False):  # part of another graphed function's graph
             return self._fn(*args, **kwargs)
         if self._is_method and args:
             args = (_Self(args[0]), *args[1:])
-        steering = Run.current or self._unwatched
+        steering = Run.current or self._outside_watch
         guest = self._guest
         if guest is None or self._outdated:
-            guest = self._guest = self._build(args, kwargs, steering.watched)
+            guest = self._guest = self._build(args, kwargs, steering.control)
         steering.before(guest)
         device = guest.subject.device.type
         autocast = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
@@ -93,7 +93,7 @@ class OwnStep:
             message = "The step keeps being given new modules or functions, and a graph is tied to one set."
             guest.step.report(finding("unsupported", message, fix="Make them once, outside the loop."))
 
-    def _build(self, args: tuple[Any, ...], kwargs: dict[str, Any], run: WatchedRun) -> GuestStep:
+    def _build(self, args: tuple[Any, ...], kwargs: dict[str, Any], run: RunControl) -> GuestStep:
         self._passed.update((id(each), each) for each in list(self._new_in(args, kwargs)))
         roots = (self._fn, *self._passed.values())
         snapshot = Snapshot(Subject(torch.device("cpu"), roots))

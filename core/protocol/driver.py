@@ -1,10 +1,13 @@
 """The two sides of a run, as they see each other."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol
 
 from .commands import Command
 from .events import Event
+
+Publish = Callable[[Event], None]
 
 
 class Sink(Protocol):

@@ -8,10 +8,10 @@ import torch
 
 from ..doctor.reload import Reloaded, Reloader
 from ..graphs.undo import Undo
+from ..protocol.driver import Publish
 from ..protocol.events import Message
 from ..purity.snapshot import Snapshot
 from ..purity.subject import Subject
-from .casebook import Publish
 from .failure import describe_failure
 
 

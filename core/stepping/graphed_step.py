@@ -2,8 +2,8 @@
 
 import gc
 import time
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from typing import Any
 
@@ -18,17 +18,19 @@ from ..graphs._torch import abandon_ddp_step, compilations, stop_ddp_timing
 from ..graphs.backend import backend_for
 from ..graphs.conditional import rehearsing
 from ..graphs.nesting import flatten, unflatten
-from ..protocol.events import Captured, Message, Phase, StepMode, Verified
+from ..protocol.events import Captured, Event, Message, Phase, StepMode, Verified
 from ..protocol.findings import Finding
 from ..purity._torch import is_compiled
 from ..purity.snapshot import Snapshot
 from ..purity.subject import Subject
-from .casebook import Casebook, Publish
 from .edits import Edits
 from .failure import describe_failure
+from .fallback import Fallback
 from .optimizers import GraphedOptimizer
+from .owner import StepOwner
 from .peers import Peers
-from .replay import Call, Replay
+from .replay import Replay, StepArguments
+from .route import Consult, Route, WhyEager
 from .signatures import Known, Signatures, refusal
 from .staleness import Staleness
 from .stalls import StallWatch
@@ -47,11 +49,8 @@ class GraphedStep:
         fn: Callable[..., Any],
         subject: Subject,
         settings: Graph,
-        publish: Publish,
-        position: Callable[[], int],
-        give_up: Callable[[str], None],
+        owner: StepOwner,
         *,
-        wants_graph: bool = True,
         optimizers: Sequence[GraphedOptimizer] | None = None,
         keeps_grads: bool = True,
         peers: Peers | None = None,
@@ -59,23 +58,27 @@ class GraphedStep:
         compiled: bool = False,
         review: Callable[[Sequence[Finding]], Sequence[Finding]] = tuple,
     ) -> None:
-        """`position` gives the steps done, for events. `give_up` fails a stalled run, from another thread.
-        `keeps_grads=False` promises that `fn` starts and ends with no gradients.
-        With `peers`, all ranks must capture in the same call. `lockstep` sees to
-        that, if all make the same calls with the same `variant` and call `expect_changes` together."""
-        self._fn, self._subject, self._settings = fn, subject, settings
-        self._publish, self._position, self._keeps_grads = publish, position, keeps_grads
-        self._peers, self._review = peers or Peers(), review
-        self._lockstep = self._peers if lockstep else Peers()
+        """`keeps_grads=False` promises that `fn` starts and ends with no gradients.
+        With `peers`, all ranks must capture in the same call. `lockstep` sees to that, if all make the same
+        calls with the same variant and call `expect_changes` together."""
+        self._fn, self.subject, self._settings, self.owner = fn, subject, settings, owner
+        self._keeps_grads, self.peers, self._review = keeps_grads, peers or Peers(), review
+        self._lockstep = self.peers if lockstep else Peers()
         self._may_have_changed = True
-        self._optimizers = optimizers or [
+        self.optimizers: Sequence[GraphedOptimizer] = optimizers or [
             GraphedOptimizer(each, subject.device) for each in subject.optimizers
         ]
         self.backend = backend_for(subject.device)
-        self._stalls = StallWatch(subject.device, settings.timeout, publish, position, give_up)
+        self._stalls = StallWatch(
+            subject.device,
+            settings.timeout,
+            self._publish,
+            self._position,
+            lambda cause: self.owner.give_up(cause),
+        )
         self._doctor = Doctor(subject)
-        self._edits = Edits(subject, publish)
-        self._staleness = Staleness(self._doctor, self._optimizers)
+        self._edits = Edits(subject, self._publish)
+        self._staleness = Staleness(self._doctor, self.optimizers)
         self._signatures = Signatures(settings.max_graphs)
         self._standing: list[Finding] = []
         models = subject.modules()
@@ -85,36 +88,72 @@ class GraphedStep:
             stop_ddp_timing(ddp)
         self._warmup = self._warmup_left = max(settings.warmup, DDP_WARMUP if self._ddps else 1)
         self._phase = ""
-        self.casebook = Casebook(publish, position, wants_graph, settings.force)
-        self.casebook.announce()
-        self.variant: Hashable = None  # whatever else, beside the arguments, chooses the graph
+        self._fallback = Fallback(settings.force, lambda: self.owner.announce())
+        self._wants_graph = True
+        self.verifying = False  # a viewer has asked; the driver, which has the batches, calls `verify`
+        self.why_eager: WhyEager | None = None  # of the last call
         self.generation = 0  # counts the times that all diagnoses were dropped
         self.mode = StepMode.WARMUP  # how the last call ran
         self.interrupted = False  # the last call also diagnosed, captured or compiled: do not time it
         self.input_size = 0  # elements in the last call's tensors
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.run(args, kwargs, self.may_replay())
+    @property
+    def findings(self) -> tuple[Finding, ...]:
+        return self._fallback.findings
 
-    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any], may_replay: bool) -> Any:
-        """`may_replay` is what the method of that name has just given, or False to run eagerly."""
-        self.interrupted = False
-        call = Call.of(args, kwargs, self.variant)
-        if may_replay and (replay := self._signatures.replay_for(call) or self._graph(call)):
+    @property
+    def fallback(self) -> str:
+        """Why the step cannot be replayed, if it cannot."""
+        return "" if self._fallback.cause is None else self._fallback.cause.headline
+
+    def __call__(
+        self,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        variant: Hashable = None,
+        consult: Consult | None = None,
+    ) -> Any:
+        """`variant` is whatever else, beside the arguments, chooses the graph. Or `consult` gives it."""
+        call, replay, self.why_eager = self._route(args, kwargs, variant, consult)
+        if replay is not None:
             return self._replay(replay, call)
         return self._eager(partial(self._run, *args, **kwargs), call)
 
-    def many(self, block: Tensor, *constants: Hashable) -> Any:
-        """`self(row, *constants)` for each row, in one launch, with the results stacked.
+    def _route(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], variant: Hashable, consult: Consult | None
+    ) -> Route:
+        """The one place that decides how a call runs. It captures a graph that is due."""
+        why = self._hindrance()
+        if consult is not None:
+            why, variant = consult(why)
+        self.interrupted = False
+        call = StepArguments.of(args, kwargs, variant)
+        if why is not None:
+            return Route(call, None, why)
+        if replay := self._signatures.replay_for(call):
+            return Route(call, replay, None)
+        if problem := refusal(call.node, call.leaves, self.subject.device):
+            self._fallback.add([problem], hard=True)
+            return Route(call, None, WhyEager.FINDING)
+        known = self._signatures.get(call)
+        if known is None or not known.warm:
+            return Route(call, None, WhyEager.NEW_SIGNATURE)
+        if not self._signatures.has_room(known):
+            return Route(call, None, WhyEager.NO_ROOM)
+        replay = self._diagnose_and_capture(call, known)
+        return Route(call, replay, None if replay else WhyEager.FINDING)
+
+    def many(self, block: Tensor, constants: tuple[Hashable, ...], variant: Hashable) -> Any:
+        """`fn(row, *constants)` for each row, in one launch, with the results stacked.
 
         None if that is not possible now: go one row at a time.
         """
         self.interrupted = False
-        one = Call.of((block[0], *constants), {}, self.variant)
+        one = StepArguments.of((block[0], *constants), {}, variant)
         known = self._signatures.get(one)
-        if known is None or not known.replays or not self.may_replay() or not known.replays:
+        if known is None or not known.replays or self._hindrance() or not known.replays:
             return None
-        call = Call.of((block, *constants), {})
+        call = StepArguments.of((block, *constants), {})
         if len(block) not in known.unrolled:
             known.unrolled[len(block)], errors = self._capture(self._run_rows, call, known, len(block))
             for error in errors[:1]:
@@ -125,30 +164,33 @@ class GraphedStep:
     def set_mode(self, wants_graph: bool) -> None:
         if not wants_graph:
             self.release()
-        self.casebook.wants_graph = wants_graph
-        self.casebook.announce()
+        self._wants_graph = wants_graph
 
-    def recapture(self) -> None:
-        """Load any edits to the user's code, and capture again, in graph mode."""
-        edited = any(self._peers.gather(self._edits.load()))
+    def recapture(self) -> bool:
+        """Load any edits to the user's code, and capture again, in graph mode. True if there were any."""
+        edited = any(self.peers.gather(self._edits.load()))
         self.release()
-        if edited or self.casebook.blocker is not None:
+        if edited or self._fallback.cause is not None:
             self._start_over(self._warmup if edited else 0)
             self._staleness.pardon()
-            self.casebook.clear()
-            self.casebook.add(self._standing, hard=True)
+            self._fallback.start_over(self._standing)
         self.set_mode(True)
+        return edited
 
     def report(self, *findings: Finding) -> None:
         """Add the driver's own findings. They outlast recaptures, and `graph.force` does not lift them."""
         self._standing += [each for each in findings if each not in self._standing]
-        self.casebook.add(findings, hard=True)
+        self._fallback.add(findings, hard=True)
 
     def verify(
-        self, calls: Sequence[tuple[tuple[Any, ...], dict[str, Any]]], extra: Mapping[str, Tensor]
+        self,
+        calls: Sequence[tuple[tuple[Any, ...], dict[str, Any]]],
+        variant: Hashable,
+        extra: Mapping[str, Tensor],
     ) -> Verified:
         """Run `calls` eagerly and by replay, from one snapshot, and compare. Nothing is left changed."""
-        taken = [Call.of(args, kwargs, self.variant) for args, kwargs in calls]
+        self.verifying = False
+        taken = [StepArguments.of(args, kwargs, variant) for args, kwargs in calls]
         taken = [call for call in taken if call.signature == taken[0].signature]
         known = self._signatures.get(taken[0])
         if self._warmup_left or known is None or not known.warm:
@@ -157,25 +199,23 @@ class GraphedStep:
             )
         self._enter("verifying")
         if self._signatures.graphs:
-            self.may_replay()  # drops stale graphs
+            self._hindrance()  # drops stale graphs
         replay, temporary = self._signatures.replay_for(taken[0]), False
         if replay is None:
-            snapshot, temporary = Snapshot(self._subject), True
+            snapshot, temporary = Snapshot(self.subject), True
             replay, _ = self._capture(self._run, taken[0], known, 0)
             snapshot.restore()
             if replay is None:
                 return Verified(self._position(), False, "Not verified: the step cannot be captured.", False)
 
-        def losses(run: Callable[[Call], Any]) -> list[Tensor]:
+        def losses(run: Callable[[StepArguments], Any]) -> list[Tensor]:
             firsts = (flatten(run(call.copied()))[0][:1] for call in taken)
             return [tensor.detach().flatten()[:1].clone() for first in firsts for tensor in first]
 
         mode = self.mode
         eager = partial(losses, lambda call: call.apply(self._run))
         try:
-            same, message = verify(
-                self._subject, eager, partial(losses, partial(self._replay, replay)), extra
-            )
+            same, message = verify(self.subject, eager, partial(losses, partial(self._replay, replay)), extra)
         except RuntimeError as error:  # such as a shape that follows the data, on the tape
             same, message = False, f"The replay raised: {describe_failure(error)}"
         self.mode = mode
@@ -193,22 +233,24 @@ class GraphedStep:
         self.release()
         self._start_over(self._warmup_left)
 
-    def may_replay(self) -> bool:
-        """Whether the next call may use a graph. Drops those that have gone stale."""
-        if self._warmup_left or not self.casebook.wants_graph or self.casebook.blocker is not None:
+    def _hindrance(self) -> WhyEager | None:
+        """What keeps any call from using a graph now. Drops the graphs that have gone stale."""
+        if self._warmup_left or not self._wants_graph or self._fallback.cause is not None:
             if self._signatures.graphs:
                 self.release()
-            return False
+            if self._warmup_left:
+                return WhyEager.WARMUP
+            return WhyEager.FINDING if self._wants_graph else WhyEager.ASKED
         if self._signatures.graphs and self._signatures.any_closed():
             self.release()
         look, self._may_have_changed = self._may_have_changed, self._lockstep.size == 1
         if self._signatures.graphs and look and (change := self._staleness.change(self._lockstep)):
             self.forget()
             if self._staleness.hopeless:
-                self.casebook.add([change], hard=True)
-                return False
+                self._fallback.add([change], hard=True)
+                return WhyEager.FINDING
             self._publish(Message(f"Capturing again: {change.message}"))
-        return True
+        return None
 
     def expect_changes(self) -> None:
         """The user's code has run. In lockstep, graphs are checked only after that, to spare meetings."""
@@ -220,18 +262,18 @@ class GraphedStep:
         self._signatures.clear()
         self._warmup_left = max(self._warmup_left, warmup)
 
-    def _replay(self, replay: Replay, call: Call) -> Any:
-        for optimizer in self._optimizers:
+    def _replay(self, replay: Replay, call: StepArguments) -> Any:
+        for optimizer in self.optimizers:
             optimizer.push_lrs()
         self.mode, self.input_size = StepMode.GRAPH, replay.input_size
         self._enter("training")
         with self._range("replay"), self._stalls:
             return replay(call)
 
-    def _eager(self, run: Callable[[], Any], call: Call) -> Any:
+    def _eager(self, run: Callable[[], Any], call: StepArguments) -> Any:
         self._edits.try_out(lambda: call.copied().apply(self._run))
         known = (
-            self._signatures.add(call) if self.casebook.blocker is None or self._warmup_left else Known(True)
+            self._signatures.add(call) if self._fallback.cause is None or self._warmup_left else Known(True)
         )
         warming, compiled = self._warmup_left > 0, compilations()
         self.mode, self.input_size = StepMode.WARMUP if warming else StepMode.EAGER, call.size
@@ -244,33 +286,26 @@ class GraphedStep:
             self._staleness.after_step()
         self.expect_changes()
         if not known.warm:
-            settled = compilations() == compiled and all(each.ready for each in self._optimizers)
+            settled = compilations() == compiled and all(each.ready for each in self.optimizers)
             known.warm = all(self._lockstep.gather(settled))
         if self._signatures.graphs and compilations() != compiled:
             self._publish(Message("torch.compile compiled the model again, for a batch with no graph yet."))
-        if self.casebook.wants_graph and (note := self._signatures.too_many()):
-            self.casebook.add([note])
+        if self._wants_graph and (note := self._signatures.too_many()):
+            self._fallback.add([note])
         return result
 
-    def _graph(self, call: Call) -> Replay | None:
-        """Diagnose and capture, if this signature is due a graph."""
-        if problem := refusal(call.node, call.leaves, self._subject.device):
-            self.casebook.add([problem], hard=True)
-            return None
-        known = self._signatures.get(call)
-        if known is None or not known.warm or not self._signatures.has_room(known):
-            return None
-        self.casebook.add((each for optimizer in self._optimizers for each in optimizer.findings), hard=True)
+    def _diagnose_and_capture(self, call: StepArguments, known: Known) -> Replay | None:
+        self._fallback.add((each for optimizer in self.optimizers for each in optimizer.findings), hard=True)
         if not known.examined:
             self._enter("diagnosing")
             self.interrupted, probe = True, call.copied()
             diagnosis = self._doctor.examine(partial(probe.apply, self._run), probe.leaves)
             known.examined, known.generators = True, diagnosis.generators
-            self.casebook.add(self._peers.pooled(self._review(diagnosis.findings)))
+            self._fallback.add(self.peers.pooled(self._review(diagnosis.findings)))
             self._edits.keep()
-        if self.casebook.blocker is None:
+        if self._fallback.cause is None:
             replay, errors = self._capture(self._run, call, known, 1)
-            self.casebook.add(errors, hard=True)
+            self._fallback.add(errors, hard=True)
             if replay is not None:
                 known.replays.append(replay)
                 self._signatures.recount()
@@ -279,20 +314,20 @@ class GraphedStep:
         return None
 
     def _capture(
-        self, fn: Callable[..., Any], call: Call, known: Known, steps: int
+        self, fn: Callable[..., Any], call: StepArguments, known: Known, steps: int
     ) -> tuple[Replay | None, list[Finding]]:
         """`steps` is 0 for a graph that will not train."""
         self._enter("capturing")
         self.interrupted, start = True, time.perf_counter()
-        for optimizer in self._optimizers:
+        for optimizer in self.optimizers:
             optimizer.push_lrs()
-        snapshot, errors = Snapshot(self._subject), []
+        snapshot, errors = Snapshot(self.subject), []
         try:
             with self._range("capture"):
                 replay = Replay(self.backend, fn, call, known.generators, self._parameters(), self._stepped)
         except Exception as error:
             errors = [self._doctor.explain(error)]
-        if errors := self._peers.pooled(errors):
+        if errors := self.peers.pooled(errors):
             snapshot.restore()
             gc.collect()  # the traceback's frames hold the capture's tensors, and so its pool
             for ddp in self._ddps:  # on every rank, since it makes DDP agree on its buckets again
@@ -309,13 +344,13 @@ class GraphedStep:
             nodes, graphs = round(replay.graph.nodes / steps), self._signatures.graphs + (steps == 1)
             seconds = time.perf_counter() - start
             self._publish(Captured(self._position(), nodes, self.backend.memory, seconds, graphs, steps))
-            if self._settings.nsight and self._subject.device.type == "cuda":
+            if self._settings.nsight and self.subject.device.type == "cuda":
                 torch.cuda.profiler.start()
         return replay, []
 
     def _run(self, *args: Any, **kwargs: Any) -> Any:
         with self.backend.on_own_stream(), ExitStack() as stack:
-            for optimizer in self._optimizers:
+            for optimizer in self.optimizers:
                 stack.enter_context(optimizer.attached())
             return self._fn(*args, **kwargs)
 
@@ -327,30 +362,26 @@ class GraphedStep:
     def _parameters(self) -> list[Tensor]:
         if not self._keeps_grads:
             return []
-        owned = [p for module in self._subject.modules() for p in module.parameters()]
+        owned = [p for module in self.subject.modules() for p in module.parameters()]
         updated = [
-            p for each in self._subject.optimizers for group in each.param_groups for p in group["params"]
+            p for each in self.subject.optimizers for group in each.param_groups for p in group["params"]
         ]
         return list(dict.fromkeys(owned + updated))
 
     def _stepped(self) -> set[int]:
-        return set().union(*(optimizer.stepped() for optimizer in self._optimizers))
+        return set().union(*(optimizer.stepped() for optimizer in self.optimizers))
 
     def _enter(self, phase: str) -> None:
         if phase != self._phase:
             self._phase = phase
             self._publish(Phase(phase))
 
-    @contextmanager
-    def phase(self, name: str) -> Iterator[None]:
-        """Show a phase of the driver's own between two steps."""
-        outer = self._phase
-        self._enter(name)
-        try:
-            yield
-        finally:
-            self._enter(outer or "warmup")
+    def _publish(self, event: Event) -> None:
+        self.owner.publish(event)
+
+    def _position(self) -> int:
+        return self.owner.position
 
     def _range(self, name: str) -> AbstractContextManager[object]:
-        on = self._settings.nsight and self._subject.device.type == "cuda"
+        on = self._settings.nsight and self.subject.device.type == "cuda"
         return torch.cuda.nvtx.range(f"cgtop {name}") if on else nullcontext()

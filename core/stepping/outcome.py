@@ -18,7 +18,7 @@ class Deferred(NamedTuple):
     kwargs: dict[str, Any]
 
 
-class Outcome(Constant):
+class StepResult(Constant):
     """A replay gives the same object each time, with new values in its tensors."""
 
     def __init__(

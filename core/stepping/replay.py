@@ -11,7 +11,7 @@ from ..graphs.backend import Backend
 from ..graphs.nesting import Node, flatten, unflatten
 
 
-class Call(NamedTuple):
+class StepArguments(NamedTuple):
     """Arguments, taken apart. Calls with equal signatures can share a graph."""
 
     leaves: list[Tensor]
@@ -19,7 +19,7 @@ class Call(NamedTuple):
     signature: Hashable
 
     @classmethod
-    def of(cls, args: tuple[Any, ...], kwargs: dict[str, Any], variant: Hashable = None) -> "Call":
+    def of(cls, args: tuple[Any, ...], kwargs: dict[str, Any], variant: Hashable = None) -> "StepArguments":
         leaves, node = flatten((args, kwargs))
         kinds = [
             (t.shape, t.dtype, t.device, t.requires_grad, t.is_contiguous() or t.stride()) for t in leaves
@@ -34,7 +34,7 @@ class Call(NamedTuple):
         args, kwargs = unflatten(self.node, self.leaves)
         return fn(*args, **kwargs)
 
-    def copied(self) -> "Call":
+    def copied(self) -> "StepArguments":
         return self._replace(leaves=[leaf.detach().clone() for leaf in self.leaves])
 
 
@@ -48,7 +48,7 @@ class Replay:
         self,
         backend: Backend,
         fn: Callable[..., Any],
-        call: Call,
+        call: StepArguments,
         generators: Sequence[torch.Generator],
         parameters: Sequence[Tensor],
         stepped: Callable[[], set[int]],
@@ -80,7 +80,7 @@ class Replay:
     def fits(self) -> bool:
         return all((parameter.grad is None) == (grad is None) for parameter, grad in self._grads_in)
 
-    def __call__(self, call: Call) -> Any:
+    def __call__(self, call: StepArguments) -> Any:
         targets, sources = list(self._inputs), list(call.leaves)
         for parameter, grad in self._grads_in:
             if parameter.grad is not grad:

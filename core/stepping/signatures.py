@@ -9,7 +9,7 @@ from torch import Tensor
 from ..graphs.nesting import Node, first_foreign
 from ..protocol.codes import finding
 from ..protocol.findings import Finding
-from .replay import Call, Replay
+from .replay import Replay, StepArguments
 
 _REMEMBERED = 256
 
@@ -34,17 +34,17 @@ class Signatures:
     def graphs(self) -> int:
         return len(self._graphed)
 
-    def get(self, call: Call) -> Known | None:
+    def get(self, call: StepArguments) -> Known | None:
         return self._known.get(call.signature)
 
-    def add(self, call: Call) -> Known:
+    def add(self, call: StepArguments) -> Known:
         if first_foreign(call.node):
             return Known(warm=True)  # it will never come again, and its key would keep the batch alive
         if len(self._known) >= _REMEMBERED + self._max_graphs:
             self._known = {signature: known for signature, known in self._known.items() if known.replays}
         return self._known.setdefault(call.signature, Known())
 
-    def replay_for(self, call: Call) -> Replay | None:
+    def replay_for(self, call: StepArguments) -> Replay | None:
         known = self.get(call)
         return next((replay for replay in known.replays if replay.fits()), None) if known else None
 

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from ..graphs.driver import DriverError, cu
+from ..protocol.driver import Publish
 from ..protocol.events import Stalled
-from .casebook import Publish
 
 WARN_SECONDS = 30.0  # or a quarter of the timeout, if that is less
 _POLL_SECONDS = 0.25

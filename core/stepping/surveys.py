@@ -21,7 +21,7 @@ from ..protocol.findings import Finding
 from ..purity.places import Site, fenced
 from ..purity.snapshot import Snapshot
 from ..purity.subject import Subject
-from .outcome import Outcome
+from .outcome import StepResult
 from .overrides import overriding
 from .spies import Formula, Question, Questions, Spy, unforeseeable
 
@@ -74,7 +74,7 @@ class Survey:
 
 
 def take_survey(
-    subject: Subject, call: Callable[[], Outcome], sources: Iterable[Source], trusted: tuple[str, ...]
+    subject: Subject, call: Callable[[], StepResult], sources: Iterable[Source], trusted: tuple[str, ...]
 ) -> Survey:
     """The optimizers make no update in it: theirs is the one use of the lr that a graph follows."""
     questions, snapshot = Questions(trusted), Snapshot(subject)

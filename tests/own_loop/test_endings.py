@@ -38,7 +38,7 @@ def test_a_checkpoint_function_that_raises_gives_a_warning():
         raise RuntimeError("no bucket")
 
     with watch("run", checkpoint=save) as run:
-        run.watched.commands.append(Command("checkpoint"))
+        run.control.commands.append(Command("checkpoint"))
         for _ in range(5):
             run.log(loss=1)
     assert (state_of("run").status.status, state_of("run").totals.step) == ("finished", 5)

@@ -53,7 +53,7 @@ def test_commands_act_between_steps_and_change_no_number(device):
     with watch("run", steps=40, checkpoint=lambda: saved.append(index)) as run:
         for index, (x, y) in enumerate(batches(device, 40)):
             if index in commands:
-                run.watched.commands.append(commands[index])
+                run.control.commands.append(commands[index])
             optimizer.param_groups[0]["lr"] = 0.1 * 0.5 ** (index // 30)
             run.log(loss=step(x, y))
 
@@ -107,7 +107,7 @@ def test_recapture_loads_a_fix_to_the_step(device, tmp_path):
             if index == 5:
                 source.write_text("def step(x):\n    return x * x.sum() + 1\n")
                 linecache.clearcache()
-                run.watched.commands.append(Command("recapture"))
+                run.control.commands.append(Command("recapture"))
             run.log(loss=step(x).sum())
     assert [row["loss"] for row in rows_of("run")] == [9] * 5 + [12] * 7
     assert rows_of("run")[-1]["mode"] == "graph"

@@ -51,12 +51,10 @@ def refuse_keys(config: Config, module: Any) -> None:
             refuse("loss_scale", "with a `growth` or `backoff` of 1, which torch's GradScaler refuses")
 
 
-def prepare(config: Config, module: Any, device: torch.device) -> None:
-    if config.tf32:
-        torch.set_float32_matmul_precision("high")
+def prepare(config: Config, module: Any, compiling: bool) -> None:
     if config.channels_last:
         module.to(memory_format=torch.channels_last)
-    if config.compile and device.type == "cuda":
+    if compiling:
         for child in module.children():  # training_step calls these, and seldom the module itself
             if next(child.parameters(), None) is not None:
                 child.compile(dynamic=False)

@@ -1,4 +1,4 @@
-"""Turns whatever reaches this process's stdout and stderr, from Python, C or a worker, into Output events."""
+"""Turns what a process prints into Output events: by taking its stdout and stderr, or by copying."""
 
 import codecs
 import ctypes
@@ -9,11 +9,13 @@ import re
 import select
 import subprocess
 import sys
+import threading
 from contextlib import suppress
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
-from ...protocol.events import Output
+from ...protocol.driver import Publish
+from ...protocol.events import Message, Output
 from ..folder import LAST_WORDS
 
 MAX_LINE = 4000  # characters; a longer line is wrapped
@@ -29,14 +31,12 @@ _PROFILER_CHATTER = re.compile(
 _WITNESS = 'trap "" HUP INT TERM USR1; umask 077; read -r _ || exec tee -a "$0" <&1 >&2'
 
 
-class _Pipe:
-    def __init__(self, fd: int, name: Literal["stdout", "stderr"]) -> None:
+StreamName = Literal["stdout", "stderr"]
+
+
+class _Lines:
+    def __init__(self, name: StreamName) -> None:
         self._name = name
-        self.pipe, inlet = os.pipe()
-        with suppress(OSError, AttributeError):
-            fcntl.fcntl(inlet, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
-        os.dup2(inlet, fd)
-        os.close(inlet)
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._unfinished = ""
 
@@ -56,8 +56,65 @@ class _Pipe:
         ]
 
 
+class _Pipe(_Lines):
+    def __init__(self, fd: int, name: StreamName) -> None:
+        super().__init__(name)
+        self.pipe, inlet = os.pipe()
+        with suppress(OSError, AttributeError):
+            fcntl.fcntl(inlet, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+        os.dup2(inlet, fd)
+        os.close(inlet)
+
+
+class PrintCopy:
+    """Publishes what Python code writes to `sys.stdout` or `sys.stderr`, in a process that is the user's.
+
+    Only the stream's `write` is wrapped. So it stays the same object on the same terminal, and a logging
+    handler that holds it already is heard too.
+    """
+
+    def __init__(self, name: StreamName, publish: Publish) -> None:
+        self._name, self._publish, self._stream = name, publish, getattr(sys, name)
+        self._unfinished: dict[int, _Lines] = {}  # by thread: no lock, which a fork or a signal could meet
+        self._copying = False
+        if self._stream is None or (name == "stderr" and self._stream is sys.stdout):
+            return
+        try:
+            self._inner, self._was_wrapped = self._stream.write, "write" in vars(self._stream)
+            self._stream.write = self._write
+        except (AttributeError, TypeError):
+            kind = type(self._stream).__name__
+            publish(Message(f"Prints to sys.{name} are not kept: a {kind} cannot be listened to.", "warning"))
+        else:
+            self._copying = True
+
+    def stop(self) -> None:
+        if not self._copying:
+            return
+        self._copying = False
+        if self._stream.write == self._write:  # otherwise a later wrapper calls this one, which now passes on
+            if self._was_wrapped:
+                self._stream.write = self._inner
+            else:
+                del self._stream.write
+        for lines in list(self._unfinished.values()):
+            for line in lines.lines(b"", last=True):
+                self._publish(line)
+
+    def _write(self, text: Any) -> Any:
+        written = self._inner(text)
+        if self._copying and isinstance(text, str) and text:
+            thread = threading.get_ident()
+            lines = self._unfinished.pop(thread, None) or _Lines(self._name)
+            for line in lines.lines(text.encode(errors="backslashreplace")):
+                self._publish(line)
+            if not text.endswith("\n"):
+                self._unfinished[thread] = lines
+        return written
+
+
 class Prints:
-    """Takes over file descriptors 1 and 2 for the rest of the process's life."""
+    """Takes over file descriptors 1 and 2, which C code and workers use too, for the process's life."""
 
     def __init__(self, folder: Path) -> None:
         _flush_python()

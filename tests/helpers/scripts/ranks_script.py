@@ -55,7 +55,7 @@ def own_loop(kind, wrap, losses, run=None):
     data = batches(device, 60 * ranks)[rank::ranks]
     for step in range(30 if run is None else 60):
         if run is not None and rank == 0 and step in COMMANDS:
-            run.watched.commands.append(COMMANDS[step])
+            run.control.commands.append(COMMANDS[step])
         gain[0] = 0.5 if step >= 24 and rank == ranks - 1 else 1.0  # one rank's graph goes stale
         first, second = data[step], [each[: 3 if step == 14 and rank == 0 else 4] for each in data[-step]]
         with model.no_sync() if kind == "ddp" else nullcontext():

@@ -45,7 +45,7 @@ def inside_a_step():
 
 def paused():
     def pause(run):
-        run.watched.commands.append(Command("pause"))
+        run.control.commands.append(Command("pause"))
         threading.Timer(0.2, terminate).start()
 
     loop("paused", pause)
