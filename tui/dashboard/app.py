@@ -26,6 +26,7 @@ class Departure:
     link: Link
     stopping: bool  # the user asked the run to stop
     signal: int | None = None  # set if a signal or a hang-up closed the dashboard
+    others: tuple["Departure", ...] = ()  # one for each further feed, in their order
 
 
 class Dashboard(TerminalApp[None]):
@@ -75,7 +76,7 @@ class Dashboard(TerminalApp[None]):
         self._standing = standing
 
 
-def run_dashboard(feed: Feed) -> Departure:
+def run_dashboard(feed: Feed, *others: Feed) -> Departure:
     """Show `feed` until the user leaves. A run that fails for its config closes the dashboard by itself."""
     app = Dashboard(feed)
     app.take_terminal()
