@@ -3,7 +3,7 @@
 import re
 import time
 from enum import IntEnum
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 from msgspec import Struct, field
@@ -39,6 +39,22 @@ class Started(Event, frozen=True):
     host: str
     pid: int
     source: str = ""  # the config or script
+
+
+class Git(Struct, frozen=True):
+    commit: str
+    dirty: bool | None = None  # whether tracked files differ from the commit; None until git has said
+
+
+class Provenance(Event, frozen=True):
+    """What was run, and on what. It follows Started, and comes again as the slower facts are found."""
+
+    command: tuple[str, ...] = ()
+    directory: str = ""  # where the command was given
+    config: dict[str, Any] | None = None  # of JSON's types
+    git: Git | None = None
+    versions: dict[str, str] = {}
+    hardware: dict[str, Any] = {}  # platform, cpu, cores, memory, gpus
 
 
 class Setup(Event, frozen=True):

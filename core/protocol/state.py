@@ -3,13 +3,14 @@
 from collections import deque
 from copy import copy
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
 from . import events as ev
 from .findings import Finding
 from .history import MAX_METRICS, Buckets, History, Series, first_metrics
+from .ranking import Criterion, best_of, criterion_of
 
 LOG_LENGTH = 2000
 _VALIDATIONS_LIMIT = 4096  # beyond it, the older ones are thinned
@@ -84,6 +85,7 @@ class Standing(ev.Event, frozen=True):
     checkpoint: ev.Checkpointed | None
     stalled: ev.Stalled | None = None
     gpu_unusable: str = ""
+    provenance: ev.Provenance | None = None
 
 
 _STANDING_FIELDS = tuple(name for name in Standing.__struct_fields__ if name not in ("time", "phases"))
@@ -110,6 +112,7 @@ class RunState:
     checkpoint: ev.Checkpointed | None = None
     stalled: ev.Stalled | None = None  # while it lasts
     gpu_unusable: str = ""  # the cause
+    provenance: ev.Provenance | None = None  # None for a run of version 0.1.0
     log: deque[ev.Event] = field(default_factory=lambda: deque(maxlen=LOG_LENGTH))  # events worth a line
     updated: float = 0.0  # time of the newest event
 
@@ -125,6 +128,28 @@ class RunState:
     def ran_as(self) -> Literal["graph", "eager"]:
         """The mode in which the last step really ran."""
         return "graph" if self.totals.mode == ev.StepMode.GRAPH else "eager"
+
+    @property
+    def config(self) -> dict[str, Any] | None:
+        return self.provenance.config if self.provenance else None
+
+    @property
+    def criterion(self) -> Criterion:
+        return criterion_of(self.config, self.validations)
+
+    @property
+    def best_validation(self) -> ev.Validated | None:
+        return best_of(self.validations, self.criterion)
+
+    @property
+    def steps_per_second(self) -> float | None:
+        """The latest reading in the last step's mode."""
+        timing = self.timing.get(self.ran_as) or next(iter(self.timing.values()), None)
+        if timing and timing.wall > 0:
+            return 1 / timing.wall
+        # Too short a run to have been timed.
+        seconds = self.totals.time - self.setup.time if self.setup else 0
+        return self.totals.step / seconds if seconds > 0 and self.totals.step else None
 
     def replay(self) -> list[ev.Event]:
         """Events that turn any state into this one."""
@@ -160,6 +185,8 @@ class RunState:
                 self.machines[event.rank] = event
             case ev.Phase():
                 self.phases.append(event)
+            case ev.Provenance():
+                self.provenance = event
             case _:
                 self._apply_notable(event)
                 self.log.append(event)
@@ -196,7 +223,11 @@ class RunState:
                 size = sum(len(name) + 12 for name in event.metrics) + 1
                 limit = max(4, min(_VALIDATIONS_LIMIT, _VALIDATIONS_SIZE // size))
                 if len(self.validations) > limit:
-                    del self.validations[1 : limit // 2 : 2]
+                    best = self.best_validation
+                    thinned = range(1, max(limit // 2, 4), 2)
+                    self.validations = [
+                        each for at, each in enumerate(self.validations) if at not in thinned or each is best
+                    ]
             case ev.Checkpointed():
                 self.checkpoint = event
             case ev.Rewound():

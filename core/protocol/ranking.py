@@ -1,0 +1,40 @@
+"""Which of a run's validations is its best."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from msgspec import Struct
+
+from .events import Validated
+
+
+class Criterion(Struct, frozen=True):
+    metric: str = "loss"
+    highest: bool = False
+
+    def cost(self, value: float | None) -> float:
+        """Lower is better. What is missing or not finite is worst."""
+        if value is None or not math.isfinite(value):
+            return math.inf
+        return -value if self.highest else value
+
+
+def criterion_of(config: Mapping[str, Any] | None, validations: Sequence[Validated]) -> Criterion:
+    """`checkpoint.best` where the config has it, else the lowest validation loss."""
+    names = list(validations[-1].metrics) if validations else []
+    match config:
+        case {"checkpoint": {"best": str(best)}} if best:
+            return Criterion(best.removeprefix("max:").removeprefix("min:"), best.startswith("max:"))
+    losses = [name for name in names if "loss" in name.lower()]
+    return Criterion(losses[0] if losses and "loss" not in losses else "loss")
+
+
+def best_of(validations: Sequence[Validated], criterion: Criterion) -> Validated | None:
+    """The earliest, among equals."""
+
+    def cost(validation: Validated) -> float:
+        return criterion.cost(validation.metrics.get(criterion.metric))
+
+    best = min(validations, key=cost, default=None)
+    return best if best is not None and cost(best) < math.inf else None
