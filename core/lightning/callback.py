@@ -31,7 +31,7 @@ class Fit:
         self.internals = internals = Internals(trainer)
         self.batch_step = BatchStep(trainer, internals, settings, run)
         self.saved_at = -1
-        self.validations = Validations(trainer, self)
+        self.validations = Validations(trainer, run, self.batch_step, self.save, self.undo)
         self.hosting: Hosting | None = None  # of a run that the callback opened
 
     def start(self) -> None:

@@ -1,18 +1,18 @@
 """Commands during a Trainer's validation."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from contextlib import ExitStack
+from typing import Any
 
 import torch
 
+from ..control.run_control import RunControl
 from ..data import randomness
 from ..protocol.commands import Command
 from ..protocol.events import Phase
 from ..stepping.overrides import overriding
 from ._evaluation import Evaluation
-
-if TYPE_CHECKING:
-    from .callback import Fit
+from .batch_step import BatchStep
 
 
 class _Interrupted(Exception):
@@ -22,16 +22,18 @@ class _Interrupted(Exception):
 class Validations:
     """Hooks may swap the weights for a validation. So a checkpoint leaves it, and it then starts again."""
 
-    def __init__(self, trainer: Any, fit: "Fit") -> None:
-        self._trainer, self._fit = trainer, fit
+    def __init__(
+        self, trainer: Any, run: RunControl, batch_step: BatchStep, save: Callable[[], None], undo: ExitStack
+    ) -> None:
+        self._trainer, self._run, self._batch_step, self._save = trainer, run, batch_step, save
         self.evaluation = Evaluation(trainer)
-        self.evaluation.wrap(fit.undo, self._validate, self._train_epoch)
+        self.evaluation.wrap(undo, self._validate, self._train_epoch)
         self.owed = False  # one has begun and not ended
         self._listening = self._wants_checkpoint = False
 
     def attend(self, *, ended: bool = False) -> None:
         """After each batch, and after the last. A rank whose data has ended keeps meeting the others."""
-        run, batch_step = self._fit.run, self._fit.batch_step
+        run, batch_step = self._run, self._batch_step
         while self._listening and batch_step.guest is not None:
             peers = batch_step.guest.peers
             busy, asked = run.meet_in_validation(peers, not ended)
@@ -57,7 +59,7 @@ class Validations:
         self._wants_checkpoint = True
 
     def _validate(self, validate: Callable[[], Any]) -> Any:
-        fit, device = self._fit, self._trainer.strategy.root_device
+        run, batch_step, device = self._run, self._batch_step, self._trainer.strategy.root_device
         generators, self.owed = randomness.get_states(device), True
         while True:
             try:
@@ -69,18 +71,18 @@ class Validations:
             else:
                 self.owed = False
                 if self._wants_checkpoint and self._trainer.is_global_zero:  # gradients are half accumulated
-                    fit.run.commands.append(Command("checkpoint"))
+                    run.commands.append(Command("checkpoint"))
                 self._wants_checkpoint = False
                 return result
             randomness.set_states(generators, device)
-            fit.run.publish(Phase("training"))
-            if not fit.batch_step.between_steps:  # the stop waits for the step's other batches
+            run.publish(Phase("training"))
+            if not batch_step.between_steps:  # the stop waits for the step's other batches
                 self.owed = False
                 return []
-            if self._wants_checkpoint and (guest := fit.batch_step.guest) is not None:
+            if self._wants_checkpoint and (guest := batch_step.guest) is not None:
                 self._wants_checkpoint = False
-                fit.run.checkpoint_on_request(fit.save, guest.peers)
-            if fit.run.stopping:
+                run.checkpoint_on_request(self._save, guest.peers)
+            if run.stopping:
                 self._trainer.training = self._trainer.should_stop = True
                 raise _Interrupted
 
