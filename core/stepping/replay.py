@@ -11,7 +11,7 @@ from ..graphs.backend import Backend
 from ..graphs.nesting import Node, flatten, unflatten
 
 
-class Call(NamedTuple):
+class StepArguments(NamedTuple):
     """Arguments, taken apart. Calls with equal signatures can share a graph."""
 
     leaves: list[Tensor]
@@ -19,18 +19,22 @@ class Call(NamedTuple):
     signature: Hashable
 
     @classmethod
-    def of(cls, args: tuple[Any, ...], kwargs: dict[str, Any], variant: Hashable = None) -> "Call":
+    def of(cls, args: tuple[Any, ...], kwargs: dict[str, Any], variant: Hashable = None) -> "StepArguments":
         leaves, node = flatten((args, kwargs))
         kinds = [
             (t.shape, t.dtype, t.device, t.requires_grad, t.is_contiguous() or t.stride()) for t in leaves
         ]
         return cls(leaves, node, (node, tuple(kinds), variant))
 
+    @property
+    def size(self) -> int:
+        return sum(leaf.numel() for leaf in self.leaves)
+
     def apply(self, fn: Callable[..., Any]) -> Any:
         args, kwargs = unflatten(self.node, self.leaves)
         return fn(*args, **kwargs)
 
-    def copied(self) -> "Call":
+    def copied(self) -> "StepArguments":
         return self._replace(leaves=[leaf.detach().clone() for leaf in self.leaves])
 
 
@@ -44,13 +48,14 @@ class Replay:
         self,
         backend: Backend,
         fn: Callable[..., Any],
-        call: Call,
+        call: StepArguments,
         generators: Sequence[torch.Generator],
         parameters: Sequence[Tensor],
         stepped: Callable[[], set[int]],
     ) -> None:
         static = call.copied()
         self._inputs, self._parameters = static.leaves, parameters
+        self.input_size = call.size
         before = [parameter.grad for parameter in parameters]
         versions = {id(t): version(t) for t in (*self._inputs, *before) if t is not None}
         stepped()
@@ -75,7 +80,7 @@ class Replay:
     def fits(self) -> bool:
         return all((parameter.grad is None) == (grad is None) for parameter, grad in self._grads_in)
 
-    def __call__(self, call: Call) -> Any:
+    def __call__(self, call: StepArguments) -> Any:
         targets, sources = list(self._inputs), list(call.leaves)
         for parameter, grad in self._grads_in:
             if parameter.grad is not grad:

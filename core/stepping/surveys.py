@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import torch
 
 from ..doctor.explain import site_of_error
-from ..doctor.forecast.sandbox import Patches, mute
+from ..doctor.forecast.sandbox import mute
+from ..doctor.patches import Patches
 from ..graphs.conditional import all_branches
 from ..graphs.nesting import constants
 from ..graphs.undo import Undo
@@ -20,7 +21,7 @@ from ..protocol.findings import Finding
 from ..purity.places import Site, fenced
 from ..purity.snapshot import Snapshot
 from ..purity.subject import Subject
-from .outcome import Outcome
+from .outcome import StepResult
 from .overrides import overriding
 from .spies import Formula, Question, Questions, Spy, unforeseeable
 
@@ -73,7 +74,7 @@ class Survey:
 
 
 def take_survey(
-    subject: Subject, call: Callable[[], Outcome], sources: Iterable[Source], trusted: tuple[str, ...]
+    subject: Subject, call: Callable[[], StepResult], sources: Iterable[Source], trusted: tuple[str, ...]
 ) -> Survey:
     """The optimizers make no update in it: theirs is the one use of the lr that a graph follows."""
     questions, snapshot = Questions(trusted), Snapshot(subject)

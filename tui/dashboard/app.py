@@ -21,11 +21,12 @@ _CPU_SHARE = 0.06  # of a core; a huge terminal or a slow machine gets fewer fra
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Departure:
     state: RunState
     link: Link
     stopping: bool  # the user asked the run to stop
     signal: int | None = None  # set if a signal or a hang-up closed the dashboard
+    others: tuple["Departure", ...] = ()  # one for each further feed, in their order
 
 
 class Dashboard(TerminalApp[None]):
@@ -75,8 +76,8 @@ class Dashboard(TerminalApp[None]):
         self._standing = standing
 
 
-def run_dashboard(feed: Feed) -> Outcome:
+def run_dashboard(feed: Feed, *others: Feed) -> Departure:
     """Show `feed` until the user leaves. A run that fails for its config closes the dashboard by itself."""
     app = Dashboard(feed)
     app.take_terminal()
-    return Outcome(app.view.state, app.view.link, "stop" in app.view.awaited, app.signal)
+    return Departure(app.view.state, app.view.link, "stop" in app.view.awaited, app.signal)

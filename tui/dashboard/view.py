@@ -13,7 +13,7 @@ from rich.style import Style
 from ...core.protocol import events as ev
 from ...core.protocol.state import Reset, RunState
 from ...core.runs.feed import Link
-from .ink import BLUE, CYAN, GREEN, PLAIN, RED, YELLOW
+from .drawing.ink import BLUE, CYAN, GREEN, PLAIN, RED, YELLOW
 
 MODE_STYLES = {"warmup": BLUE, "eager": YELLOW, "graph": GREEN}
 STATUS_STYLES = {
@@ -93,6 +93,15 @@ class View:
         walls = [timing.wall for timing in self.timings if timing.mode == mode][-7:]
         pace = median(walls or [latest.wall]) if latest else 0
         return pace if 0 < pace < math.inf else None
+
+    def mode_times(self) -> dict[str, float | None]:
+        """Step times by mode. Both are given only if they compare like with like."""
+        latest = self.state.rank_timing.get(0)
+        if latest is None or latest.compared is None:
+            return {mode: self.step_time(mode) for mode in ("graph", "eager")}
+        times = latest.compared or {self.state.ran_as: self.step_time() or 0}
+        usable = {mode: pace for mode, pace in times.items() if 0 < pace < math.inf}
+        return {mode: usable.get(mode) for mode in ("graph", "eager")}
 
     @property
     def metrics(self) -> list[str]:
