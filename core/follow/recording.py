@@ -12,7 +12,7 @@ from .arguments import Template, filled
 from .context import AUTOCAST, GRAD, Context
 from .draws import Draw
 from .handles import TensorLayout
-from .numbers import Formula
+from .changing_numbers import Formula
 
 # A tensor in a stretch: n from 0 up is the nth that its calls made, and ~n the nth that came from outside.
 Source = int

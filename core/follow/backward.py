@@ -1,0 +1,61 @@
+"""The backward of a captured stretch, as a graph of its own."""
+
+from collections.abc import Callable, Sequence
+
+from torch import Tensor
+
+from ..graphs._torch import identity
+from ..graphs.undo import storage_id
+from ._torch import copies_of, storage_users
+from .buffers import StaticBuffer, copy_in
+from .store import GraphStore
+
+Gradients = Sequence[Tensor | None]
+
+
+class BackwardGraph:
+    """With `lends`, its results are handed out as they are, which is possible while nobody holds the last ones."""
+
+    def __init__(
+        self, differentiate: Callable[[Gradients], Gradients], grads: Gradients, store: GraphStore, lends: bool
+    ) -> None:
+        self._store, self._lends = store, lends
+        given = [each for each in grads if each is not None]
+        self._buffers = [StaticBuffer(each) for each in given]
+        copy_in(self._buffers, given)  # the tape runs the ops as it records them
+        static = iter(self._buffers)
+        seeds = [None if each is None else next(static).tensor for each in grads]
+        self.graph, found = store.capture(lambda: _each_its_own(differentiate(seeds), seeds))
+        self._places = [at for at, each in enumerate(found) if each is not None]
+        self._results, self._count = [each for each in found if each is not None], len(found)
+        self._storages = [each.untyped_storage() for each in self._results]
+        self._addresses = [identity(each) for each in self._storages]
+        self._users: list[int] | None = None
+
+    @property
+    def free(self) -> bool:
+        return not self._lends or self._users in (None, list(map(storage_users, self._addresses)))
+
+    def launch(self, grads: Gradients) -> Gradients:
+        copy_in(self._buffers, [each for each in grads if each is not None])
+        with self._store.around_launch:
+            self.graph.replay()
+        if self._users is None:
+            self._users = list(map(storage_users, self._addresses))
+        results = list(map(Tensor.detach, self._results)) if self._lends else copies_of(self._results)
+        if len(results) == self._count:
+            return results
+        spread: list[Tensor | None] = [None] * self._count
+        for at, each in zip(self._places, results, strict=True):
+            spread[at] = each
+        return spread
+
+
+def _each_its_own(found: Gradients, seeds: Gradients) -> Gradients:
+    """A gradient may become a `.grad` as it is, and then be changed in place."""
+    taken = {storage_id(each) for each in seeds if each is not None}
+    own = []
+    for grad in found:
+        own.append(grad.clone() if grad is not None and storage_id(grad) in taken else grad)
+        taken |= set() if grad is None else {storage_id(grad)}
+    return own

@@ -1,0 +1,126 @@
+"""From a graph's static results to tensors of Python's own, that share memory just as the originals would."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from ..graphs.undo import storage_id
+from ._torch import base_of
+from .buffers import is_packed, span_of
+from .recording import RecordedCall
+from .stretch import Stretch
+
+
+class Unfit(Exception):
+    """A graph would not give plain PyTorch's result. The text completes a sentence about the stretch."""
+
+
+class Place(NamedTuple):
+    shape: torch.Size
+    stride: tuple[int, ...]
+    offset: int
+
+    @classmethod
+    def of(cls, tensor: Tensor, origin: int) -> "Place":
+        return cls(tensor.shape, tensor.stride(), int(tensor.storage_offset()) - origin)
+
+    def in_(self, tensor: Tensor) -> Tensor:
+        return tensor.as_strided(self.shape, self.stride, tensor.storage_offset() + self.offset)
+
+
+class _View(NamedTuple):
+    """A live result that is made again, from an owner or from a tensor from outside (~n)."""
+
+    slot: int
+    base: int
+    place: Place
+    inner: Tensor
+
+
+class Marks(Protocol):
+    def mark_view(self, inner: Tensor, real: Tensor) -> None: ...
+
+
+class Delivery:
+    """An owner is a result that is no view in autograd's eyes. `inner` has each as the capture made it."""
+
+    def __init__(self, last: RecordedCall, results: dict[int, Tensor], inputs: dict[int, Tensor]) -> None:
+        self.inner: list[Tensor] = []
+        self._copies: list[tuple[Tensor, list[Place] | None]] = []  # None: the copy is its one owner
+        self._slots: list[int | None] = []  # of the owners; None for a base that only its views keep alive
+        self._views: list[_View] = []
+        by_memory = defaultdict(dict)
+        for slot, tensor in results.items():
+            if tensor.requires_grad and tensor.grad_fn is None:
+                raise Unfit("keeps a view that was made without grad mode")
+            by_memory[last.memory_of(slot)][slot] = tensor
+        for memory, members in by_memory.items():
+            dtypes = {each.dtype for each in (*members.values(), *([inputs[~memory]] if memory < 0 else []))}
+            if len(dtypes) > 1:
+                raise Unfit("keeps views of one memory with different dtypes")
+            if memory >= 0:
+                self._plan_copy(members)
+                continue
+            origin = int(inputs[~memory].storage_offset())
+            self._views += [_View(slot, memory, Place.of(each, origin), each) for slot, each in members.items()]
+
+    @property
+    def views(self) -> list[Tensor]:
+        return [each.inner for each in self._views if each.inner.requires_grad]
+
+    def copy_out(self) -> list[Tensor]:
+        owners = []
+        for static, places in self._copies:
+            if static.is_inference():
+                with torch.inference_mode():
+                    copy = static.clone()
+                    owners += [copy] if places is None else [place.in_(copy) for place in places]
+            elif places is None:
+                owners.append(static.clone())
+            else:
+                copy = static.clone()
+                owners += [place.in_(copy).detach() for place in places]
+        return owners
+
+    def hand_over(self, stretch: Stretch, owners: list[Tensor], marks: Marks) -> dict[int, Tensor]:
+        """With grad mode on. Views come last, since they hold on to their base."""
+        filled = {}
+        for at, slot in enumerate(self._slots):
+            if slot is not None:
+                owners[at] = filled[slot] = stretch.fill(slot, owners[at])
+        for slot, at, place, inner in self._views:
+            base = owners[at] if at >= 0 else stretch.outside[~at]
+            filled[slot] = stretch.fill(slot, place.in_(base if inner.requires_grad else base.detach()))
+            if inner.requires_grad:
+                marks.mark_view(inner, filled[slot])
+        return filled
+
+    def _plan_copy(self, members: dict[int, Tensor]) -> None:
+        families: dict[int, dict[int, Tensor]] = defaultdict(dict)
+        for slot, tensor in members.items():
+            families[id(base_of(tensor)) if tensor.requires_grad else ~slot][slot] = tensor
+        owners: list[Tensor] = []
+        for family in families.values():
+            first = next(iter(family.values()))
+            owner = first if len(family) == 1 else base_of(first)
+            self._slots.append(next((slot for slot, each in family.items() if each is owner), None))
+            at, origin = len(self.inner) + len(owners), int(owner.storage_offset())
+            others = ((slot, each) for slot, each in family.items() if each is not owner)
+            self._views += [_View(slot, at, Place.of(each, origin), each) for slot, each in others]
+            owners.append(owner)
+        self.inner += owners
+        self._copies.append(_copy_for(owners))
+
+
+def _copy_for(owners: Sequence[Tensor]) -> tuple[Tensor, Any]:
+    if len({storage_id(each) for each in owners}) > 1:
+        raise Unfit("shares memory in another way in a capture")
+    with torch.inference_mode(owners[0].is_inference()):
+        if len(owners) == 1 and is_packed(owners[0]):
+            return owners[0].detach(), None
+        start = min(int(each.storage_offset()) for each in owners)
+        end = max(int(each.storage_offset()) + span_of(each) for each in owners)
+        return owners[0].detach().as_strided((end - start,), (1,), start), [Place.of(each, start) for each in owners]

@@ -1,0 +1,214 @@
+"""Runs a call that no recording has, for real, and adds it to the tree if a graph could do its work."""
+
+from collections.abc import Hashable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..doctor import rules
+from ..doctor.rules import Verdict
+from ..graphs._torch import version
+from ..graphs.undo import storage_id
+from ._torch import default_device
+from .arguments import Template, Unrecordable, template_of
+from .context import GRAD, Context
+from .handles import Handle, TensorLayout, new_handle
+from .kinds import name_of
+from .matching import PLAIN, test_for
+from .changing_numbers import Formula, formula_for
+from .observing import CallObserver, is_dense
+from .recording import Outside, RecordedCall, Source
+from .stretch import Stretch
+
+MOST_VALUES = 8  # of a number that cannot be a graph's input, at one place
+MOST_SIBLINGS = 64  # calls of one function at one place, which mostly differ in their shapes
+
+HOST_EFFECT = Verdict("unsupported", "does something on the host that a graph cannot repeat")
+_CHANGING = Verdict(
+    "frozen-value",
+    "is given a number that keeps changing, and that cannot be a graph's input there",
+    "Multiply by the number in a call of its own, or keep it in a device tensor.",
+)
+_SHAPES = Verdict("dynamic-shape", f"has come in over {MOST_SIBLINGS} shapes", "Pad to fewer lengths.")
+_ODD_TENSOR = Verdict("unsupported", "is given a tensor that is sparse, complex, of a subclass or shared with numpy")
+_ODD_RESULT = Verdict("unsupported", "gives something other than dense tensors on the device")
+_HISTORY_IN_PLACE = Verdict(
+    "unsupported",
+    "writes a value that needs a gradient into a tensor from before the graph",
+    "If no gradient is wanted, detach the value first.",
+)
+_FROM_DATA = frozenset((torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor))
+
+
+class NewCall(NamedTuple):
+    func: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    template: Template
+    tensors: list[Tensor]
+    numbers: list[Any]
+    context: Context
+
+    @property
+    def key(self) -> Hashable:
+        """What a refusal holds for."""
+        return self.func, self.template, tuple(each.dtype for each in self.tensors)
+
+
+def describe(func: Any, args: Any, kwargs: Any, context: Context, device: torch.device) -> NewCall | Verdict:
+    tensors: list[Tensor] = []
+    numbers: list[Any] = []
+    if func in _FROM_DATA and not isinstance((*args, *kwargs.values())[func is Tensor.new_tensor], Tensor):
+        return rules.UPLOAD
+    owner = getattr(func, "__module__", None) or "torch"
+    if owner.partition(".")[0] != "torch" or owner.startswith("torch.distributed"):
+        return HOST_EFFECT
+    try:
+        template = template_of((tuple(args), kwargs), tensors, numbers)
+    except Unrecordable as kind:
+        return Verdict("host-to-device", f"is given a {kind}, which a graph cannot take")
+    for tensor in (each for each in tensors if type(each) is not Handle):
+        if type(tensor) not in PLAIN or not is_dense(tensor) or tensor.is_complex():
+            return _ODD_TENSOR
+        if tensor.device != device:
+            return rules.UPLOAD
+        if tensor.is_cpu and not tensor.untyped_storage().resizable():
+            return _ODD_TENSOR
+    return NewCall(func, args, kwargs, template, tensors, numbers, context)
+
+
+def refusal(stretch: Stretch, new: NewCall) -> Verdict | None:
+    """What is known against it here, before it runs."""
+    if len(stretch.call.children.get(new.func, ())) >= MOST_SIBLINGS:
+        return _SHAPES
+    return stretch.call.refused.get(new.key)
+
+
+def record(stretch: Stretch, new: NewCall) -> tuple[Any, Verdict | None]:
+    """The call's result, and why it was not recorded. The stretch must be real, or empty."""
+    parent, device = stretch.call, stretch.device
+    sources, fresh = _sources(stretch, new.tensors)
+    call = RecordedCall(
+        parent, new.func, new.template, new.context, stretch.clears, sources, tuple(new.numbers),
+        tuple(map(Outside.of, fresh)), None if sources else default_device(),
+    )  # fmt: skip
+    twins = _twins(parent, call)
+    shadows = twins or ([] if stretch.shadow is None else _twins(stretch.shadow, call))
+    call.formula = _formula(new, shadows)
+    before = [_state_of(each) for each in new.tensors]
+    drawn = stretch.draws.state()
+    with CallObserver(device, name_of(new.func)) as observer:
+        result = new.func(*new.args, **new.kwargs)
+    verdict = rules.judge_call(name_of(new.func), new.args, new.kwargs, lambda each: each.device != device)
+    verdict = verdict or observer.verdict or _note_writes(call, new, before, observer)
+    made = verdict or _note_results(call, new, result, device)
+    if isinstance(made, Verdict):
+        verdict = made
+    elif not (observer.ops or call.results):
+        verdict = HOST_EFFECT
+    elif call.formula is None and len(twins) >= MOST_VALUES:
+        verdict = _CHANGING
+    if verdict is not None or isinstance(made, Verdict):
+        parent.refused[new.key] = verdict or HOST_EFFECT
+        return result, verdict
+    if device.type == "cuda":
+        call.draw = stretch.draws.state()[1] - drawn[1]
+    elif stretch.draws.state() != drawn:
+        call.draw = tuple(observer.draws)
+    call.ops, call.depth, call.outside = observer.ops, parent.depth + 1, parent.outside + len(fresh)
+    call.test = partial(_first_test, call, device)
+    others = [each for each in parent.children.get(new.func, ()) if call.formula is None or each not in twins]
+    parent.children[new.func] = [call, *others]
+    stretch.call, stretch.real, stretch.shadow = call, True, shadows[0] if shadows else None
+    stretch.outside += fresh
+    stretch.known.update(map(id, fresh))
+    for slot, tensor in enumerate(made, parent.made):
+        stretch.note_result(tensor, slot)
+    return result, None
+
+
+def _first_test(call: RecordedCall, device: torch.device, *live: Any) -> Any:
+    """Many calls never come again, so each gets its test and its handles only when one does."""
+    call.handles = [new_handle(layout, device) for layout in call.layouts]
+    call.test = test_for(call, device)
+    return call.test(*live)
+
+
+def _sources(stretch: Stretch, tensors: list[Tensor]) -> tuple[tuple[Source, ...], list[Tensor]]:
+    """Each tensor's source, and those that are new to the stretch."""
+    places, fresh = {id(each): at for at, each in enumerate(stretch.outside)}, []
+    sources = []
+    for tensor in tensors:
+        if (slot := stretch.slot_of(tensor)) is None and id(tensor) not in places:
+            places[id(tensor)] = len(places)
+            fresh.append(tensor)
+        sources.append(~places[id(tensor)] if slot is None else slot)
+    return tuple(sources), fresh
+
+
+def _twins(parent: RecordedCall, call: RecordedCall) -> list[RecordedCall]:
+    return [each for each in parent.children.get(call.func, ()) if each.shape_key == call.shape_key]
+
+
+def _formula(new: NewCall, twins: list[RecordedCall]) -> Formula | None:
+    changes = any(each.formula is not None or repr(each.numbers) != repr(tuple(new.numbers)) for each in twins)
+    return formula_for(new.func, new.args, new.kwargs) if changes and len(new.numbers) == 1 else None
+
+
+def _state_of(tensor: Tensor) -> tuple[Any, int, bool]:
+    place = tensor.shape, tensor.stride(), tensor.data_ptr()
+    return place, 0 if tensor.is_inference() else version(tensor), tensor.requires_grad
+
+
+def _note_writes(call: RecordedCall, new: NewCall, before: list[Any], observer: CallObserver) -> Verdict | None:
+    assert call.parent is not None
+    call.hides_requires_grad = call.parent.hides_requires_grad
+    for source, tensor, (place, count, learned) in zip(call.sources, new.tensors, before, strict=True):
+        new_place, new_count, learns = _state_of(tensor)
+        if new_place != place:
+            return HOST_EFFECT
+        if new_count != count or storage_id(tensor) in observer.written:
+            memory = call.parent.memory_of(source)
+            call.writes[memory] = max(call.writes.get(memory, 0), new_count - count)
+            if memory < 0 and learns and new.context[GRAD]:
+                return _HISTORY_IN_PLACE
+        call.hides_requires_grad |= learns != learned
+    written = {~memory for memory in call.writes if memory < 0}
+    call.written_outside = call.parent.written_outside | written if written else call.parent.written_outside
+    return None
+
+
+def _note_results(call: RecordedCall, new: NewCall, result: Any, device: torch.device) -> list[Tensor] | Verdict:
+    """Gives the results that are new."""
+    assert call.parent is not None
+    tensors: list[Tensor] = []
+    try:
+        call.returns = template_of(result, tensors, [])
+    except Unrecordable:
+        return _ODD_RESULT
+    if not _only_tensors(call.returns):
+        return HOST_EFFECT
+    known = dict(zip(map(id, new.tensors), call.sources, strict=True))
+    given = reversed(list(zip(new.tensors, call.sources, strict=True)))
+    memories = {storage_id(tensor): source for tensor, source in given}
+    made: list[Tensor] = []
+    for tensor in (each for each in tensors if id(each) not in known):
+        if type(tensor) is not Tensor or tensor.device != device or not is_dense(tensor) or tensor.is_complex():
+            return rules.DOWNLOAD if tensor.device != device else _ODD_RESULT
+        if tensor.requires_grad and tensor.is_leaf and storage_id(tensor) not in memories:
+            return HOST_EFFECT  # backward will set its `.grad`
+        slot = known[id(tensor)] = call.parent.made + len(made)
+        memory = memories.setdefault(storage_id(tensor), slot)
+        call.memories += (memory if memory >= call.parent.made else call.parent.memory_of(memory),)
+        made.append(tensor)
+    call.results, call.layouts = tuple(known[id(each)] for each in tensors), tuple(map(TensorLayout.of, made))
+    call.made = call.parent.made + len(made)
+    return made
+
+
+def _only_tensors(template: Template) -> bool:
+    if template.parts is None:
+        return template.kind in (Tensor, type(None))
+    return template.kind not in (dict, slice, torch.Size) and all(map(_only_tensors, template.parts))

@@ -1,0 +1,183 @@
+"""One stretch as a graph. What Python keeps of it is copied out, so it stays valid like any tensor."""
+
+import weakref
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..graphs._torch import version
+from ..graphs.undo import storage_id
+from ._torch import has_hooks, set_grad_enabled
+from .bridge import Launch, SegmentHistory
+from .buffers import StaticBuffer, copy_in
+from .delivery import Delivery, Unfit
+from .handles import TensorLayout
+from .changing_numbers import dtype_for
+from .recording import RecordedCall
+from .saved import SavedTensors
+from .store import GraphStore
+from .stretch import Stretch, run_calls
+
+
+class Segment:
+    """`fixed` says which tensors from outside the graph reads where they are. The others are copied in."""
+
+    def __init__(self, stretch: Stretch, live: Sequence[int], fixed: Sequence[bool], store: GraphStore) -> None:
+        last, outside = stretch.call, stretch.outside
+        self._store, self._generation, self._sums_apart = store, store.generation, last.sums_apart
+        self._fixed = [at for at, stays in enumerate(fixed) if stays]
+        self._addresses = [outside[at].data_ptr() for at in self._fixed]
+        self._copied = [at for at, stays in enumerate(fixed) if not stays]
+        self._buffers = [StaticBuffer(outside[at]) for at in self._copied]
+        inputs = {at: outside[at].data for at in self._fixed}
+        inputs |= {at: buffer.tensor for at, buffer in zip(self._copied, self._buffers, strict=True)}
+        self._note_writes(last, outside)
+        self._numbers: list[Tensor] = []
+        self.ops = sum(call.ops for call in last.path())
+        self._launch: weakref.ref[Launch] | None = None
+
+        saved, leaves = SavedTensors(), _Leaves(inputs, outside, last.sums_apart)
+        self._prepare_numbers(stretch)
+        self._copy_inputs(stretch)  # the tape runs the calls as it records them
+        draws = any(call.draw for call in last.path())
+        self.graph, inner = store.capture(lambda: self._run(stretch, live, leaves, saved), draws)
+        if saved.overwritten():
+            raise Unfit("changes a tensor in place that backward needs")
+        self._delivery = Delivery(last, inner, inputs)
+        touchy = [not outside[at].is_leaf or has_hooks(outside[at]) for at, _ in leaves.made]
+        self.history = SegmentHistory(self._delivery, leaves.made, touchy, saved, store)
+        self._saved_inputs = [at for at, tensor in inputs.items() if storage_id(tensor) in saved.storages()]
+        self._inputs = inputs
+
+    def usable(self, last: RecordedCall) -> bool:
+        fresh = self._generation == self._store.generation and self._sums_apart == last.sums_apart
+        return fresh and not self.graph.closed
+
+    def fits(self, outside: list[Tensor]) -> bool:
+        return [outside[at].data_ptr() for at in self._fixed] == self._addresses
+
+    @property
+    def busy(self) -> bool:
+        """A backward may still need what the last launch saved."""
+        launch = self._launch and self._launch()
+        return launch is not None and launch.unspent != 0
+
+    def loses_a_write(self, outside: list[Tensor]) -> bool:
+        """A copy does not see a write through another view of its memory, nor pass its own on."""
+        if not (self._copied and self._written):
+            return False
+        memories = Counter(outside[at].untyped_storage().data_ptr() for at in self._copied)
+        if not self._written_memories.isdisjoint(memories):
+            return True
+        written = (outside[at].untyped_storage().data_ptr() for at, _ in self._copied_back)
+        return any(memories[each] > 1 or each in self._fixed_memories for each in written)
+
+    def launch(self, stretch: Stretch) -> dict[int, Tensor]:
+        """With function modes off. Gives what the live handles became."""
+        outside, store, grad = stretch.outside, self._store, torch.is_grad_enabled()
+        set_grad_enabled(False)
+        try:
+            self._copy_inputs(stretch)
+            after = stretch.draws.rewind()
+            with store.around_launch:
+                self.graph.replay()
+            if after is not None:
+                stretch.draws.restore(after)
+            for at, buffer in self._copied_back:
+                with torch.inference_mode(outside[at].is_inference()):
+                    buffer.copyable(outside[at].data).copy_(buffer.target)
+            if self._counted:
+                torch.autograd.graph.increment_version([outside[at] for at in self._counted])
+            store.replayed_ops += self.ops
+            store.events += 1
+            owners = self._delivery.copy_out()
+            set_grad_enabled(True)
+            if self.history.groups:
+                self._attach_history(outside, owners)
+            return self._delivery.hand_over(stretch, owners, self.history)
+        finally:
+            set_grad_enabled(grad)
+
+    def _attach_history(self, outside: list[Tensor], owners: list[Tensor]) -> None:
+        saved = [(outside[at], self._inputs[at], version(outside[at])) for at in self._saved_inputs]
+        if (old := self._launch and self._launch()) is not None:
+            old.overwritten = True
+        launch = Launch(self.history, outside, saved)
+        launch.attach(owners)
+        self._launch = weakref.ref(launch)
+
+    def _note_writes(self, last: RecordedCall, outside: list[Tensor]) -> None:
+        self._written = last.written_outside
+        counts: Counter[int] = Counter()
+        for call in last.path():
+            counts.update({~memory: count for memory, count in call.writes.items() if memory < 0})
+        self._counted = list(counts.elements())
+        pairs = zip(self._copied, self._buffers, strict=True)
+        self._copied_back = [(at, buffer) for at, buffer in pairs if at in self._written]
+        memories = {at: outside[at].untyped_storage().data_ptr() for at in self._fixed}
+        self._fixed_memories = set(memories.values())
+        self._written_memories = {memory for at, memory in memories.items() if at in self._written}
+
+    def _prepare_numbers(self, stretch: Stretch) -> None:
+        for call in (each for each in stretch.call.path() if each.formula):
+            first = call.sources[0]
+            maker = stretch.call.maker(first) if first >= 0 else None
+            dtype = maker.layouts[first - maker.made].dtype if maker else stretch.outside[~first].dtype
+            self._numbers.append(torch.zeros((), dtype=dtype_for(dtype, call), device=stretch.device))
+        self._filled: list[Any] = [None] * len(self._numbers)
+
+    def _copy_inputs(self, stretch: Stretch) -> None:
+        outside = stretch.outside
+        with torch.no_grad():
+            copy_in(self._buffers, [outside[at] for at in self._copied])
+        for at, number in enumerate(stretch.numbers):
+            if not number or number != self._filled[at]:  # 0.0 equals -0.0
+                self._filled[at] = number
+                self._numbers[at].data.fill_(float(number))
+
+    def _run(self, stretch: Stretch, live: Sequence[int], leaves: "_Leaves", saved: SavedTensors) -> dict[int, Tensor]:
+        numbers = iter(self._numbers)
+
+        def run(call: RecordedCall, tensors: list[Tensor]) -> Any:
+            args, kwargs = call.arguments(tensors, None, stretch.device)
+            return call.formula(next(numbers), *args) if call.formula else call.func(*args, **kwargs)
+
+        def made(slot: int, layout: TensorLayout, tensor: Tensor) -> Tensor:
+            if TensorLayout.of(tensor)._replace(offset=layout.offset) != layout:
+                raise Unfit("gives another shape or dtype in a capture")
+            return tensor
+
+        with saved.collecting():
+            return run_calls(stretch.call, stretch.clears, live, stretch.device, leaves.for_use, run, made)
+
+
+class _Leaves:
+    """Stand-ins for the tensors from outside, so that the captured history touches none of theirs."""
+
+    def __init__(self, inputs: dict[int, Tensor], outside: list[Tensor], sums_apart: bool) -> None:
+        self._inputs, self._outside, self._sums_apart = inputs, outside, sums_apart
+        self._shared: dict[int, Tensor] = {}
+        self._made: list[tuple[int, int, Tensor]] = []
+
+    @property
+    def made(self) -> list[tuple[int, Tensor]]:
+        """Each leaf with its place among the tensors from outside, in the order that backward reaches them."""
+        return [(at, leaf) for _, at, leaf in sorted(self._made, key=lambda each: -each[0])]
+
+    def for_use(self, at: int, call: RecordedCall) -> Tensor:
+        real = self._outside[at]
+        if not real.requires_grad:
+            return self._inputs[at]
+        shares = not self._sums_apart or (call.caches_casts and real.is_leaf)
+        if shares and at in self._shared:
+            return self._shared[at]
+        with torch.inference_mode(False), torch.enable_grad():
+            leaf = self._inputs[at].detach().requires_grad_()
+            stand_in = leaf if real.is_leaf else leaf[...]  # autocast keeps its casts of leaves only
+        self._made.append((call.depth, at, leaf))
+        if shares:
+            self._shared[at] = stand_in
+        return stand_in

@@ -1,0 +1,80 @@
+"""A follower's graphs, within a budget, and the count of the work that they have done."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import TypeVar
+
+import torch
+
+from ..graphs.backend import Backend, Graph
+from ..graphs.features import Feature
+from ..graphs.tape import TapeBackend
+from ..graphs.trials import TriedBackend
+
+T = TypeVar("T")
+
+MOST_GRAPHS = 256
+
+
+class GraphStore:
+    """Each graph has a memory pool of its own, since they are launched in whatever order the Python asks."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._backends: list[Backend] = []
+        self._stream: torch.cuda.Stream | None = None
+        self.around_launch: AbstractContextManager[None] = nullcontext()
+        self.generation = 0  # counts the releases
+        self.unused = 0  # graphs that nothing will launch again
+        self.nodes = 0
+        self.replayed_ops = self.eager_ops = 0
+        self.events = 0  # counts whatever may have changed a tensor since the last launch
+
+    @property
+    def graphs(self) -> int:
+        return len(self._backends)
+
+    @property
+    def memory(self) -> int:
+        return sum(backend.memory for backend in self._backends)
+
+    def has_room(self) -> bool:
+        """A step that leaves its path runs eagerly beside the graphs, so there must be memory for both."""
+        if self.graphs >= MOST_GRAPHS or self.device.type != "cuda":
+            return self.graphs < MOST_GRAPHS
+        held, reserved = torch.cuda.memory_allocated(self.device), torch.cuda.memory_reserved(self.device)
+        free = torch.cuda.mem_get_info(self.device)[0] + max(0, reserved - held - self.memory)
+        return free > 2 * (torch.cuda.max_memory_allocated(self.device) - held)
+
+    def capture(self, fn: Callable[[], T], draws: bool = False) -> tuple[Graph, T]:
+        with self._on_stream():
+            backend = self._new_backend(draws)
+        graph, result = backend.capture(fn)
+        self._backends.append(backend)
+        self.nodes += graph.nodes
+        return graph, result
+
+    def on_own_stream(self) -> AbstractContextManager[None]:
+        """Autograd runs a captured node on the stream that it was captured on."""
+        return self._backends[0].on_own_stream() if self._backends else nullcontext()
+
+    def release(self) -> None:
+        for backend in self._backends:
+            backend.release()
+        self._backends, self.unused, self.nodes = [], 0, 0
+        self.generation += 1
+
+    def _new_backend(self, draws: bool) -> Backend:
+        if self.device.type != "cuda":
+            return TapeBackend(runs_user_code=False)
+        return TriedBackend(self.device, {Feature.RANDOM} if draws else set())
+
+    def _on_stream(self) -> AbstractContextManager[object]:
+        """One stream for all, since cuBLAS keeps a workspace for each."""
+        if self.device.type != "cuda":
+            return nullcontext()
+        if self._stream is None:
+            current = torch.cuda.current_stream(self.device)
+            is_default = current == torch.cuda.default_stream(self.device)
+            self._stream = torch.cuda.Stream(self.device) if is_default else current
+        return torch.cuda.stream(self._stream)
