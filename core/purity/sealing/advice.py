@@ -76,7 +76,7 @@ class Advice:
                 stores = writes and hits[0] and names[0] in line.stored
                 if (score := (stores, writes and line.mutates and hits[0], hits)) > best:
                     best, found = score, place
-        return found if any(best[2]) else next(iter(self._trace.wide.values()), found)
+        return found if any(best[2][:1]) else next(iter(self._trace.wide.values()), found)
 
 
 def _explained(name: str) -> tuple[str, str] | None:

@@ -1,7 +1,6 @@
 """What each line of a code object names. Checked against Python 3.11 to 3.14."""
 
 import dis
-import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -17,7 +16,6 @@ _MUTATORS = frozenset(
 _LOCAL = ("LOAD_FAST", "LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF")
 _GLOBAL = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
 _ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR", "DELETE_ATTR")
-_FORMAT_FIELD = re.compile(r"\{\w*((?:\.\w+)+)")
 
 
 class Chain(NamedTuple):
@@ -92,8 +90,6 @@ def read(code: CodeType) -> Reading:
                 reflections.update({one.offset: operands for one in _call_steps(steps, call)})
         elif step.op in ("STORE_GLOBAL", "DELETE_GLOBAL"):
             line.globals.add(step.value)
-        elif step.op == "LOAD_CONST":
-            line.loose.update(_names_in(step.value, steps[at + 1 : at + 3]))
         elif step.op == "IMPORT_NAME":
             line.imports.append((step.value, steps[at - 2].value, steps[at - 1].value or ()))
         elif step.op in _ATTRIBUTE or step.op == "LOAD_SUPER_ATTR":
@@ -105,8 +101,9 @@ def read(code: CodeType) -> Reading:
                 line.reflects |= step.value == "__dict__"
             if step.value in _SLOTS:
                 line.slot_calls.append(_operands(steps, at + 1)[0])
-        elif step.op == "MATCH_CLASS" and step.value:
-            line.reflects = True
+        elif step.op == "MATCH_CLASS":
+            line.loose.update(steps[at - 1].value)
+            line.reflects |= bool(step.value)  # positional patterns
     return Reading(dict(lines), reflections)
 
 
@@ -155,15 +152,6 @@ def _constant_key(steps: list[_Step], at: int) -> str:
         first = next(iter(_operands(steps, at + 2)[0]), None)
         return first.start if first and first.scope == "constant" and isinstance(first.start, str) else ""
     return key.value if key and isinstance(key.value, str) else ""
-
-
-def _names_in(constant: object, following: list[_Step]) -> list[str]:
-    """Attributes that C code reads for a format string or a class pattern."""
-    if isinstance(constant, str):
-        return [name for found in _FORMAT_FIELD.findall(constant) for name in found.split(".") if name]
-    if isinstance(constant, tuple) and any(step.op == "MATCH_CLASS" for step in following):
-        return list(constant)
-    return []
 
 
 def _operands(steps: list[_Step], start: int) -> tuple[Operands, int]:

@@ -39,7 +39,7 @@ def same(old: Any, new: Any) -> bool:
 
 
 def _shown(value: Any) -> str:
-    plain = (*_BY_VALUE, float, complex, bool, type(None), torch.dtype, type)
+    plain = (int, str, torch.device, torch.Size, float, complex, bool, type(None), torch.dtype, type)
     if type(value) in (tuple, list) and len(value) < 9 and all(type(one) in plain for one in value):
         return repr(value)
     return (

@@ -68,6 +68,7 @@ class Reach:
         self.scalers: list[torch.amp.GradScaler] = []
         self.generators: list[torch.Generator] = []
         self.codes: set[types.CodeType] = set()
+        self.callbacks: set[types.CodeType] = set()  # held as data, so that ignored code may call them
         self.seen: dict[int, object] = {}
         self._trace, self._device, self._opaque = trace, device, opaque
         self._queue: deque[tuple[Any, Path]] = deque()
@@ -75,6 +76,7 @@ class Reach:
         self._names: dict[type, Callable[[str], bool]] = {}
         self._classes: set[type] = set()
         self._class_names: dict[int, Names] = {}
+        self._by_name: set[int] = set()
         self._opened: set[types.ModuleType] = set()
 
     def walk(self, roots: Iterable[tuple[str, object]]) -> None:
@@ -86,6 +88,10 @@ class Reach:
             for name, value in roots:
                 self._add(value, Path(None, name, name))
             self._drain()
+            for optimizer in self.optimizers:
+                for group in vars(optimizer).get("param_groups", ()):
+                    for parameter in group["params"]:
+                        self._add(parameter, Path(None, f"{type(optimizer).__name__}'s parameter"))
             for scope, name in _torch.GLOBAL_HOOKS:
                 self._global(scope, name)
             for owner in (*trace.attributes, *trace.wide, *trace.passed):
@@ -118,9 +124,13 @@ class Reach:
             return
         self._entry(scope, name, Path(None, name, name))
         if name not in scope:
-            self._entry(vars(builtins), name, Path(None, name, name))
+            # getattr and its like are judged by their arguments, when they are called.
+            excused = {*bytecode.BY_NAME, *bytecode.BY_OBJECT, *trust.allowed_in(scope.get("__file__") or "")}
+            self._entry(vars(builtins), name, Path(None, name, name), follow=name not in excused)
 
-    def _entry(self, members: dict[str, Any], name: str, path: Path, *, opened: bool = False) -> None:
+    def _entry(
+        self, members: dict[str, Any], name: str, path: Path, *, opened: bool = False, follow: bool = True
+    ) -> None:
         value = members.get(name, ABSENT)
         if (id(members), name) not in self._entries:
             self._entries.add((id(members), name))
@@ -130,14 +140,9 @@ class Reach:
                 self._add(value, path)
         elif issubclass(type(value), type) and id(value) in self._trace.compared - self._trace.used:
             self._class(value, path)
-        elif not (type(value) is types.BuiltinFunctionType and self._is_judged_when_called(name, value)):
+        elif follow:
+            self._by_name.add(id(value))
             self._add(value, path)
-
-    def _is_judged_when_called(self, name: str, function: object) -> bool:
-        return (
-            name in (*bytecode.BY_NAME, *bytecode.BY_OBJECT, "id", "hash")
-            and function is vars(builtins)[name]
-        )
 
     def _probe(self, read: Callable[[Any], Any], subject: object, path: Path, what: str = "") -> None:
         self.facts.append(probe := Probe(read, subject, path, exact=True, what=what))
@@ -180,6 +185,8 @@ class Reach:
     def _function(self, function: types.FunctionType, path: Path) -> None:
         code, trace = function.__code__, self._trace
         self.codes.add(code)
+        if id(function) not in self._by_name:
+            self.callbacks.add(code)
         treatment = trust.treatment(code.co_filename, code.co_name)
         inlined = trace.compiled and treatment == "watched"
         ran = code in trace.codes or inlined
@@ -201,6 +208,7 @@ class Reach:
                 _held(cell), types.FunctionType | types.MethodType | nn.Module
             )
             if (ran and (name in trace.cells or inlined)) or wraps:
+                self._by_name.add(id(_held(cell)))
                 self._add(cell, Path(None, name, name) if ran else path)
 
     def _cached(self, function: Any, path: Path) -> None:
@@ -321,9 +329,6 @@ class Reach:
             self.scalers.append(value)
         elif issubclass(kind, torch.optim.Optimizer):
             self.optimizers.append(value)
-            for group in vars(value).get("param_groups", ()):
-                for parameter in group["params"]:
-                    self._add(parameter, Path(path, "'s parameter"))
         if issubclass(kind, torch.optim.Optimizer | torch.amp.GradScaler) or id(value) in self._opaque:
             named = self._without_own_step(value, named)
         if not harmless.is_frozen(kind):
@@ -377,6 +382,8 @@ class Reach:
             return not array.dtype.hasobject
         elif base in _INNER:
             for name in _INNER[base]:
+                if base in (property, staticmethod, classmethod):
+                    self._by_name.add(id(getattr(value, name)))
                 self._add(getattr(value, name), path)
         elif base is defaultdict:
             self._probe(_FACTORY, value, path, "default")

@@ -23,6 +23,7 @@ from .impurity import Place
 UNKNOWN: Any = object()
 _ADDRESSES = frozenset({"_version", "_cdata"})
 _REFLECTORS = {id(getattr(builtins, name)): name for name in (*bytecode.BY_NAME, *bytecode.BY_OBJECT)}
+_FORMATTED_NAME = re.compile(r"\.([A-Za-z_]\w*)(?=[^{}]*[{}])")
 _GUARDED_GLOBAL = re.compile(r"\bG\['([^']+)'\]((?:\.\w+)*)")
 _GUARDED_NAME = re.compile(r"(?<=[\w\])])\.([A-Za-z_]\w*)|'([A-Za-z_]\w*)'")
 
@@ -84,7 +85,10 @@ def _reading(code: CodeType, _file: str) -> bytecode.Reading:
 
 
 class Tracer:
-    def __init__(self, trusted: tuple[str, ...], opaque: Collection[int]) -> None:
+    def __init__(
+        self, trusted: tuple[str, ...], opaque: Collection[int], callbacks: Iterable[CodeType]
+    ) -> None:
+        self._callbacks = set(map(id, callbacks))
         self.trace = Trace()
         self._trusted, self._opaque = trusted, opaque
         self._treatments: dict[int, tuple[trust.Treatment, CodeType]] = {}
@@ -127,14 +131,18 @@ class Tracer:
             known = "ignored" if trusted else trust.treatment(code.co_filename, code.co_name), code
             self._treatments[id(code)] = known
         treatment = known[0]
-        if treatment == "ignored":
+        if treatment in ("ignored", "wrapper"):
             return None
         if treatment == "hidden":
             self._hidden, frame.f_trace_lines = True, False
             sys.setprofile(None)
             return self._unhide
+        while caller is not None and self._treatments.get(id(caller.f_code), ("",))[0] == "wrapper":
+            caller = caller.f_back
         from_watched = caller is self._base or (caller is not None and caller.f_trace is self._on_line)
-        if (treatment == "follows" and not from_watched) or (self._opaque and self._is_opaque(frame)):
+        if treatment == "follows" and not from_watched and id(code) not in self._callbacks:
+            return None
+        if self._opaque and self._is_opaque(frame):
             return None
         if id(code) not in self._readings:
             self._meet(frame)
@@ -222,6 +230,8 @@ class Tracer:
             module = sys.modules.get(importlib.util.resolve_name("." * level + name, package))
             if module is not None:
                 trace.attributes[module].update(members)
+                if line.chains:  # it may be used before the next line's event can see it
+                    trace.passed.update((module, sys.modules[module.__name__.partition(".")[0]]))
 
     def _global(self, scope: dict[str, Any], name: str) -> Any:
         self.trace.scopes[id(scope)] = scope
@@ -264,6 +274,9 @@ class Tracer:
                 if not name.startswith("__"):
                     self._global(frame.f_globals, name)
             self.trace.globals.add((id(frame.f_globals), ""))
+            self.trace.lines.append((Line(globals=set(frame.f_globals)), self._place(frame)))
+        elif function.__name__ in ("format", "format_map") and isinstance(function.__self__, str):
+            self.trace.loose.update(_FORMATTED_NAME.findall(function.__self__))
         elif function is locals:
             self.trace.cells.update(frame.f_code.co_freevars)
         elif not harmless.may_call(function):

@@ -9,8 +9,9 @@ import torch
 
 from ..places import author_of_file
 
-# watched: always. follows: only when watched code calls it. hidden: nor is anything that it calls.
-Treatment = Literal["watched", "follows", "ignored", "hidden"]
+# watched: always. follows: when watched code calls it. ignored: never. hidden: nor is anything that it calls.
+# wrapper: never, but what it calls counts as called by its own caller.
+Treatment = Literal["watched", "follows", "ignored", "hidden", "wrapper"]
 
 
 class Trust(NamedTuple):
@@ -19,7 +20,7 @@ class Trust(NamedTuple):
     functions: str = ""  # all of them, if empty
     guards: str = ""  # the settings that it reads, guarded on every object whose class is defined there
     allows: str = ""  # if given, the code is watched, but may use these names
-    hides: bool = False
+    treatment: Treatment = "ignored"
 
 
 _COLLECTIVES = (
@@ -72,20 +73,29 @@ TRUSTED = (
     Trust("torch/_ops.py", "Calls the dispatcher, where the caller judges the op."),
     Trust("torch/_library/", "Calls a custom op's Python, which is watched.", guards="_init_fn _backend_fns"),
     Trust("torch/_VF.py", "Forwards a name to torch's C functions."),
-    Trust("torch/_compile.py", "Turns Dynamo off round a function, which is watched."),
+    Trust("torch/_compile.py", "Turns Dynamo off round a function.", treatment="wrapper"),
+    Trust("torch/_dynamo/eval_frame.py", "Turns Dynamo off round a function.", "_fn", treatment="wrapper"),
+    Trust("torch/_dynamo/decorators.py", "Makes that wrapper, once.", "disable"),
     Trust(
         "torch/cuda/__init__.py",
         "Facts about the hardware do not change.",
         "is_available is_initialized device_count current_device get_device_capability get_device_properties "
         "get_device_name is_bf16_supported _lazy_init",
     ),
-    Trust("torch/_dynamo/convert_frame.py", "Compiles. What it makes is watched when it runs.", hides=True),
+    Trust(
+        "torch/_dynamo/convert_frame.py",
+        "Compiles. What it makes is watched when it runs.",
+        treatment="hidden",
+    ),
     Trust(
         "torch/_dynamo/eval_frame.py",
         "Chooses compiled code by Dynamo's guards, and all that those name is guarded.",
     ),
     Trust("torch/_functorch/_aot_autograd/", "Runs a compiled graph on the tensors that it is given."),
-    Trust("torch/_inductor/", "Launches compiled kernels on the tensors that it is given.", hides=True),
+    Trust("torch/_functorch/aot_autograd.py", "Starts that graph."),
+    Trust(
+        "torch/_inductor/", "Launches compiled kernels on the tensors that it is given.", treatment="hidden"
+    ),
     Trust(
         "triton/",
         "Launches a kernel chosen by its arguments, and refuses to if the kernel's globals changed.",
@@ -155,7 +165,7 @@ def treatment(file: str, function: str) -> Treatment:
         if entry.allows == "-":
             break
         if not entry.allows and (not entry.functions or function in entry.functions.split()):
-            return "hidden" if entry.hides else "ignored"
+            return entry.treatment
     short = _short(file)
     if short.startswith((*_TORCH_MODELS, "<eval_with_key>")):
         return "watched"

@@ -60,7 +60,7 @@ class Watcher:
         last = self._last
         before = last and self._reach(last, [*given, *self._found, *last.handed.values()])
         settings = Settings(_torch.SETTINGS | _modes(self._device))
-        tracer = Tracer(self._trusted, self._opaque)
+        tracer = Tracer(self._trusted, self._opaque, before.callbacks if before else ())
         result = tracer.run(self._fn, args, kwargs)
         trace = self._last = tracer.trace
         if trace.displaced:
