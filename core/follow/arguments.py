@@ -43,7 +43,13 @@ def template_of(value: Any, tensors: list[Tensor], numbers: list[Any]) -> Templa
         numbers.append(value)
         return Template(kind, is_number=True)
     if kind in SEQUENCES or kind is slice or kind is dict:
-        inner = value.values() if kind is dict else (value.start, value.stop, value.step) if kind is slice else value
+        inner = (
+            value.values()
+            if kind is dict
+            else (value.start, value.stop, value.step)
+            if kind is slice
+            else value
+        )
         parts = tuple([template_of(each, tensors, numbers) for each in inner])
         return Template(kind, parts, tuple(value) if kind is dict else None)
     if isinstance(value, tuple):  # a named one, or what `max` returns
@@ -59,7 +65,11 @@ def filled(template: Template, tensors: Iterator[Any], numbers: Iterator[Any]) -
     values = [filled(part, tensors, numbers) for part in template.parts]
     if template.kind is dict:
         return dict(zip(template.value, values, strict=True))
-    return template.kind(*values) if template.kind is slice or hasattr(template.kind, "_fields") else template.kind(values)
+    return (
+        template.kind(*values)
+        if template.kind is slice or hasattr(template.kind, "_fields")
+        else template.kind(values)
+    )
 
 
 def tensors_of(*values: Any) -> list[Tensor]:

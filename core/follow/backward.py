@@ -17,7 +17,11 @@ class BackwardGraph:
     """With `lends`, its results are handed out as they are, which is possible while nobody holds the last ones."""
 
     def __init__(
-        self, differentiate: Callable[[Gradients], Gradients], grads: Gradients, store: GraphStore, lends: bool
+        self,
+        differentiate: Callable[[Gradients], Gradients],
+        grads: Gradients,
+        store: GraphStore,
+        lends: bool,
     ) -> None:
         self._store, self._lends = store, lends
         given = [each for each in grads if each is not None]

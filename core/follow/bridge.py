@@ -82,9 +82,13 @@ class SegmentHistory:
         first = len(self.inner)
         classes = defaultdict(list)
         for at in learning:
-            classes[tuple(n for n, each in enumerate(touchy) if each and reached[at] >> first + n & 1)].append(at)
+            classes[
+                tuple(n for n, each in enumerate(touchy) if each and reached[at] >> first + n & 1)
+            ].append(at)
         self.groups = [
-            _Group(owners, [n for n in range(len(leaves)) if any(reached[at] >> first + n & 1 for at in owners)])
+            _Group(
+                owners, [n for n in range(len(leaves)) if any(reached[at] >> first + n & 1 for at in owners)]
+            )
             for owners in classes.values()
         ]
         storages = saved.storages()
@@ -94,11 +98,17 @@ class SegmentHistory:
         if id(inner) in self._used_views and real.grad_fn is not None:
             real.grad_fn.metadata[USED_IN_GRAPH] = True  # type: ignore[index]
 
-    def differentiate(self, group: _Group, grads: Gradients, *extra: Tensor, again: bool = False) -> Gradients:
-        pairs = [(self.inner[at], grad) for at, grad in zip(group.owners, grads, strict=True) if grad is not None]
+    def differentiate(
+        self, group: _Group, grads: Gradients, *extra: Tensor, again: bool = False
+    ) -> Gradients:
+        pairs = [
+            (self.inner[at], grad) for at, grad in zip(group.owners, grads, strict=True) if grad is not None
+        ]
         inputs = [*(self.leaves[n][1] for n in group.leaves), *extra]
         outputs, seeds = zip(*pairs, strict=True)
-        return torch.autograd.grad(outputs, inputs, seeds, retain_graph=True, create_graph=again, allow_unused=True)
+        return torch.autograd.grad(
+            outputs, inputs, seeds, retain_graph=True, create_graph=again, allow_unused=True
+        )
 
 
 def _ancestors(marked: Sequence[Tensor], roots: Sequence[int]) -> dict[int, int]:
@@ -125,7 +135,9 @@ def _ancestors(marked: Sequence[Tensor], roots: Sequence[int]) -> dict[int, int]
 class Launch:
     """One launch of a segment, for as long as autograd holds a node of it."""
 
-    def __init__(self, history: SegmentHistory, outside: list[Tensor], saved: list[tuple[Tensor, Tensor, int]]) -> None:
+    def __init__(
+        self, history: SegmentHistory, outside: list[Tensor], saved: list[tuple[Tensor, Tensor, int]]
+    ) -> None:
         """`saved` has each tensor from outside that backward reads, the graph's own, and its version."""
         self.history, self._outside, self._saved = history, outside, saved
         self._addresses = [own.data_ptr() for _, own, _ in saved]
@@ -140,7 +152,9 @@ class Launch:
 
     def attach(self, owners: list[Tensor]) -> None:
         history = self.history
-        self._copies = [(owners[at].detach(), history.inner[at], version(owners[at])) for at in history.saved_owners]
+        self._copies = [
+            (owners[at].detach(), history.inner[at], version(owners[at])) for at in history.saved_owners
+        ]
         self.owners = owners
         for group in history.groups:
             for at, output in zip(group.owners, _apply(self, group, *self.inputs_of(group)), strict=True):
@@ -200,7 +214,9 @@ class Launch:
         history.store.replayed_ops += pattern.ops
         return graph.launch(grads)
 
-    def _capture(self, group: _Group, grads: Gradients, pattern: _Pattern, lends: bool) -> BackwardGraph | None:
+    def _capture(
+        self, group: _Group, grads: Gradients, pattern: _Pattern, lends: bool
+    ) -> BackwardGraph | None:
         history = self.history
         if pattern.verdict is not None or not history.store.has_room():
             return None
@@ -215,13 +231,22 @@ class Launch:
 
     def _run_eagerly(self, group: _Group, grads: Gradients, key: Hashable) -> tuple[Gradients, _Pattern]:
         history, again = self.history, torch.is_grad_enabled()
-        wanted = [at for at in self.wanted if at in group.owners or any(history.reaches[n] >> at & 1 for n in group.owners)]
-        seeds = [each.detach().requires_grad_() if again and each is not None and each.requires_grad else each for each in grads]
+        wanted = [
+            at
+            for at in self.wanted
+            if at in group.owners or any(history.reaches[n] >> at & 1 for n in group.owners)
+        ]
+        seeds = [
+            each.detach().requires_grad_() if again and each is not None and each.requires_grad else each
+            for each in grads
+        ]
         hooks = [history.inner[at].register_hook(hook) for at, hook in self.hooks]
         history.saved.unpacked = set()
         try:
             with history.store.on_own_stream(), CallObserver(history.store.device, "") as observer:
-                found = history.differentiate(group, seeds, *(history.inner[at] for at in wanted), again=again)
+                found = history.differentiate(
+                    group, seeds, *(history.inner[at] for at in wanted), again=again
+                )
         finally:
             for hook in hooks:
                 hook.remove()
@@ -277,14 +302,20 @@ class _Derivative(torch.autograd.Function):
         outputs, real = zip(*given, strict=True)
         seeds = [each.detach().requires_grad_() if again and each.requires_grad else each for each in real]
         with no_function_modes(), ctx.launch.history.store.on_own_stream():
-            found: Gradients = torch.autograd.grad(outputs, ctx.stand_ins, seeds, True, again, allow_unused=True)
+            found: Gradients = torch.autograd.grad(
+                outputs, ctx.stand_ins, seeds, True, again, allow_unused=True
+            )
             if again:
                 found = _connected(ctx.launch, found, [*ctx.stand_ins, *seeds], [*ctx.real, *real])
         return None, None, None, *found
 
 
 def _connected(launch: Launch, found: Gradients, stand_ins: Gradients, real: Gradients) -> Gradients:
-    pairs = [(own, each) for own, each in zip(stand_ins, real, strict=True) if own is not None and own.requires_grad]
+    pairs = [
+        (own, each)
+        for own, each in zip(stand_ins, real, strict=True)
+        if own is not None and own.requires_grad
+    ]
     inner = [each for each in found if each is not None and each.requires_grad]
     if not inner:
         return found

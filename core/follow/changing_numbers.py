@@ -27,10 +27,14 @@ _SECOND: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     **dict.fromkeys(("__rsub__", "rsub"), lambda k, x: k - x),
     **dict.fromkeys(("__rdiv__", "__rtruediv__"), lambda k, x: x.reciprocal() * k),
 }
-_NARROW_TOO = frozenset(("mul", "multiply", "__mul__", "__rmul__", "div", "divide", "true_divide", "__truediv__"))
+_NARROW_TOO = frozenset(
+    ("mul", "multiply", "__mul__", "__rmul__", "div", "divide", "true_divide", "__truediv__")
+)
 _SECOND_IN_PLACE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     **dict.fromkeys(("mul_", "__imul__"), lambda k, x: x.mul_(k)),
-    **dict.fromkeys(("div_", "__itruediv__", "__idiv__"), lambda k, x: x.mul_(k.reciprocal()) if x.is_cuda else x.div_(k)),
+    **dict.fromkeys(
+        ("div_", "__itruediv__", "__idiv__"), lambda k, x: x.mul_(k.reciprocal()) if x.is_cuda else x.div_(k)
+    ),
     **dict.fromkeys(("add_", "__iadd__"), lambda k, x: x.add_(k)),
     **dict.fromkeys(("sub_", "__isub__"), lambda k, x: x.sub_(k)),
     "fill_": lambda k, x: x.copy_(k),
@@ -50,7 +54,12 @@ def formula_for(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> For
     if not tensors or not tensors[0].is_floating_point():
         return None
     dtype = tensors[0].dtype
-    if len(args) == 2 and len(tensors) == 1 and not kwargs and (args[0] is tensors[0] or name in ("mul", "add")):
+    if (
+        len(args) == 2
+        and len(tensors) == 1
+        and not kwargs
+        and (args[0] is tensors[0] or name in ("mul", "add"))
+    ):
         at = int(args[0] is not tensors[0])
         if dtype in _WIDE and (plain := _SECOND.get(name) or _SECOND_IN_PLACE.get(name)):
             return lambda k, *given: plain(k, given[at])
@@ -70,6 +79,7 @@ def formula_for(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> For
 
 def _on_the_tape(func: Any, keyword: str) -> Formula:
     """The CPU's kernels fuse the multiplication, so only the op itself rounds as plain PyTorch does."""
+
     def formula(k: Tensor, *given: Tensor) -> Tensor:
         plain = [each.data for each in given]
         opaque(lambda: func(*plain, **{keyword: k.item()}))
@@ -78,6 +88,5 @@ def _on_the_tape(func: Any, keyword: str) -> Formula:
     return formula
 
 
-def dtype_for(args: tuple[Any, ...]) -> torch.dtype:
-    first = next(each for each in args if isinstance(each, Tensor))
-    return torch.float64 if first.dtype == torch.float64 else torch.float32
+def dtype_for(first_tensor: torch.dtype) -> torch.dtype:
+    return torch.float64 if first_tensor == torch.float64 else torch.float32

@@ -42,7 +42,9 @@ def nothing_unusual() -> Iterator[None]:
         if _torch.in_functorch():
             stack.enter_context(_torch.outside_functorch())
         if _torch.saved_tensor_hooks(False):
-            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda kept: kept))
+            stack.enter_context(
+                torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda kept: kept)
+            )
         yield
 
 

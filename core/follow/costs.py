@@ -1,5 +1,6 @@
 """What each line of the user's costs a followed step, measured."""
 
+import re
 import sys
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
@@ -7,7 +8,6 @@ from types import FrameType
 
 from msgspec.structs import replace
 
-from ..doctor.codes import finding
 from ..doctor.explain import explain
 from ..doctor.rules import Verdict
 from ..protocol.findings import Effect, Finding
@@ -15,13 +15,6 @@ from ..purity.places import blamed, frames_inside, site_of
 
 MOST_LINES = 200
 
-_WHAT = {
-    "host-read": "reads a device tensor on the host",
-    "dynamic-shape": "has a size that depends on the data",
-    "hidden-sync": "waits for the device",
-    "device-to-host": "copies a device tensor to the host",
-    "host-to-device": "takes a value from the host",
-}
 _FIXES = {
     "host-read": "Keep the value a tensor, or read it after the update, where no graph is left to split.",
     "unsupported": "Move it before the forward pass or after the update, where no graph is left to split.",
@@ -44,7 +37,7 @@ class Costs:
         """The user's line that is running now has ended a graph."""
 
         def message() -> str:
-            cause = _WHAT.get(verdict.code, "") if verdict.blocks_capture else verdict.cause
+            cause = re.sub(", (so it|which) cannot be captured$", "", verdict.cause)
             return f"`{name}` {cause}, which splits the graph."
 
         self._add("splits", verdict.code, message, verdict.fix or _FIXES.get(verdict.code, ""), seconds)
@@ -68,7 +61,13 @@ class Costs:
         return [line.finding for line in self._lines.values()]
 
     def _add(
-        self, effect: Effect, code: str, message: Callable[[], str], fix: str, seconds: float, detail: str = ""
+        self,
+        effect: Effect,
+        code: str,
+        message: Callable[[], str],
+        fix: str,
+        seconds: float,
+        detail: str = "",
     ) -> None:
         frame: FrameType | None = blamed(frames_inside(sys._getframe(1)))
         key = (frame and frame.f_code.co_filename, frame and frame.f_lineno, code, detail)
@@ -76,7 +75,7 @@ class Costs:
             if len(self._lines) >= MOST_LINES:
                 return
             site = site_of([(each, each.f_lineno) for each in frames_inside(sys._getframe(1))], {})
-            line = self._lines[key] = _Line(_noted(finding(code, message(), fix=fix, site=site), effect))
+            line = self._lines[key] = _Line(_noted(site.finding(code, message(), fix=fix), effect))
             self.news = True
         line.seconds += seconds
 

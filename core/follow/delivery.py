@@ -65,7 +65,9 @@ class Delivery:
                 self._plan_copy(members)
                 continue
             origin = int(inputs[~memory].storage_offset())
-            self._views += [_View(slot, memory, Place.of(each, origin), each) for slot, each in members.items()]
+            self._views += [
+                _View(slot, memory, Place.of(each, origin), each) for slot, each in members.items()
+            ]
 
     @property
     def views(self) -> list[Tensor]:
@@ -123,4 +125,6 @@ def _copy_for(owners: Sequence[Tensor]) -> tuple[Tensor, Any]:
             return owners[0].detach(), None
         start = min(int(each.storage_offset()) for each in owners)
         end = max(int(each.storage_offset()) + span_of(each) for each in owners)
-        return owners[0].detach().as_strided((end - start,), (1,), start), [Place.of(each, start) for each in owners]
+        return owners[0].detach().as_strided((end - start,), (1,), start), [
+            Place.of(each, start) for each in owners
+        ]

@@ -25,7 +25,9 @@ class EarlyReads:
         if self._done is None:
             return
         self._plan, self._events, self._copied = plan, self._store.events, {}
-        self._results = {id(each): (weakref.ref(each), slot) for slot, each in results.items() if not each.dim()}
+        self._results = {
+            id(each): (weakref.ref(each), slot) for slot, each in results.items() if not each.dim()
+        }
         for at, slot in enumerate(plan.reads_early):
             if (key := (at, results[slot].dtype)) not in self._pinned:
                 with torch.inference_mode(False):

@@ -25,7 +25,9 @@ class TensorLayout(NamedTuple):
 
     @classmethod
     def of(cls, tensor: Tensor) -> "TensorLayout":
-        return cls(tensor.shape, tensor.stride(), int(tensor.storage_offset()), tensor.dtype, tensor.requires_grad)
+        return cls(
+            tensor.shape, tensor.stride(), int(tensor.storage_offset()), tensor.dtype, tensor.requires_grad
+        )
 
 
 class Handle(Tensor):
@@ -79,5 +81,7 @@ def _launched(tree: Any) -> Any:
 
 def _real(handle: Tensor) -> Tensor:
     if _REAL not in vars(handle):
-        raise RuntimeError("this tensor has no value: an exception came before the call that makes it had run")
+        raise RuntimeError(
+            "this tensor has no value: an exception came before the call that makes it had run"
+        )
     return vars(handle)[_REAL]

@@ -69,7 +69,9 @@ def differentiate(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
             add_hook(Tensor.retain_grad, tensor)
     # The nodes that use it run only if their own inputs are asked for.
     found = [place for place in places if place]
-    beyond = [each for launch, _, _ in found for group in launch.history.groups for each in launch.inputs_of(group)]
+    beyond = [
+        each for launch, _, _ in found for group in launch.history.groups for each in launch.inputs_of(group)
+    ]
     if not asks:
         leaves = [each for each, place in zip(inputs, places, strict=True) if not place]
         grads = torch.autograd.grad(
@@ -83,7 +85,9 @@ def differentiate(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
         launch.wanted[at] = None
     try:
         grads = func(args[0], (*inputs, *beyond), **kwargs | {"allow_unused": True})
-        return tuple(place[0].wanted[place[2]] if place else grad for place, grad in zip(places, grads, strict=False))
+        return tuple(
+            place[0].wanted[place[2]] if place else grad for place, grad in zip(places, grads, strict=False)
+        )
     finally:
         for launch, _, _ in found:
             launch.wanted = {}

@@ -78,7 +78,9 @@ READ_ONLY = frozenset(
 
 def name_of(func: Any) -> str:
     name = getattr(func, "__name__", str(func))
-    return getattr(getattr(func, "__self__", None), "__name__", name) if name in ("__get__", "__set__") else name
+    return (
+        getattr(getattr(func, "__self__", None), "__name__", name) if name in ("__get__", "__set__") else name
+    )
 
 
 def is_slicing(func: Any, args: tuple[Any, ...]) -> bool:

@@ -59,7 +59,12 @@ class _Writer:
             self._names[slot] = f"made{index}"
             self._actions.append(f"made{index} = handles[{self._constant(slot)}] = call.handles[{index}]")
         results = iter(call.results)
-        lines = [*self._lines, *self._actions, "stretch.call = call", f"return {self._result(call.returns, results)}"]
+        lines = [
+            *self._lines,
+            *self._actions,
+            "stretch.call = call",
+            f"return {self._result(call.returns, results)}",
+        ]
         return "def test(args, kwargs, stretch, context):\n" + "".join(f"    {line}\n" for line in lines)
 
     def _constant(self, value: object) -> str:

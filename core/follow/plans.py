@@ -17,7 +17,9 @@ MOST_CAPTURES = 12  # of one plan, in a row with few launches between them
 FEW_LAUNCHES = 50
 FEWEST_OPS = 2  # a graph of fewer costs more than it saves
 
-_NO_ROOM = f"would need a graph beyond the budget: {MOST_GRAPHS} graphs, and enough memory left for an eager step"
+_NO_ROOM = (
+    f"would need a graph beyond the budget: {MOST_GRAPHS} graphs, and enough memory left for an eager step"
+)
 _BUSY = f"runs over {MOST_SEGMENTS} times before its backward, or its results are kept with their history"
 _MOVING = "reads tensors that keep moving in memory"
 _ALIASED = "writes to a tensor that shares its memory with another of its inputs"
@@ -99,4 +101,6 @@ class Plan:
 
 
 def _has_many_shapes(last: RecordedCall) -> bool:
-    return any(call.parent is not None and len(call.parent.children.get(call.func, ())) > 4 for call in last.path())
+    return any(
+        call.parent is not None and len(call.parent.children.get(call.func, ())) > 4 for call in last.path()
+    )

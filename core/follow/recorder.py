@@ -11,13 +11,13 @@ from ..doctor import rules
 from ..doctor.rules import Verdict
 from ..graphs._torch import version
 from ..graphs.undo import storage_id
-from ._torch import default_device
+from ._torch import default_device, no_function_modes
 from .arguments import Template, Unrecordable, template_of
+from .changing_numbers import Formula, formula_for
 from .context import GRAD, Context
 from .handles import Handle, TensorLayout, new_handle
 from .kinds import name_of
 from .matching import PLAIN, test_for
-from .changing_numbers import Formula, formula_for
 from .observing import CallObserver, is_dense
 from .recording import Outside, RecordedCall, Source
 from .stretch import Stretch
@@ -32,7 +32,9 @@ _CHANGING = Verdict(
     "Multiply by the number in a call of its own, or keep it in a device tensor.",
 )
 _SHAPES = Verdict("dynamic-shape", f"has come in over {MOST_SIBLINGS} shapes", "Pad to fewer lengths.")
-_ODD_TENSOR = Verdict("unsupported", "is given a tensor that is sparse, complex, of a subclass or shared with numpy")
+_ODD_TENSOR = Verdict(
+    "unsupported", "is given a tensor that is sparse, complex, of a subclass or shared with numpy"
+)
 _ODD_RESULT = Verdict("unsupported", "gives something other than dense tensors on the device")
 _HISTORY_IN_PLACE = Verdict(
     "unsupported",
@@ -54,7 +56,8 @@ class NewCall(NamedTuple):
     @property
     def key(self) -> Hashable:
         """What a refusal holds for."""
-        return self.func, self.template, tuple(each.dtype for each in self.tensors)
+        with no_function_modes():
+            return self.func, self.template, tuple(each.dtype for each in self.tensors)
 
 
 def describe(func: Any, args: Any, kwargs: Any, context: Context, device: torch.device) -> NewCall | Verdict:
@@ -153,7 +156,9 @@ def _twins(parent: RecordedCall, call: RecordedCall) -> list[RecordedCall]:
 
 
 def _formula(new: NewCall, twins: list[RecordedCall]) -> Formula | None:
-    changes = any(each.formula is not None or repr(each.numbers) != repr(tuple(new.numbers)) for each in twins)
+    changes = any(
+        each.formula is not None or repr(each.numbers) != repr(tuple(new.numbers)) for each in twins
+    )
     return formula_for(new.func, new.args, new.kwargs) if changes and len(new.numbers) == 1 else None
 
 
@@ -162,7 +167,9 @@ def _state_of(tensor: Tensor) -> tuple[Any, int, bool]:
     return place, 0 if tensor.is_inference() else version(tensor), tensor.requires_grad
 
 
-def _note_writes(call: RecordedCall, new: NewCall, before: list[Any], observer: CallObserver) -> Verdict | None:
+def _note_writes(
+    call: RecordedCall, new: NewCall, before: list[Any], observer: CallObserver
+) -> Verdict | None:
     assert call.parent is not None
     call.hides_requires_grad = call.parent.hides_requires_grad
     for source, tensor, (place, count, learned) in zip(call.sources, new.tensors, before, strict=True):
@@ -180,7 +187,9 @@ def _note_writes(call: RecordedCall, new: NewCall, before: list[Any], observer: 
     return None
 
 
-def _note_results(call: RecordedCall, new: NewCall, result: Any, device: torch.device) -> list[Tensor] | Verdict:
+def _note_results(
+    call: RecordedCall, new: NewCall, result: Any, device: torch.device
+) -> list[Tensor] | Verdict:
     """Gives the results that are new."""
     assert call.parent is not None
     tensors: list[Tensor] = []
@@ -195,7 +204,12 @@ def _note_results(call: RecordedCall, new: NewCall, result: Any, device: torch.d
     memories = {storage_id(tensor): source for tensor, source in given}
     made: list[Tensor] = []
     for tensor in (each for each in tensors if id(each) not in known):
-        if type(tensor) is not Tensor or tensor.device != device or not is_dense(tensor) or tensor.is_complex():
+        if (
+            type(tensor) is not Tensor
+            or tensor.device != device
+            or not is_dense(tensor)
+            or tensor.is_complex()
+        ):
             return rules.DOWNLOAD if tensor.device != device else _ODD_RESULT
         if tensor.requires_grad and tensor.is_leaf and storage_id(tensor) not in memories:
             return HOST_EFFECT  # backward will set its `.grad`

@@ -1,7 +1,9 @@
 """Recordings: a tree of torch calls. Each path from its root is a stretch that can be one graph."""
 
+from bisect import bisect_right
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -9,13 +11,15 @@ from torch import Tensor
 
 from ..doctor.rules import Verdict
 from .arguments import Template, filled
+from .changing_numbers import Formula
 from .context import AUTOCAST, GRAD, Context
 from .draws import Draw
 from .handles import TensorLayout
-from .changing_numbers import Formula
 
 # A tensor in a stretch: n from 0 up is the nth that its calls made, and ~n the nth that came from outside.
 Source = int
+
+_MADE = attrgetter("made")
 
 
 @dataclass(frozen=True)
@@ -75,6 +79,7 @@ class RecordedCall:
     sums_apart: bool = False  # each use of a tensor from outside gets its own gradient
     plans: dict[Hashable, Any] = field(default_factory=dict)
     memory_seen: list[tuple[Any, int]] = field(default_factory=list)  # of the tensors from outside
+    uses: Any = None
     _path: "list[RecordedCall] | None" = None
 
     @property
@@ -98,6 +103,19 @@ class RecordedCall:
                 call = call.parent
             self._path.reverse()
         return self._path
+
+    def maker(self, slot: int) -> "RecordedCall":
+        path = self.path()
+        return path[bisect_right(path, slot, key=_MADE)]
+
+    def memory_of(self, source: Source) -> Source:
+        if source < 0:
+            return source
+        call = self
+        while source < call.made - len(call.layouts):  # no `path`: this is asked of every call being recorded
+            assert call.parent is not None
+            call = call.parent
+        return call.memories[source - call.made]
 
     def arguments(self, tensors: list[Tensor], number: Any, device: torch.device) -> Any:
         """(args, kwargs). `number` is that of a call with a formula."""

@@ -13,9 +13,9 @@ from ..graphs.undo import storage_id
 from ._torch import has_hooks, set_grad_enabled
 from .bridge import Launch, SegmentHistory
 from .buffers import StaticBuffer, copy_in
+from .changing_numbers import dtype_for
 from .delivery import Delivery, Unfit
 from .handles import TensorLayout
-from .changing_numbers import dtype_for
 from .recording import RecordedCall
 from .saved import SavedTensors
 from .store import GraphStore
@@ -25,7 +25,9 @@ from .stretch import Stretch, run_calls
 class Segment:
     """`fixed` says which tensors from outside the graph reads where they are. The others are copied in."""
 
-    def __init__(self, stretch: Stretch, live: Sequence[int], fixed: Sequence[bool], store: GraphStore) -> None:
+    def __init__(
+        self, stretch: Stretch, live: Sequence[int], fixed: Sequence[bool], store: GraphStore
+    ) -> None:
         last, outside = stretch.call, stretch.outside
         self._store, self._generation, self._sums_apart = store, store.generation, last.sums_apart
         self._fixed = [at for at, stays in enumerate(fixed) if stays]
@@ -126,7 +128,7 @@ class Segment:
             first = call.sources[0]
             maker = stretch.call.maker(first) if first >= 0 else None
             dtype = maker.layouts[first - maker.made].dtype if maker else stretch.outside[~first].dtype
-            self._numbers.append(torch.zeros((), dtype=dtype_for(dtype, call), device=stretch.device))
+            self._numbers.append(torch.zeros((), dtype=dtype_for(dtype), device=stretch.device))
         self._filled: list[Any] = [None] * len(self._numbers)
 
     def _copy_inputs(self, stretch: Stretch) -> None:
@@ -138,7 +140,9 @@ class Segment:
                 self._filled[at] = number
                 self._numbers[at].data.fill_(float(number))
 
-    def _run(self, stretch: Stretch, live: Sequence[int], leaves: "_Leaves", saved: SavedTensors) -> dict[int, Tensor]:
+    def _run(
+        self, stretch: Stretch, live: Sequence[int], leaves: "_Leaves", saved: SavedTensors
+    ) -> dict[int, Tensor]:
         numbers = iter(self._numbers)
 
         def run(call: RecordedCall, tensors: list[Tensor]) -> Any:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from .context import GRAD
 from .recording import RecordedCall
 from .stretch import Stretch
 
@@ -31,7 +32,7 @@ def _uses_of(last: RecordedCall) -> _Uses:
         outside = [like for call in last.path() for like in call.new_outside]
         counts: Counter[int] = Counter()
         cast = {}
-        for call in (each for each in last.path() if each.context[0]):
+        for call in (each for each in last.path() if each.context[GRAD]):
             for at in (~source for source in call.sources if source < 0 and outside[~source].requires_grad):
                 counts[at] += 1
                 if call.caches_casts and outside[at].is_leaf:
@@ -61,7 +62,8 @@ class Sharing:
         return _CAST if earlier else None
 
     def stretch_uses(self, stretch: Stretch) -> str | None:
-        return self.used(stretch.known) if self._open or self._cast and _uses_of(stretch.call).learns else None
+        watching = self._open or self._cast
+        return self.used(stretch.known) if watching and _uses_of(stretch.call).learns else None
 
     def note_cut(self, stretch: Stretch) -> None:
         last, outside = stretch.call, stretch.outside
@@ -70,7 +72,9 @@ class Sharing:
         if len(self._open) >= _MOST_OPEN:  # grad mode is on, and no backward comes
             self.forget()
         self._open.append(last)
-        self._cast |= {id(outside[at]): (outside[at], last) for at, clears in uses.cast if clears == stretch.clears}
+        self._cast |= {
+            id(outside[at]): (outside[at], last) for at, clears in uses.cast if clears == stretch.clears
+        }
         self._summed |= {id(outside[at]): (outside[at], last) for at in uses.repeated}
 
     def note_views(self, views: Iterable[Tensor], last: RecordedCall) -> None:

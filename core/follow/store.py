@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import torch
 
-from ..graphs.backend import Backend, Graph
+from ..graphs.backend import Backend, Replayable
 from ..graphs.features import Feature
 from ..graphs.tape import TapeBackend
 from ..graphs.trials import TriedBackend
@@ -46,7 +46,7 @@ class GraphStore:
         free = torch.cuda.mem_get_info(self.device)[0] + max(0, reserved - held - self.memory)
         return free > 2 * (torch.cuda.max_memory_allocated(self.device) - held)
 
-    def capture(self, fn: Callable[[], T], draws: bool = False) -> tuple[Graph, T]:
+    def capture(self, fn: Callable[[], T], draws: bool = False) -> tuple[Replayable, T]:
         with self._on_stream():
             backend = self._new_backend(draws)
         graph, result = backend.capture(fn)

@@ -71,6 +71,7 @@ class Stretch:
         self.known: set[int] = set()  # their ids
         self.numbers: list[Any] = []
         self.clears = 0
+        self.passed = 0  # calls that ran ahead of the pending ones
         self.real = False
         self.shadow: RecordedCall | None = None  # an older recording of the same calls with other numbers
         self._results: dict[int, tuple[weakref.ref[Tensor], int]] = {}  # real ones, by id
@@ -119,7 +120,9 @@ class Stretch:
 
         after = self.draws.rewind()
         try:
-            return run_calls(self.call, self.clears, live, self.device, lambda at, _: self.outside[at], run, made)
+            return run_calls(
+                self.call, self.clears, live, self.device, lambda at, _: self.outside[at], run, made
+            )
         finally:
             if after is not None:
                 self.draws.restore(after)

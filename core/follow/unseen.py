@@ -7,11 +7,33 @@ from torch import Tensor
 
 from ._torch import FUNCTIONS
 
-_SEEN_MODULES = frozenset(f"torch._C._{name}" for name in ("nn", "fft", "linalg", "special", "nested", "sparse"))
+_SEEN_MODULES = frozenset(
+    f"torch._C._{name}" for name in ("nn", "fft", "linalg", "special", "nested", "sparse")
+)
 _HOST_ONLY_MODULES = frozenset(
     (
-        *("builtins", "math", "cmath", "sys", "time", "datetime", "posix", "numpy", "itertools", "collections"),
-        *("_operator", "_functools", "_collections", "_abc", "_weakref", "_contextvars", "_random", "_bisect"),
+        *(
+            "builtins",
+            "math",
+            "cmath",
+            "sys",
+            "time",
+            "datetime",
+            "posix",
+            "numpy",
+            "itertools",
+            "collections",
+        ),
+        *(
+            "_operator",
+            "_functools",
+            "_collections",
+            "_abc",
+            "_weakref",
+            "_contextvars",
+            "_random",
+            "_bisect",
+        ),
         *("_heapq", "_sre", "re", "_io", "_json", "_struct", "_string", "_warnings", "_codecs", "_imp", "gc"),
         *("_typing", "_stat", "unicodedata", "marshal", "_hashlib", "_sha2", "_sha512"),
     )
@@ -29,7 +51,8 @@ def is_unseen(function: Any) -> bool:
         return name in _UNSEEN_METHODS
     module = getattr(function, "__module__", None)
     if module is None:
-        module = (owner if isinstance(owner, type) else type(owner)).__module__
+        kinds = (owner if isinstance(owner, type) else type(owner)).__mro__
+        module = next((each for each in reversed(kinds) if name in vars(each)), type).__module__
     return _is_unseen(module, name, getattr(FUNCTIONS, name, None) is function)
 
 

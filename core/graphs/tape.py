@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, TypeVar
 
@@ -82,6 +82,7 @@ class Recorder(Undo):
         super().__init__()
         self._rewinds = _Rewinds()
         self.calls: list[Action] = [self._rewinds.mark()]
+        self._draws = False
         self.nodes = 0
         self.memory = 0
 
@@ -102,11 +103,18 @@ class Recorder(Undo):
             self.calls = outer
 
     def finish(self) -> list[Action]:
-        return self.calls + self._rewinds.since_mark()
+        return self.calls + self._rewinds.since_mark() if self._draws else self.calls
+
+    def restore(self) -> None:
+        """Another thread may be drawing meanwhile, so a generator that no op has used is left alone."""
+        if not self._draws:
+            self._generators.clear()
+        super().restore()
 
     def run(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         draws = torch.Tag.nondeterministic_seeded in func.tags
         if draws:
+            self._draws = True
             self.calls += self._rewinds.since_mark()
         result = super().run(func, args, kwargs)
         if func.namespace != "profiler" and torch.Tag.inplace_view not in func.tags:
@@ -149,21 +157,30 @@ class Tape:
             _run(self._calls)
 
 
+@contextmanager
+def _as_if_capturing() -> Iterator[None]:
+    """Libraries ask before a shortcut that reads the data, such as dropping a mask of all ones."""
+    asks = torch.cuda.is_current_stream_capturing
+    torch.cuda.is_current_stream_capturing = lambda: recording() is not None or asks()
+    try:
+        with torch.compiler.set_stance("force_eager"):  # a compiled model would stay uncompiled afterwards
+            yield
+    finally:
+        torch.cuda.is_current_stream_capturing = asks
+
+
 class TapeBackend:
-    def __init__(self) -> None:
-        self.memory = 0
+    def __init__(self, runs_user_code: bool = True) -> None:
+        self.memory, self._runs_user_code = 0, runs_user_code
 
     def capture(self, fn: Callable[[], T], generators: Sequence[torch.Generator] = ()) -> tuple[Tape, T]:
-        # Recording executes, unlike a CUDA capture. A compiled model would stay uncompiled after it.
-        recorder = _thread.recorder = Recorder()
-        # Libraries ask this before a shortcut that reads the data, such as dropping a mask of all ones.
-        asks, torch.cuda.is_current_stream_capturing = torch.cuda.is_current_stream_capturing, lambda: True
+        recorder = _thread.recorder = Recorder()  # it executes, unlike a CUDA capture
         try:
-            with torch.compiler.set_stance("force_eager"), recorder:
+            with _as_if_capturing() if self._runs_user_code else nullcontext(), recorder:
                 outputs = fn()
             tape = Tape(recorder)
         finally:
-            _thread.recorder, torch.cuda.is_current_stream_capturing = None, asks
+            _thread.recorder = None
             recorder.restore()
         self.memory += recorder.memory
         return tape, outputs

@@ -1,6 +1,6 @@
 """Toy captures that show, once in a process, what this torch and driver can replay."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 from contextlib import contextmanager
 from functools import cache
 from typing import TypeVar
@@ -21,9 +21,9 @@ _REPLAYS = 2
 class TriedBackend(CudaBackend):
     """Refuses to capture if its eager steps have used something whose toy fails."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, used: Set[Feature] = frozenset()) -> None:
         super().__init__(device)
-        self._used = {Feature.CAPTURE}
+        self._used = {Feature.CAPTURE, *used}
 
     @contextmanager
     def on_own_stream(self) -> Iterator[None]:

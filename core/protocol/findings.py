@@ -6,6 +6,8 @@ from typing import Literal
 from msgspec import Struct
 
 Severity = Literal["error", "note"]
+# What a line does to a run: it ends a graph, keeps the step's Python running, or has work launched op by op.
+Effect = Literal["splits", "python", "eager"]
 
 
 class StackFrame(Struct, frozen=True):
@@ -33,6 +35,8 @@ class Finding(Struct, frozen=True):
     rank: int | None = None
     cures: str = ""  # of a `cured` note: the code of the error that it would be outside a run
     keeps_state: bool = False  # of a `side-effect` note: it changes Python state, which other code may read
+    effect: Effect | None = None
+    seconds: float | None = None  # that it costs a step, as measured
 
     @property
     def place(self) -> str:

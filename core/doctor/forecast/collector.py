@@ -11,9 +11,9 @@ from ...graphs.opaque import in_opaque
 from ...protocol.codes import OUTSIDE_THE_STEP
 from ...protocol.findings import Finding
 from ...purity.places import Site, blamed, frames_inside, is_plumbing, is_user
-from ._torch import running_node
+from .._torch import running_node
+from ..rules import Verdict
 from .lines import Atlas, Lines
-from .rules import Verdict
 from .statements import only_reports
 
 _SPOKEN = {

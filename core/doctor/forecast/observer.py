@@ -16,12 +16,14 @@ from ...graphs.undo import Undo, storage_id, written_by
 from ...purity._torch import without_function_modes
 from ...purity.leaves import tensors
 from ...purity.places import Site, frames_inside
-from . import extreme_draws, rules
-from ._torch import FUSED_UPDATES, in_plain_ops, newest_node, running_node
+from .. import rules
+from .._torch import running_node
+from ..rules import MAKERS, Verdict, source_of
+from . import extreme_draws
+from ._torch import FUSED_UPDATES, in_plain_ops, newest_node
 from .collector import FindingCollector
 from .lines import Abandoned
-from .placement import MAKERS, MOVERS, Placement, Tracking, source_of
-from .rules import Verdict
+from .placement import MOVERS, Placement, Tracking
 from .statements import last_seeding
 from .streams import Streams
 from .trace import Trace

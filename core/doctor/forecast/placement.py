@@ -19,10 +19,11 @@ from ...purity._torch import plain_parts
 from ...purity.leaves import tensors
 from ...purity.places import is_user, statement_at
 from ...purity.subject import Subject
-from ._torch import PACK_SEQUENCE, PAD_SEQUENCE, has_storage
+from .._torch import PACK_SEQUENCE, PAD_SEQUENCE
+from ..rules import MAKERS, source_of
+from ._torch import has_storage
 
 # These take a tensor or a list, and give a tensor that may live somewhere else.
-MAKERS = frozenset(("tensor", "as_tensor", "asarray", "new_tensor"))
 MOVERS = frozenset(("to", "cpu", "cuda", "type", "type_as"))
 
 
@@ -36,12 +37,6 @@ def is_plain(tensor: Tensor) -> bool:
 def name_of(func: Any) -> str:
     name = getattr(func, "__name__", "")
     return getattr(func.__self__, "__name__", "") if name == "__get__" else name
-
-
-def source_of(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """What one of the MAKERS or MOVERS is given."""
-    given = args[1:] if name == "new_tensor" else args
-    return given[0] if given else kwargs.get("data")
 
 
 class Placement:

@@ -23,15 +23,15 @@ from ...purity.places import Site, author_of_file, fenced
 from ...purity.snapshot import Snapshot
 from ...purity.subject import Subject
 from ...purity.variables import Attribute, Entry, HostValues, RandomState, Variable
+from .. import rules
 from ..patches import Patches
-from . import rules
+from ..rules import Verdict
 from ._torch import RUN_BACKWARD, compiler_is_loaded
 from .collector import FindingCollector
 from .later_steps import plain
 from .lines import Abandoned, Atlas, Lines
 from .observer import Calls, Luck, Ops, Scene
 from .placement import Placement, is_plain
-from .rules import Verdict
 from .sandbox import mute
 from .standins import Clock, Muted, Rehearsal, is_writer, iterator_in
 from .statements import only_reports, waits_on_cuda_only

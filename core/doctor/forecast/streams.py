@@ -8,7 +8,7 @@ import torch
 
 from ...purity.places import Site
 from ..patches import Patches
-from .rules import Verdict
+from ..rules import Verdict
 
 _UNFORKED = Verdict(
     "wrong-stream",

@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...graphs._torch import schema
-from ...graphs.undo import tensors_in
+from ..graphs._torch import schema
+from ..graphs.undo import tensors_in
 from ._torch import CHECK_LINALG, INDEXING_OPS, PACK_SEQUENCE, TO_COPY, WAITING_OPS
-from .placement import MAKERS, source_of
 
 IsHost = Callable[[Tensor], bool]
+
+MAKERS = frozenset(("tensor", "as_tensor", "asarray", "new_tensor"))
 
 
 class Verdict(NamedTuple):
@@ -81,6 +82,12 @@ _BACKWARD_NODES = {
     "CumprodBackward0": _LOOKS_FOR_ZEROS,
     "MaskedScatterBackward0": Verdict("dynamic-shape", _SIZED, "Use torch.where with a source of full size."),
 }
+
+
+def source_of(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """What one of the MAKERS or MOVERS is given."""
+    given = args[1:] if name == "new_tensor" else args
+    return given[0] if given else kwargs.get("data")
 
 
 def short_name(op: Any) -> str:
