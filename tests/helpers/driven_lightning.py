@@ -3,7 +3,9 @@
 import lightning.pytorch as pl
 import torch
 import torch.nn.functional as F
-from driven_project import LR, Plain
+from driven_project import LR, Batches, Plain
+
+from cgtop.core.lightning import GraphCallback
 
 
 class Module(pl.LightningModule):
@@ -16,3 +18,13 @@ class Module(pl.LightningModule):
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), LR)
+
+
+def callback(fault, steps, device, folder):
+    quiet = dict.fromkeys(
+        ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False
+    )
+    trainer = pl.Trainer(
+        accelerator=device, devices=1, max_steps=steps or 10**9, callbacks=[GraphCallback("run")], **quiet
+    )
+    trainer.fit(Module(fault), Batches(fault))

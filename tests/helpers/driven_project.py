@@ -2,12 +2,10 @@
 
 import itertools
 
-import lightning.pytorch as pl
 import torch
 import torch.nn.functional as F
 
 from cgtop.core import graphed, watch
-from cgtop.core.lightning import GraphCallback
 
 LR = 0.05
 SAID = "batch 10 is on its way"
@@ -68,16 +66,6 @@ def own_loop(fault, steps, device, folder):
     with watch("run", checkpoint=save) as run:
         for x, y in itertools.islice(Batches(fault), steps):
             run.log(loss=step(x.to(device), y.to(device)))
-
-
-def callback(fault, steps, device, folder):
-    quiet = dict.fromkeys(
-        ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False
-    )
-    trainer = pl.Trainer(
-        accelerator=device, devices=1, max_steps=steps or 10**9, callbacks=[GraphCallback("run")], **quiet
-    )
-    trainer.fit(Module(fault), Batches(fault))
 
 
 def config(model, fault, steps, device):
