@@ -1,9 +1,12 @@
 """Many small Steps into few large ones, and large ones into buckets."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 
+import numpy as np
+
 from .events import Event, Rewound, Started, StatusChanged, Steps
-from .history import Series
+from .history import Buckets, Series
 from .state import Reset, Totals
 
 _BLOCK_BYTES = 1 << 20
@@ -54,6 +57,30 @@ def part(steps: Steps, start: int, stop: int) -> Steps:
     row = 4 * len(steps.names)
     values, modes = steps.values[start * row : stop * row], steps.modes[start:stop]
     return Steps(steps.first + start, steps.names, values, modes, time=steps.time)
+
+
+def gathered(blocks: Iterable[Steps | Buckets], first: int, last: int, width: int) -> Series:
+    """Steps `first` to `last` in buckets of `width`.
+
+    Metrics logged at different rates make a block of every few steps, so those with the same names are
+    reduced together.
+    """
+    parts, by_names = [Series.empty()], defaultdict(list)
+    for block in blocks:
+        if isinstance(block, Buckets):
+            parts.append(Series.of(block).between(first, last))
+        elif first <= block.first and block.last <= last:
+            by_names[block.names].append(block)
+        elif first <= block.last and block.first <= last:
+            by_names[block.names].append(part(block, max(first - block.first, 0), last - block.first + 1))
+    for names, alike in by_names.items():
+        whole = Steps(1, names, b"".join([each.values for each in alike]), b"".join([e.modes for e in alike]))
+        counts = np.array([len(each.modes) for each in alike])
+        shifts = np.array([each.first for each in alike]) - (np.cumsum(counts) - counts)
+        numbers = np.repeat(shifts, counts) + np.arange(len(whole.modes))
+        starts = np.flatnonzero(np.diff((numbers - 1) // width, prepend=-1))
+        parts.append(Series.reduced(whole, starts, numbers[starts]))
+    return Series.joined(parts).in_buckets_of(width)
 
 
 def for_viewers(steps: Steps, before: Totals, buckets: int = 256) -> list[Event]:

@@ -10,6 +10,7 @@ import msgspec
 
 from . import events as ev
 from .commands import Command
+from .excerpts import Excerpt, Query
 from .history import Buckets, Series
 from .shortening import MAX_TEXT, with_short_text
 from .state import Heartbeat, Reset, Standing, Totals
@@ -42,10 +43,10 @@ class Covers(ev.Event, frozen=True):
     size: int
 
 
-Frame = ev.Event | Command
+Frame = ev.Event | Command | Query
 _KINDS = (
     *(kind for kind in vars(ev).values() if isinstance(kind, type) and ev.Event in kind.__bases__),
-    *(Buckets, Totals, Reset, Standing, Heartbeat, Joined, Flush, Covers, Command),
+    *(Buckets, Totals, Reset, Standing, Heartbeat, Joined, Flush, Covers, Command, Query, Excerpt),
 )
 
 
@@ -131,6 +132,10 @@ def _is_sound(frame: Frame) -> bool:
             return len(Series.of(frame)) > 0
         except ValueError:
             return False
+    if isinstance(frame, Query):
+        return 0 < frame.first <= frame.last < _MAX_STEP and 0 < frame.width < _MAX_STEP
+    if isinstance(frame, Excerpt):
+        return len(frame.clock) % 16 == 0 and (frame.buckets is None or _is_sound(frame.buckets))
     return True
 
 

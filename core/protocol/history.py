@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from itertools import islice
 from typing import Any, Self
 
@@ -79,10 +79,15 @@ class Series:
         count = len(steps.modes)
         starts = np.arange(-((steps.first - 1) % width), count, width)
         starts[0] = 0
+        return cls.reduced(steps, starts, steps.first + starts)
+
+    @classmethod
+    def reduced(cls, steps: Steps, starts: NDArray[Any], firsts: NDArray[Any]) -> Self:
+        """Buckets that begin at the rows `starts`, which are the steps `firsts`."""
         columns = np.ascontiguousarray(steps.rows.T)  # reducing along the last axis is several times quicker
         records = np.empty(len(starts), _record(len(steps.names)))
-        records["first"] = steps.first + starts
-        records["count"] = np.diff(starts, append=count)
+        records["first"] = firsts
+        records["count"] = np.diff(starts, append=len(steps.modes))
         records["modes"] = np.bitwise_or.reduceat(1 << np.frombuffer(steps.modes, "u1"), starts)
         finite = np.isfinite(columns)
         marked = zeroed = columns
@@ -109,6 +114,27 @@ class Series:
     @property
     def last(self) -> int:
         return int(self.records["first"][-1] + self.records["count"][-1] - 1) if len(self) else 0
+
+    @cached_property
+    def constants(self) -> dict[str, float]:
+        """The metrics that have only ever had one value, and that a finite one."""
+        if not len(self):
+            return {}
+        low, high = np.fmin.reduce(self.records["low"]), np.fmax.reduce(self.records["high"])
+        same = (low == high) & ~self.records["bad"].any(axis=0)
+        return {self.names[at]: float(low[at]) for at in np.flatnonzero(same)}
+
+    def between(self, first: int, last: int) -> "Series":
+        """The buckets that hold any of those steps."""
+        firsts = self.records["first"]
+        start, stop = np.searchsorted(firsts, (first, last), "right").tolist()
+        start -= bool(start and firsts[start - 1] + self.records["count"][start - 1] > first)
+        return Series(self.names, self.records[start:stop])
+
+    def in_buckets_of(self, width: int) -> "Series":
+        """Sorted by step, and joined into buckets that end on multiples of `width`."""
+        records = self.records[np.argsort(self.records["first"], kind="stable")]
+        return Series(self.names, records).merged((records["first"] - 1) // width)
 
     def to_event(self, time: float = 0.0) -> Buckets:
         return Buckets(self.names, self.records.tobytes(), time=time)

@@ -30,6 +30,7 @@ class Heartbeat(ev.Event, frozen=True):
     state: LinkState
     detail: str = ""
     folder: str = ""  # so that a reconnection finds the same run
+    answers_queries: bool = False  # a relay of version 0.1.0 does not
 
 
 class Totals(ev.Event, frozen=True):

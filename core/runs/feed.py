@@ -8,6 +8,7 @@ from typing import Protocol
 
 from ..protocol.commands import Command
 from ..protocol.events import Event
+from ..protocol.excerpts import Excerpt, Query
 from ..protocol.state import LinkState, Reset, Standing
 
 STALE_SECONDS = 4.0  # a live run, and a relay, say something every second
@@ -30,6 +31,9 @@ class Feed(Protocol):
 
     def send(self, command: Command) -> bool:
         """False if the command cannot be delivered."""
+
+    def ask(self, query: Query) -> None:
+        """An Excerpt will be polled, unless a Reset or another query of the same purpose comes first."""
 
     def close(self) -> None: ...
 
@@ -58,6 +62,10 @@ class FeedQueue:
             self._batches.append(ready)
         while len(self._batches) > _BACKLOG and not self.closed.wait(0.1):
             pass
+
+    def answer(self, excerpt: Excerpt) -> None:
+        """From any thread, without waiting."""
+        self._batches.append([excerpt])
 
     def take(self) -> list[Event]:
         return [event for _ in range(len(self._batches)) for event in self._batches.popleft()]

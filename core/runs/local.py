@@ -7,11 +7,13 @@ from pathlib import Path
 
 from ..protocol.commands import Command
 from ..protocol.events import Event, Message
+from ..protocol.excerpts import Query
 from ..protocol.frames import Decoder, VersionError, after_preamble, encode
 from .errors import RunError
 from .feed import STALE_SECONDS, FeedQueue, Link
 from .folder import SOCKET, is_foreign, is_owned
 from .journal_reader import JournalReader, final_state, fold, is_over, read_state
+from .journal_search import Searcher
 from .sockets import connect
 from .summary import read_summary
 
@@ -25,6 +27,7 @@ class LocalFeed:
         self.link = Link()
         self._folder = folder
         self._inbox = FeedQueue()
+        self._searcher = Searcher(folder, self._inbox.answer, self._inbox.closed)
         self._sock: socket.socket | None = None
         list(JournalReader(folder).read(end=0))
         threading.Thread(target=self._run, name="cgtop-feed", daemon=True).start()
@@ -38,6 +41,9 @@ class LocalFeed:
             return sock is not None and sock.send(data) == len(data)
         except OSError:
             return False
+
+    def ask(self, query: Query) -> None:
+        self._searcher.ask(query)
 
     def close(self) -> None:
         self._inbox.closed.set()

@@ -1,4 +1,4 @@
-"""The far end of an ssh link: a run's feed on stdout, thinned to a few kB a second; commands on stdin."""
+"""The far end of an ssh link: a run's feed on stdout, thinned to a few kB a second; requests on stdin."""
 
 import os
 import select
@@ -10,6 +10,7 @@ import numpy as np
 from ...protocol import events as ev
 from ...protocol.blocks import BARRIERS, coalesce
 from ...protocol.commands import Command
+from ...protocol.excerpts import Query
 from ...protocol.frames import PREAMBLE, Decoder, encode
 from ...protocol.history import Buckets, Series
 from ...protocol.state import Heartbeat, Reset, Standing, Totals
@@ -95,7 +96,7 @@ def relay(folder: Path) -> None:
                 events, steps_sent = events + thinner.release_steps(), now
             if now - beat_sent >= 1 or current != link:
                 events += thinner.release_readings(now - beat_sent)
-                events.append(Heartbeat(current.state, current.detail, str(folder)))
+                events.append(Heartbeat(current.state, current.detail, str(folder), answers_queries=True))
                 link, beat_sent = current, now
             out.write(greeting + b"".join(map(encode, events)))
             out.flush()
@@ -106,3 +107,5 @@ def relay(folder: Path) -> None:
                 for frame in decoder.feed(data):
                     if isinstance(frame, Command):
                         feed.send(frame)
+                    elif isinstance(frame, Query):
+                        feed.ask(frame)

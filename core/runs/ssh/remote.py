@@ -12,6 +12,7 @@ from contextlib import suppress
 
 from ...protocol.commands import Command
 from ...protocol.events import Event, Message
+from ...protocol.excerpts import Excerpt, Query
 from ...protocol.frames import Decoder, VersionError, after_preamble, encode
 from ...protocol.state import Heartbeat, LinkState
 from ..errors import BadRequest, RunError
@@ -98,6 +99,7 @@ class RemoteFeed:
         self.link = Link(host=host)
         self._host, self._run, self._remote_command = host, run, remote_command
         self._inbox = FeedQueue()
+        self._answers_queries = True  # until a heartbeat says otherwise
         self._connection, first = self._connect(show)
         self._thread = threading.Thread(target=self._keep_up, args=(first,), name="cgtop-ssh", daemon=True)
         self._thread.start()
@@ -107,6 +109,15 @@ class RemoteFeed:
 
     def send(self, command: Command) -> bool:
         return self.link.state == "live" and self._connection.write(encode(command))
+
+    def ask(self, query: Query) -> None:
+        if not self._answers_queries:
+            problem = f"cgtop on {self._host} is too old to read its journal for a viewer. Update it there"
+        elif not self._connection.write(encode(query)):
+            problem = f"the link to {self._host} is down"
+        else:
+            return
+        self._inbox.answer(Excerpt(query, problem=problem))
 
     def close(self) -> None:
         self._inbox.closed.set()
@@ -186,10 +197,11 @@ class RemoteFeed:
         while data != b"" and not self._inbox.closed.is_set():
             if data:
                 events = decoder.events(data)
-                self._inbox.put(event for event in events if not isinstance(event, Heartbeat))
                 for beat in events:
                     if isinstance(beat, Heartbeat):
                         link, self._run = Link(beat.state, beat.detail, self._host), beat.folder or self._run
+                        self._answers_queries = beat.answers_queries
+                self._inbox.put(event for event in events if not isinstance(event, Heartbeat))
                 heard, self.link = time.monotonic(), link
             elif (silence := time.monotonic() - heard) > _GIVE_UP:
                 return
