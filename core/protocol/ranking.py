@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 from msgspec import Struct
 
@@ -12,6 +12,14 @@ from .events import Validated
 class Criterion(Struct, frozen=True):
     metric: str = "loss"
     highest: bool = False
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        """METRIC or max:METRIC."""
+        return cls(text.removeprefix("max:").removeprefix("min:"), text.startswith("max:"))
+
+    def __str__(self) -> str:
+        return f"max:{self.metric}" if self.highest else self.metric
 
     def cost(self, value: float | None) -> float:
         """Lower is better. What is missing or not finite is worst."""
@@ -25,7 +33,7 @@ def criterion_of(config: Mapping[str, Any] | None, validations: Sequence[Validat
     names = list(validations[-1].metrics) if validations else []
     match config:
         case {"checkpoint": {"best": str(best)}} if best:
-            return Criterion(best.removeprefix("max:").removeprefix("min:"), best.startswith("max:"))
+            return Criterion.parse(best)
     losses = [name for name in names if "loss" in name.lower()]
     return Criterion(losses[0] if losses and "loss" not in losses else "loss")
 

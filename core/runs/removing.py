@@ -8,10 +8,10 @@ from pathlib import Path
 
 from .errors import BadRequest, RunError
 from .folder import JOURNAL, LAST_WORDS, LOCK, SOCKET, STATE, Claim, runs_home
-from .summary import SUMMARY, read_summary
+from .summary import SETTINGS, SUMMARY, read_summary
 
 _RUN_FILES = (
-    *(JOURNAL, STATE, f"{STATE}.new", LOCK, SOCKET, LAST_WORDS, SUMMARY),
+    *(JOURNAL, STATE, f"{STATE}.new", LOCK, SOCKET, LAST_WORDS, SUMMARY, SETTINGS),
     *("checkpoints", "ranks", "trace-*.json"),
 )
 

@@ -94,6 +94,14 @@ def driver_cuda() -> tuple[int, int] | None:
     return None
 
 
+def driver_version() -> str:
+    nvml, _ = _nvml()
+    if nvml is not None:
+        with suppress(nvml.NVMLError):
+            return _text(nvml.nvmlSystemGetDriverVersion())
+    return ""
+
+
 def card_on_bus() -> bool:
     """Whether there is an NVIDIA card, whatever state its driver is in."""
     with suppress(OSError):

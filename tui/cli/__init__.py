@@ -14,6 +14,7 @@ from click.shell_completion import CompletionItem
 from ...core.config.errors import ConfigError
 from ...core.runs.errors import BadRequest, RunError
 from .. import signals
+from ..process import invocation
 
 _COMMANDS = {
     "run": "run",
@@ -43,6 +44,7 @@ class _Commands(click.Group):
         return getattr(import_module(f"{__name__}.{module}"), name) if module else None
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        given = list(args)
         if args[:1] == ["help"]:
             args = [*args[1:2], "--help"]
         if args and args[0] not in (*_COMMANDS, *_INTERNAL, *_OWN_OPTIONS):
@@ -50,6 +52,8 @@ class _Commands(click.Group):
             if close and args[0].isalpha() and not os.path.exists(args[0]) and not ctx.resilient_parsing:
                 ctx.fail(f"`{args[0]}` is neither a command nor a file. Did you mean `{close[0]}`?")
             args = ["run", *args]
+        if args[:1] in (["run"], ["demo"]):
+            invocation.remember(given)
         return super().parse_args(ctx, args)
 
     def shell_complete(self, ctx: click.Context, incomplete: str) -> list[CompletionItem]:

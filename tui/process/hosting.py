@@ -3,6 +3,7 @@
 from collections import deque
 from functools import partial
 
+from ...core.config.resolved import resolved
 from ...core.config.schema import Config
 from ...core.protocol import events as ev
 from ...core.protocol.history import Buckets
@@ -10,8 +11,10 @@ from ...core.protocol.state import Totals
 from ...core.runs.errors import RunError
 from ...core.runs.folder import Claim
 from ...core.runs.serving.host import RunHost
+from ...core.runs.serving.recorder import Recorder
 from ..printing.lines import exit_status
 from ..printing.printer import RunPrinter
+from . import invocation
 from .rank_group import RankGroup
 from .spawning import own_rank
 from .supervisor import Supervisor, exit_now, launch_driver
@@ -67,6 +70,7 @@ def host_run(
         host = RunHost(claim, str(config.path), max_mb=limit, capture_prints=True, listener=observer)
     except OSError as error:
         raise RunError(f"cannot open {claim.folder}: {error.strerror}") from None
+    recorder = Recorder(host, invocation.take(), str(config.path), resolved(config))
     host.on_command = supervisor.send
     if config.devices > 1 and own_rank() is None:
         supervisor.start(host, partial(RankGroup, host, config, overrides, resume))
@@ -74,6 +78,7 @@ def host_run(
         supervisor.start(host, partial(launch_driver, config, host, resume))
 
     abandoned = _wait(supervisor, host, observer, printer)
+    recorder.finish()
     host.close()
     status = exit_status(observer.status)
     if printer:
