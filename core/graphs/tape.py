@@ -18,7 +18,7 @@ Action = Callable[[], object]
 _thread = threading.local()
 
 
-def recording() -> "Recorder | None":
+def recording() -> "TapeRecorder | None":
     return getattr(_thread, "recorder", None)
 
 
@@ -77,7 +77,7 @@ class _Rewinds:
         torch.set_rng_state(state)
 
 
-class Recorder(Undo):
+class TapeRecorder(Undo):
     def __init__(self) -> None:
         super().__init__()
         self._rewinds = _Rewinds()
@@ -138,7 +138,7 @@ class Recorder(Undo):
 
 
 class Tape:
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: TapeRecorder) -> None:
         self._calls = recorder.finish()
         self.nodes = recorder.nodes
         self.closed = False
@@ -155,7 +155,7 @@ class TapeBackend:
 
     def capture(self, fn: Callable[[], T], generators: Sequence[torch.Generator] = ()) -> tuple[Tape, T]:
         # Recording executes, unlike a CUDA capture. A compiled model would stay uncompiled after it.
-        recorder = _thread.recorder = Recorder()
+        recorder = _thread.recorder = TapeRecorder()
         # Libraries ask this before a shortcut that reads the data, such as dropping a mask of all ones.
         asks, torch.cuda.is_current_stream_capturing = torch.cuda.is_current_stream_capturing, lambda: True
         try:
