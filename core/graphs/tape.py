@@ -18,7 +18,7 @@ Action = Callable[[], object]
 _thread = threading.local()
 
 
-def recording() -> "Recorder | None":
+def recording() -> "TapeRecorder | None":
     return getattr(_thread, "recorder", None)
 
 
@@ -77,7 +77,7 @@ class _Rewinds:
         torch.set_rng_state(state)
 
 
-class Recorder(Undo):
+class TapeRecorder(Undo):
     def __init__(self) -> None:
         super().__init__()
         self._rewinds = _Rewinds()
@@ -146,7 +146,7 @@ class Recorder(Undo):
 
 
 class Tape:
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: TapeRecorder) -> None:
         self._calls = recorder.finish()
         self.nodes = recorder.nodes
         self.closed = False
@@ -174,7 +174,7 @@ class TapeBackend:
         self.memory, self._runs_user_code = 0, runs_user_code
 
     def capture(self, fn: Callable[[], T], generators: Sequence[torch.Generator] = ()) -> tuple[Tape, T]:
-        recorder = _thread.recorder = Recorder()  # it executes, unlike a CUDA capture
+        recorder = _thread.recorder = TapeRecorder()  # it executes, unlike a CUDA capture
         try:
             with _as_if_capturing() if self._runs_user_code else nullcontext(), recorder:
                 outputs = fn()
