@@ -1,4 +1,4 @@
-"""Whether a call's Python may be skipped: the same guarded state and deterministic Python make the same calls."""
+"""Whether a call's Python may be skipped: the same state and deterministic Python make the same calls."""
 
 from .guard import Guard
 from .impurity import Impurity

@@ -1,6 +1,7 @@
 """Puts what a watched call did into words, at the user's line."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from types import CodeType
 
 from .facts import Change
 from .impurity import Impurity, Path, Place
@@ -43,6 +44,12 @@ class Advice:
         for name, place in self._trace.reads:
             fix = "Compute the value on every call instead of caching it."
             yield Impurity("reads", f"`{name}` can differ on each call, and cannot be guarded", fix, *place)
+
+    def on_parameters(self, varying: Iterable[tuple[CodeType, str]]) -> Iterator[Impurity]:
+        for code, name in varying:
+            if place := self._trace.variables.get((code, name)):
+                fix = "Count in a tensor on the device, or use it outside the step."
+                yield Impurity("reads", f"`{name}` is different on each call", fix, *place)
 
     def on_change(self, change: Change) -> Impurity:
         if change.how.startswith("grew"):

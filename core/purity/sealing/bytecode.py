@@ -76,7 +76,7 @@ def read(code: CodeType) -> Reading:
         if step.op.startswith(("STORE_", "DELETE_")):
             line.stored.add(step.value)
             line.mutates |= not step.op.endswith("_FAST")
-        if step.op.endswith(("_DEREF", "_FAST")) and step.value in cells:
+        if step.op.endswith(("_DEREF", "_FAST", "_CLOSURE")) and step.value in cells:
             line.cells.add(step.value)
         if step.op in _LOCAL or step.op in _GLOBAL:
             chain, end = _chain(steps, at)
@@ -155,7 +155,7 @@ def _constant_key(steps: list[_Step], at: int) -> str:
 
 
 def _operands(steps: list[_Step], start: int) -> tuple[Operands, int]:
-    """The arguments of the call whose function was just loaded, and where it is. Nothing if that is unclear."""
+    """The arguments of the call whose function was just loaded, and where it is. Nothing if unclear."""
     stack: Operands = []
     start += steps[start].op == "PUSH_NULL"
     for at in range(start, len(steps)):

@@ -1,7 +1,7 @@
 """Single things that were true of Python's state, each able to say how it differs now."""
 
 from collections import OrderedDict, deque
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from types import MethodType
 from typing import Any, NamedTuple
 
@@ -78,10 +78,7 @@ class Probe:
         self.value = read(subject)
 
     def change(self) -> Change | None:
-        try:
-            now = self.read(self.subject)
-        except (AttributeError, ValueError, RuntimeError):  # an emptied slot or cell, or a freed tensor
-            now = ABSENT
+        now = self.read(self.subject)
         if same(self.value, now) if self.exact else self.value == now:
             return None
         how = _how(self.value, now)
@@ -90,20 +87,31 @@ class Probe:
         return Change(self.path, how)
 
 
+class Layout:
+    """A dense tensor's class, dtype, shape, strides and need for a gradient."""
+
+    _WHAT = ("class", "dtype", "requires_grad", "shape", "stride")
+
+    def __init__(self, tensor: torch.Tensor, path: Path) -> None:
+        self.tensor, self.path = tensor, path
+        self._value = self._now()
+
+    def _now(self) -> tuple[object, ...]:
+        tensor = self.tensor
+        return type(tensor), tensor.dtype, tensor.requires_grad, tensor.shape, tensor.stride()
+
+    def change(self) -> Change | None:
+        for what, old, new in zip(self._WHAT, self._value, self._now(), strict=True):
+            if old != new:
+                return Change(self.path, f"has another {what}: it {_how(old, new)}")
+        return None
+
+
 class Contents:
-    """A fact about a collection. While its `views` give the very same objects, the fact holds."""
+    """A fact about a collection. It holds for as long as the collection is left alone."""
 
-    views: tuple[Collection[Any], ...]
+    collection: Any
     path: Path
-
-    def _remember(self) -> None:
-        self._ids = self._identities()
-
-    def _identities(self) -> list[list[int]]:
-        return [list(map(id, view)) for view in self.views]
-
-    def untouched(self) -> bool:
-        return bool(self.views) and self._ids == self._identities()
 
     def change(self) -> Change | None:
         raise NotImplementedError
@@ -113,14 +121,11 @@ class Attributes(Contents):
     """Those of an object's attributes that the call names. Others may come, go and change."""
 
     def __init__(self, members: dict[str, Any], named: Callable[[str], bool], path: Path) -> None:
-        self.members, self.named, self.path = members, named, path
-        self.views = (dict.keys(members), dict.values(members))
-        self._keys = list(members)  # held, so that no other name takes one's address
+        self.collection, self.named, self.path = members, named, path
         self.values = self._named()
-        self._remember()
 
     def _named(self) -> dict[str, Any]:
-        return {name: value for name, value in list(dict.items(self.members)) if self.named(name)}
+        return {name: value for name, value in list(dict.items(self.collection)) if self.named(name)}
 
     def change(self) -> Change | None:
         now = self._named()
@@ -134,15 +139,13 @@ class Names(Contents):
     """A class gains no attribute that could matter. Those that it has are `Entry` facts."""
 
     def __init__(self, members: dict[str, Any], path: Path) -> None:
-        self.members, self.path = members, path
+        self.collection, self.path = members, path
         self.named: list[Callable[[str], bool]] = []  # one for each subclass
-        self.views = (members.keys(),)
         self._keys = set(members)
-        self._remember()
 
     def change(self) -> Change | None:
-        for name in self.members.keys() - self._keys:
-            special = name.startswith("__") and callable(self.members.get(name))
+        for name in self.collection.keys() - self._keys:
+            special = name.startswith("__") and callable(self.collection.get(name))
             if special or any(named(name) for named in self.named):
                 return Change(self.path.attribute(name), "was added")
         return None
@@ -153,9 +156,9 @@ class Pairs(Contents):
 
     def __init__(self, mapping: dict[Any, Any], path: Path) -> None:
         base: Any = OrderedDict if issubclass(type(mapping), OrderedDict) else dict
+        self.collection = mapping
         self.views, self.path = (base.keys(mapping), base.values(mapping)), path
         self.keys, self.values = map(list, self.views)
-        self._remember()
 
     def change(self) -> Change | None:
         keys, values = map(list, self.views)
@@ -174,14 +177,11 @@ class Items(Contents):
 
     def __init__(self, items: Any, path: Path) -> None:
         self._base: Any = next(base for base in (list, deque, set) if issubclass(type(items), base))
-        self._items, self.path = items, path
-        # A subclass may iterate by its own Python, so it is not read the quick way.
-        self.views = (items,) if type(items) is self._base else ()
+        self.collection, self.path = items, path
         self.values = list(self._now())
-        self._remember()
 
     def _now(self) -> Iterable[Any]:
-        return self._base.__iter__(self._items)
+        return self._base.__iter__(self.collection)
 
     def change(self) -> Change | None:
         now = list(self._now())
@@ -197,4 +197,4 @@ def _resized(old: list[Any], new: list[Any]) -> str:
     return f"{'grew' if len(new) > len(old) else 'shrank'} from {len(old)} to {len(new)} items"
 
 
-Fact = Entry | Probe | Contents
+Fact = Entry | Probe | Layout | Contents

@@ -1,20 +1,18 @@
-"""The check before each launch: facts, flattened so that C loops do the work."""
+"""The check before each launch."""
 
-import ctypes
 from collections import defaultdict
 from collections.abc import Callable
-from itertools import chain, repeat
 from operator import call
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from . import _torch
-from .facts import ABSENT, Change, Contents, Entry, Fact, Probe
+from .facts import Change, Fact
+from .quick import QuickCheck
 from .reach import Reach
 
-_POINTER = ctypes.sizeof(ctypes.c_void_p)
+_RESTLESS_WITHIN = 200  # checks
 
 
 class Settings:
@@ -44,69 +42,39 @@ class Guard:
         self.scalers: list[torch.amp.GradScaler] = reach.scalers
         self.generators: list[torch.Generator] = reach.generators
         self._settings = settings
-        self._facts = reach.facts
+        self._steady = reach.facts
         self._restless: list[Fact] = []
-        self._flatten()
+        self._checks = 0
+        self._moves: dict[Fact, list[int]] = defaultdict(list)  # at which checks each was found disturbed
+        with _torch.without_function_modes():
+            self._quick = QuickCheck(self._steady)
+            # Another thread may have changed something since the facts were noted.
+            self._confirmed = _first_change(self._steady) is None
 
     def changed(self) -> str:
         """What differs from the watched call, or "" if nothing does."""
         if setting := self._settings.changed():
             return setting
+        self._checks += 1
         with _torch.without_function_modes():
-            try:
-                still = self._is_still()
-            except (AttributeError, ValueError, RuntimeError):  # the facts will say what is gone
-                still = False
-            if not still:
-                if change := _first_change(self._facts):
-                    return str(change)
-                self._flatten()
+            if not (self._confirmed and self._quick.passes()) and (change := self._look_closely()):
+                return str(change)
             return str(_first_change(self._restless) or "") if self._restless else ""
 
-    def _flatten(self) -> None:
-        """Facts that hold though their objects moved, as when an unread attribute changes, are checked singly."""
-        with _torch.without_function_modes():
-            steady: list[Fact] = []
-            for fact in self._facts:
-                (steady if _is_untouched(fact) else self._restless).append(fact)
-            self._facts = steady
-            held = [fact.views for fact in steady if isinstance(fact, Contents)]
-            self._empty = [views[0] for views in held if not views[0]]
-            self._sized = [views[0] for views in held if views[0]]
-            self._views = [view for views in held if views[0] for view in views]
-            entries = [fact for fact in steady if isinstance(fact, Entry)]
-            self._scopes, self._names = [one.members for one in entries], [one.name for one in entries]
-            groups: dict[tuple[bool, Any], list[object]] = defaultdict(list)
-            for fact in steady:
-                if isinstance(fact, Probe):
-                    groups[fact.exact, fact.read].append(fact.subject)
-            self._exact = [(read, subjects) for (exact, read), subjects in groups.items() if exact]
-            self._equal = [(read, subjects) for (exact, read), subjects in groups.items() if not exact]
-            self._state = self._read()
-
-    def _is_still(self) -> bool:
-        return not any(self._empty) and self._read() == self._state
-
-    def _read(self) -> tuple[bytes, list[object]]:
-        objects = list(chain.from_iterable(self._views))
-        objects += map(dict.get, self._scopes, self._names, repeat(ABSENT))
-        for read, subjects in self._exact:
-            objects += map(read, subjects)
-        values: list[object] = list(map(len, self._sized))
-        for read, subjects in self._equal:
-            values += map(read, subjects)
-        # A tuple's memory is its items' addresses, and comparing those calls nobody's __eq__. The facts keep
-        # the objects that matter alive, so an equal address is the same object.
-        row = tuple(objects)
-        return ctypes.string_at(id(row) + tuple.__basicsize__, len(row) * _POINTER), values
-
-
-def _is_untouched(fact: Fact) -> bool:
-    if isinstance(fact, Contents):
-        return fact.untouched()
-    if isinstance(fact, Entry):
-        return fact.members.get(fact.name, ABSENT) is fact.value
-    return fact.read(fact.subject) is fact.value if fact.exact else fact.change() is None
+    def _look_closely(self) -> Change | None:
+        """Facts can hold though disturbed, as when an unread attribute changes. If often, they go singly."""
+        if change := _first_change(self._steady):
+            return change
+        for fact in self._quick.disturbed():
+            moves = self._moves[fact] = [*self._moves[fact][-2:], self._checks]
+            if len(moves) == 3 and moves[-1] - moves[0] <= _RESTLESS_WITHIN:
+                self._restless.append(fact)
+        restless = set(self._restless)
+        self._steady = [fact for fact in self._steady if fact not in restless]
+        self._quick = QuickCheck(self._steady)
+        change = _first_change(self._steady)
+        self._confirmed = change is None
+        return change
 
 
 def _first_change(facts: list[Fact]) -> Change | None:

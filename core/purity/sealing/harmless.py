@@ -78,7 +78,7 @@ _TORCH_FUNCTIONS = re.compile(
 _TORCH_READS = frozenset(
     {
         *("numpy", "tolist", "data_ptr", "const_data_ptr", "untyped_storage", "apply_", "map_", "map2_"),
-        *("from_file", "frombuffer", "_use_count", "_get_current_stream"),
+        *("from_file", "frombuffer", "_use_count", "_get_sequence_nr", "_get_current_stream"),
     }
 )
 _NUMPY_EFFECTS = frozenset({"tofile", "dump", "resize", "setflags"})
@@ -98,6 +98,8 @@ def native_bases(kind: type) -> tuple[type, ...]:
 def _is_native(kind: type) -> bool:
     if issubclass(kind, torch.Tensor) and _package(kind) == "torch":  # DTensor has some methods in C++
         return False
+    if type(kind).__name__ == "pybind11_type" and "__init__" in vars(kind):
+        return not isinstance(vars(kind)["__init__"], types.FunctionType)
     return is_frozen(kind) or any(
         isinstance(member, C_FUNCTIONS)
         and kind is (getattr(member, "__objclass__", None) or getattr(member, "__self__", None))

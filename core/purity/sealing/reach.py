@@ -21,7 +21,7 @@ from torch import Tensor, nn
 
 from ..places import author_of_file
 from . import _torch, bytecode, harmless, trust
-from .facts import ABSENT, Attributes, Entry, Fact, Items, Names, Pairs, Probe
+from .facts import ABSENT, Attributes, Entry, Fact, Items, Layout, Names, Pairs, Probe
 from .impurity import Path
 from .tracing import Trace, instance_dict
 
@@ -30,7 +30,7 @@ MOST_BYTES = 65_536
 MOST_FACTS = 200_000
 
 _CACHED = type(functools.cache(len))
-_VIEWS = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
+_VIEWS: tuple[type, ...] = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
 _INNER = {
     types.MethodType: ("__func__", "__self__"),
     functools.partial: ("func", "args", "keywords"),
@@ -41,12 +41,7 @@ _INNER = {
 }
 _CODE, _DEFAULTS, _KEYWORDS = map(attrgetter, ("__code__", "__defaults__", "__kwdefaults__"))
 _FACTORY, _BASES = attrgetter("default_factory"), attrgetter("__mro__")
-_TENSOR_EXACT = {"requires_grad": attrgetter("requires_grad"), "dtype": attrgetter("dtype")}
-_TENSOR_EQUAL = {
-    "address": _torch.TensorBase.data_ptr,
-    "shape": attrgetter("shape"),
-    "stride": _torch.TensorBase.stride,
-}
+_DICT = attrgetter("__dict__")
 _RETAINS = attrgetter("retains_grad")
 # Called from C, so that no line names them.
 _FUNCTION_METHODS = frozenset({"forward", "backward", "setup_context", "vjp", "jvp", "vmap"})
@@ -190,7 +185,10 @@ class Reach:
         treatment = trust.treatment(code.co_filename, code.co_name)
         inlined = trace.compiled and treatment == "watched"
         ran = code in trace.codes or inlined
-        if ran:
+        if ran and trust.is_torch(code.co_filename):
+            self._add(function.__defaults__, path)
+            self._add(function.__kwdefaults__, path)
+        elif ran:
             self._probe(_CODE, function, path, "body")
             if code.co_argcount:
                 self._probe(_DEFAULTS, function, path, "default")
@@ -266,7 +264,7 @@ class Reach:
         self._classes.add(kind)
         named = self._named(kind)
         self.facts.append(Probe(_BASES, kind, path, exact=True, what="base class"))
-        for base in kind.__mro__:
+        for base in (*kind.__mro__, *type(kind).__mro__):
             if harmless.is_frozen(base) or base in harmless.native_bases(base):
                 continue
             members, here = gc.get_referents(vars(base))[0], Path(None, base.__name__)
@@ -315,7 +313,7 @@ class Reach:
         return size <= most
 
     def _object(self, value: Any, path: Path) -> None:
-        kind = type(value)
+        kind: type = type(value)
         bases = harmless.native_bases(kind)
         if id(value) not in self._opaque:
             for base in bases:
@@ -333,14 +331,15 @@ class Reach:
             named = self._without_own_step(value, named)
         if not harmless.is_frozen(kind):
             self._class(kind, path)
-            self.facts.append(Probe(type, value, path, exact=True, what="class"))
+            if not issubclass(kind, Tensor):
+                self.facts.append(Probe(type, value, path, exact=True, what="class"))
             self._slots(value, named, path)
         if threading.local in bases:
             self.facts.append(probe := Probe(_thread_dict, value, path, exact=True, what="thread"))
             self._attributes(probe.value, named, path)
         elif (members := instance_dict(value)) is not None:
             if not issubclass(kind, Tensor) and not harmless.is_frozen(kind):
-                read = vars if kind.__getattribute__ is object.__getattribute__ else instance_dict
+                read = _DICT if kind.__getattribute__ is object.__getattribute__ else instance_dict
                 self.facts.append(Probe(read, value, path, exact=True, what="__dict__"))
             self._attributes(members, named, path)
 
@@ -368,10 +367,10 @@ class Reach:
                     self._add(key, Path(path, "'s key"))
                     self._add(item, path.item(key))
         elif base in (list, set, deque, tuple, frozenset):
-            if self._fits(base.__len__(value), path):  # type: ignore[attr-defined]
+            if self._fits(base.__len__(value), path):
                 if base not in (tuple, frozenset):
                     self.facts.append(Items(value, path))
-                for index, item in enumerate(list(base.__iter__(value))):  # type: ignore[attr-defined]
+                for index, item in enumerate(list(base.__iter__(value))):
                     self._add(item, path.item(index))
         elif base is _torch.TensorBase:
             self._tensor(value, path)
@@ -403,8 +402,6 @@ class Reach:
 
     def _tensor(self, tensor: Tensor, path: Path) -> None:
         self.tensors.append(tensor)
-        for what, read in _TENSOR_EXACT.items():
-            self._probe(read, tensor, path, what)
         if tensor.requires_grad:
             for what, read in _torch.TENSOR_HOOKS.items():
                 self._probe(read, tensor, Path(path, what))
@@ -413,13 +410,13 @@ class Reach:
         if tensor.layout is not torch.strided or tensor.is_nested:
             self.obstacles.append(Obstacle("object", path, "sparse or nested tensor"))
             return
+        self.facts.append(Layout(tensor, path))
         if hasattr(type(tensor), "__tensor_flatten__"):  # a wrapper, whose memory is its inner tensors'
             for name, inner in vars(tensor).items():
                 if issubclass(type(inner), Tensor):
                     self._entry(vars(tensor), name, path.attribute(name))
             return
-        for what, reader in _TENSOR_EQUAL.items():
-            self.facts.append(Probe(reader, tensor, path, exact=False, what=what))
+        self.facts.append(Probe(_torch.TensorBase.data_ptr, tensor, path, exact=False, what="address"))
         on_host = tensor.device.type == "cpu" != self._device.type
         if on_host and self._fits(_span(tensor), path, MOST_BYTES, "bytes"):
             self.facts.append(Probe(_host_value, tensor, path, exact=False, what="value"))

@@ -13,11 +13,12 @@ from types import CodeType, FrameType, GetSetDescriptorType, MemberDescriptorTyp
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ..places import author_of_file
 from . import _torch, bytecode, harmless, trust
 from .bytecode import Chain, Line, Operands
+from .handed import Handed
 from .impurity import Place
 
 UNKNOWN: Any = object()
@@ -49,7 +50,8 @@ class Trace:
     wide: dict[Any, Place] = field(default_factory=dict)  # owners of which any attribute may be read
     compiled: bool = False
     # The rest is no part of what was read.
-    handed: dict[int, tuple[str, object]] = field(default_factory=dict)  # by ignored code to watched code
+    handed: Handed = field(default_factory=Handed)
+    variables: dict[tuple[CodeType, str], Place] = field(default_factory=dict)  # that were loaded, and where
     made: set[CodeType] = field(default_factory=set)  # inner functions of the code that ran
     calls: dict[tuple[str, Place], None] = field(default_factory=dict)
     reads: dict[tuple[str, Place], None] = field(default_factory=dict)
@@ -117,6 +119,7 @@ class Tracer:
                     sys.setprofile(None)
                 self._base = None
         self.trace.displaced = tracer is not on_call or profiler is not self._on_c_call
+        self.trace.handed.drop_temporaries()
         for original, scope in self._rewritten.items():
             self._note_dynamo_guards(original, scope)
         return result
@@ -129,6 +132,9 @@ class Tracer:
         if known is None:
             trusted = code.co_filename.startswith(self._trusted)
             known = "ignored" if trusted else trust.treatment(code.co_filename, code.co_name), code
+            if (original := _torch.original_of(code)) is not None:
+                self._rewritten[original] = frame.f_globals
+                known = "watched", code
             self._treatments[id(code)] = known
         treatment = known[0]
         if treatment in ("ignored", "wrapper"):
@@ -148,8 +154,7 @@ class Tracer:
             self._meet(frame)
         if not from_watched:
             for name, value in frame.f_locals.items():
-                if type(value) not in harmless.ATOMS and not issubclass(type(value), Tensor):
-                    self.trace.handed[id(value)] = name, value
+                self.trace.handed.add(code, name, value)
         if (line := self._readings[id(code)].lines.get(None)) is not None:
             self._note(line, frame, None)
         return self._on_line
@@ -161,7 +166,7 @@ class Tracer:
         return self._unhide
 
     def _is_opaque(self, frame: FrameType) -> bool:
-        """A method of an opaque object. What its properties read is handed to the caller, and so is watched."""
+        """A method of an opaque object. Properties and getters hand state to the caller, so are watched."""
         code = frame.f_code
         if not code.co_argcount or id(owner := frame.f_locals.get(code.co_varnames[0])) not in self._opaque:
             return False
@@ -173,8 +178,6 @@ class Tracer:
         self._readings[id(code)] = _reading(code, code.co_filename)
         self.trace.codes.add(code)
         self.trace.made.update(inner for inner in code.co_consts if isinstance(inner, CodeType))
-        if (original := _torch.original_of(code)) is not None:
-            self._rewritten[original] = frame.f_globals
 
     def _line(self, frame: FrameType, event: str, arg: object) -> Any:
         if event == "line" and (line := self._readings[id(frame.f_code)].lines.get(frame.f_lineno)):
@@ -218,6 +221,8 @@ class Tracer:
         trace.lines.append((line, place))
         trace.loose |= line.loose
         trace.cells |= line.cells
+        for name in (*(chain.start for chain in line.chains), *line.cells):
+            trace.variables.setdefault((frame.f_code, name), place)
         if line.reflects:
             self._widen(UNKNOWN, frame)
         named = line.loose.union(*(chain.attributes for chain in line.chains))
@@ -279,9 +284,10 @@ class Tracer:
             self.trace.loose.update(_FORMATTED_NAME.findall(function.__self__))
         elif function is locals:
             self.trace.cells.update(frame.f_code.co_freevars)
-        elif not harmless.may_call(function):
-            if function.__name__ not in trust.allowed_in(frame.f_code.co_filename):
-                self.trace.calls[harmless.name_of(function), self._place(frame)] = None
+        elif not (
+            harmless.may_call(function) or function.__name__ in trust.allowed_in(frame.f_code.co_filename)
+        ):
+            self.trace.calls[harmless.name_of(function), self._place(frame)] = None
 
     def _reflect(self, function: str, operands: Operands, frame: FrameType) -> None:
         owner, name = (self._value(one, frame) for one in (*operands, None, None)[:2])
@@ -301,7 +307,7 @@ class Tracer:
         trace.codes.add(original)
         trace.cells.update(original.co_freevars)
         for name, attributes in set(_GUARDED_GLOBAL.findall(text)):
-            value = self._global(scope, name)
+            value = UNKNOWN if name.startswith("__builtins_dict") else self._global(scope, name)
             for attribute in attributes.split(".")[1:]:
                 value = self._attribute(value, attribute)
         trace.loose.update(a or b for a, b in _GUARDED_NAME.findall(_GUARDED_GLOBAL.sub("G", text)))
@@ -318,7 +324,7 @@ class Tracer:
 
 
 # These look an attribute up on another object, in C.
-_FORWARDERS = (super, MethodType, *weakref.ProxyTypes)
+_FORWARDERS: tuple[type, ...] = (super, MethodType, *weakref.ProxyTypes)
 
 
 def _class_member(kind: type, name: str) -> Any:

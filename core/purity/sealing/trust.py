@@ -24,13 +24,14 @@ class Trust(NamedTuple):
 
 
 _COLLECTIVES = (
-    "all_reduce all_gather all_gather_into_tensor all_gather_single reduce_scatter_tensor reduce_scatter_single "
-    "all_to_all_single broadcast get_rank get_world_size get_backend is_initialized _get_default_group WORLD"
+    "all_reduce all_gather all_gather_into_tensor all_gather_single reduce_scatter_tensor "
+    "reduce_scatter_single all_to_all_single broadcast "
+    "get_rank get_world_size get_backend is_initialized _get_default_group WORLD"
 )
 
 TRUSTED = (
-    Trust("torch/optim/lr_scheduler.py", "A scheduler is ordinary Python.", allows="-"),
-    Trust("torch/optim/swa_utils.py", "So is weight averaging.", allows="-"),
+    Trust("torch/optim/lr_scheduler.py", "No trust: a scheduler is ordinary Python.", treatment="watched"),
+    Trust("torch/optim/swa_utils.py", "No trust: so is weight averaging.", treatment="watched"),
     Trust(
         "torch/optim/",
         "The caller guards a stock optimizer's groups and state. Any other's are guarded whole.",
@@ -79,8 +80,8 @@ TRUSTED = (
     Trust(
         "torch/cuda/__init__.py",
         "Facts about the hardware do not change.",
-        "is_available is_initialized device_count current_device get_device_capability get_device_properties "
-        "get_device_name is_bf16_supported _lazy_init",
+        "is_available is_initialized device_count current_device get_device_capability "
+        "get_device_properties get_device_name is_bf16_supported _lazy_init",
     ),
     Trust(
         "torch/_dynamo/convert_frame.py",
@@ -93,9 +94,8 @@ TRUSTED = (
     ),
     Trust("torch/_functorch/_aot_autograd/", "Runs a compiled graph on the tensors that it is given."),
     Trust("torch/_functorch/aot_autograd.py", "Starts that graph."),
-    Trust(
-        "torch/_inductor/", "Launches compiled kernels on the tensors that it is given.", treatment="hidden"
-    ),
+    Trust("torch/_inductor/compile_fx.py", "Compiles a backward graph.", treatment="hidden"),
+    Trust("torch/_inductor/", "Launches compiled kernels on the tensors that it is given."),
     Trust(
         "triton/",
         "Launches a kernel chosen by its arguments, and refuses to if the kernel's globals changed.",
@@ -109,11 +109,10 @@ TRUSTED = (
     Trust(
         "torch/distributed/fsdp/_fully_shard/",
         "FSDP2's bookkeeping goes round the same cycle on each step.",
-        guards="_state_ctx _fsdp_param_group _fsdp_param_groups is_last_backward reduce_grads all_reduce_grads "
-        "reshard_after_backward unshard_in_backward gradient_divide_factor _training_state",
+        guards="_state_ctx _fsdp_param_group _fsdp_param_groups is_last_backward reduce_grads "
+        "all_reduce_grads reshard_after_backward unshard_in_backward gradient_divide_factor _training_state",
     ),
     Trust("torch/distributed/tensor/", "DTensor's caches hold what follows from shapes and placements."),
-    Trust("torch/distributed/c10d_logger.py", "Only logs a failure. The collective is judged.", allows="-"),
     Trust("torch/distributed/distributed_c10d.py", "Collectives on tensors are ops.", _COLLECTIVES),
     Trust("torch/", "Uses addresses only to tell objects apart.", allows="id hash data_ptr"),
     Trust(
@@ -123,6 +122,7 @@ TRUSTED = (
     Trust(
         "<frozen importlib._bootstrap>", "Finds a module that is already loaded.", "_handle_fromlist parent"
     ),
+    Trust("kernels/", "Uses addresses only to tell layers apart.", allows="id"),
     Trust("<frozen abc>", "Caches the answers of isinstance."),
     Trust("typing.py", "Caches type expressions."),
     Trust("inspect.py", "A signature follows from a function, which is guarded.", "signature"),
@@ -132,7 +132,7 @@ TRUSTED = (
 )
 
 # What a model is made of: watched even when trusted code calls it. The rest of torch is plumbing.
-_TORCH_MODELS = ("torch/nn/", "torch/distributions/", "torch/ao/", "torch/optim/lr_", "torch/optim/swa_")
+_TORCH_MODELS = ("torch/nn/", "torch/distributions/", "torch/ao/")
 _PLUMBING = ("torch/", "numpy/", "sympy/", "cuda/", "typing_extensions.py", "<")
 _STANDARD_LIBRARY = os.path.realpath(sysconfig.get_path("stdlib")) + "/"
 _TORCH = os.path.dirname(torch.__file__) + "/"
@@ -148,6 +148,11 @@ def _short(file: str) -> str:
     return path.rpartition("/site-packages/")[2].removeprefix(_STANDARD_LIBRARY)
 
 
+def is_torch(file: str) -> bool:
+    """Torch's functions may be replaced, which is guarded, but nobody edits their code or defaults in place."""
+    return file.startswith(_TORCH)
+
+
 def _entries(file: str) -> list[Trust]:
     if author_of_file(file) != "library":
         return []
@@ -160,10 +165,8 @@ def treatment(file: str, function: str) -> Treatment:
     if author != "library":
         return "watched" if author == "user" else "ignored"
     if "/torchinductor_" in file:
-        return "hidden"
+        return "ignored"
     for entry in _entries(file):
-        if entry.allows == "-":
-            break
         if not entry.allows and (not entry.functions or function in entry.functions.split()):
             return entry.treatment
     short = _short(file)

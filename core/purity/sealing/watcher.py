@@ -58,7 +58,7 @@ class Watcher:
             return self._fn(*args, **kwargs), [self._blinded(holder)]
         given: Roots = [*((f"args[{at}]", one) for at, one in enumerate(args)), *kwargs.items()]
         last = self._last
-        before = last and self._reach(last, [*given, *self._found, *last.handed.values()])
+        before = self._reach(last, [*given, *self._found, *last.handed.objects()]) if last else None
         settings = Settings(_torch.SETTINGS | _modes(self._device))
         tracer = Tracer(self._trusted, self._opaque, before.callbacks if before else ())
         result = tracer.run(self._fn, args, kwargs)
@@ -66,8 +66,7 @@ class Watcher:
         if trace.displaced:
             return result, [self._blinded("debugger or profiler")]
 
-        # What ignored code handed over twice outlives a call, and so is state.
-        kept = [root for key, root in trace.handed.items() if last and key in last.handed]
+        kept = trace.handed.also_in(last.handed) if last else []
         after = self._reach(trace, [*_objects_in(given), *self._found, *kept])
         strays = _stray_closures(trace, after)
         self._found += strays
@@ -78,7 +77,7 @@ class Watcher:
                 Impurity("unsettled", "it ran code that it had not run before", "", *self._place())
             ]
 
-        impurities = self._judge(trace, before, after, settings)
+        impurities = self._judge(trace, last, before, after, settings)
         if not impurities and not settled:
             message = f"it took a new path on each of {MOST_UNSETTLED} calls"
             impurities = [
@@ -92,9 +91,12 @@ class Watcher:
         reach.walk([*self._roots, *roots])
         return reach
 
-    def _judge(self, trace: Trace, before: Reach | None, after: Reach, settings: Settings) -> list[Impurity]:
+    def _judge(
+        self, trace: Trace, last: Trace | None, before: Reach | None, after: Reach, settings: Settings
+    ) -> list[Impurity]:
         advice = Advice(trace, self._place())
         found = list(advice.on_events())
+        found += advice.on_parameters(trace.handed.varying(last.handed) if last else ())
         with _torch.without_function_modes():
             changes = [change for fact in (before.facts if before else ()) if (change := fact.change())]
         found += map(advice.on_change, changes)

@@ -1,0 +1,114 @@
+"""Whether any of many facts has been disturbed, arranged so that C loops do all the work."""
+
+import ctypes
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Collection
+from itertools import chain, repeat
+from typing import Any
+
+from ..places import author_of_file
+from . import _torch
+from .facts import ABSENT, Contents, Entry, Fact, Items, Layout, Pairs, Probe
+
+_POINTER = ctypes.sizeof(ctypes.c_void_p)
+_HEADER = tuple.__basicsize__
+_PLAIN = (dict, OrderedDict, list, set, deque)  # a subclass may iterate or count by its own Python
+
+
+class QuickCheck:
+    """If it passes, each fact is as true as when this was made. If not, some may still be."""
+
+    def __init__(self, facts: list[Fact]) -> None:
+        self._marks = [(fact, _mark(fact)) for fact in facts]
+        self._empty: list[Collection[Any]] = []
+        self._views: list[Collection[Any]] = []
+        self._scopes: list[dict[str, Any]] = []
+        self._names: list[str] = []
+        self._layouts: list[Layout] = []
+        exact: dict[Callable[[Any], Any], list[object]] = defaultdict(list)
+        equal: dict[Callable[[Any], Any], list[object]] = defaultdict(list)
+        versioned: dict[int, object] = {}
+        for fact in facts:
+            if isinstance(fact, Entry) and _is_quiet(fact.members):
+                versioned[id(fact.members)] = fact.members
+            elif isinstance(fact, Entry):
+                self._scopes.append(fact.members)
+                self._names.append(fact.name)
+            elif isinstance(fact, Probe):
+                (exact if fact.exact else equal)[fact.read].append(fact.subject)
+            elif isinstance(fact, Layout):
+                self._layouts.append(fact)
+            elif type(held := fact.collection) in _PLAIN and not held:
+                self._empty.append(held)
+            elif type(held) in (list, set, deque):
+                self._views.append(held)
+                equal[len].append(held)
+            elif isinstance(fact, Pairs) and (type(held) is not dict):
+                self._views += fact.views
+                equal[len].append(fact.views[0])
+            elif isinstance(fact, Items) or type(held) is not dict:
+                equal[type(fact).change].append(fact)
+            else:
+                versioned[id(held)] = held
+        equal[_torch.dict_version] += versioned.values()
+        self._exact, self._equal = list(exact.items()), list(equal.items())
+        self._tensors_pass = _torch.tensors_check([fact.tensor for fact in self._layouts])
+        # Held, so that an equal address can only be the same object.
+        self._objects = self._objects_now()
+        self._addresses, self._values = _addresses(self._objects), self._values_now()
+
+    def passes(self) -> bool:
+        if any(self._empty) or self._values_now() != self._values:
+            return False
+        if _addresses(self._objects_now()) != self._addresses:
+            return False
+        if self._tensors_pass():
+            return True
+        # It also fails when the dispatch state differs, as it does under autocast or a mode.
+        if any(fact.change() for fact in self._layouts):
+            return False
+        self._tensors_pass = _torch.tensors_check([fact.tensor for fact in self._layouts])
+        return True
+
+    def disturbed(self) -> list[Fact]:
+        return [fact for fact, mark in self._marks if _mark(fact) != mark]
+
+    def _objects_now(self) -> tuple[object, ...]:
+        objects = list(map(dict.get, self._scopes, self._names, repeat(ABSENT)))
+        objects += chain.from_iterable(self._views)
+        for read, subjects in self._exact:
+            objects += map(read, subjects)
+        return tuple(objects)
+
+    def _values_now(self) -> list[object]:
+        values: list[object] = []
+        for read, subjects in self._equal:
+            values += map(read, subjects)
+        return values
+
+
+def _addresses(objects: tuple[object, ...]) -> bytes:
+    """A tuple's memory is its items' addresses, and comparing those calls nobody's `__eq__`."""
+    return ctypes.string_at(id(objects) + _HEADER, len(objects) * _POINTER)
+
+
+def _is_quiet(members: dict[str, Any]) -> bool:
+    """A class or a library's module, unlike a script's globals, seldom changes at all."""
+    if "__builtins__" not in members:
+        return bool(members)
+    return author_of_file(members.get("__file__") or "<stdin>") == "library"
+
+
+def _mark(fact: Fact) -> object:
+    if isinstance(fact, Entry):
+        return (
+            _torch.dict_version(fact.members) if _is_quiet(fact.members) else id(fact.members.get(fact.name))
+        )
+    if isinstance(fact, Probe):
+        return id(fact.read(fact.subject)) if fact.exact else None
+    if not isinstance(fact, Contents):
+        return None
+    held = fact.collection
+    if issubclass(type(held), dict):
+        return _torch.dict_version(held) if dict.__len__(held) else None
+    return list(map(id, held)) if type(held) in _PLAIN else None
