@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from torch.amp import GradScaler
 
+from ..follow.graphed_step import GraphedStep
 from ..graphs.pinned import PinnedPool
 from ..protocol.driver import Publish
 from ..protocol.events import STEP_COLUMNS, StepMode
 from ..protocol.state import Totals
 from ..stepping._torch import scale_of
-from ..stepping.graphed_step import GraphedStep
 from .reporter import Reporter
 
 # A copy to the host costs more than a small step's launch, so rows share one, within these limits.

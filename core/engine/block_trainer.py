@@ -7,10 +7,10 @@ from torch import Tensor
 
 from ..control.reporter import Reporter
 from ..data.blocks import Block, Layout, Stage
+from ..follow.graphed_step import GraphedStep
 from ..protocol.codes import finding
 from ..protocol.events import Verified
 from ..stepping.failure import TrainingError
-from ..stepping.graphed_step import GraphedStep
 from ..stepping.optimizers import takes_device_lr
 from ..stepping.peers import Peers
 from ..stepping.signatures import refusal

@@ -11,12 +11,12 @@ from ..control.health import Health
 from ..control.learning_rate import LrChange
 from ..control.run_control import RunControl
 from ..data.feeder import Feeder
+from ..follow.graphed_step import GraphedStep
 from ..protocol import events as ev
 from ..protocol.state import Totals
 from ..purity._torch import is_compiled
 from ..purity.subject import Subject
 from ..stepping.failure import TrainingError
-from ..stepping.graphed_step import GraphedStep
 from ..stepping.optimizers import GraphedOptimizer
 from ..stepping.parallel import FSDP_ON_TAPE
 from ..stepping.peers import Peers
@@ -99,7 +99,6 @@ class Loop:
             optimizers=[GraphedOptimizer(parts.optimizer, device, schedule.lrs)],
             keeps_grads=False,
             peers=peers,
-            lockstep=True,
             compiled=is_compiled(objective),
         )
         control.adopt(self.step)

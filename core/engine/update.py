@@ -13,7 +13,9 @@ from ..data.blocks import Layout
 from ..graphs._torch import local_part
 from ..graphs.undo import storage_id
 from ..protocol.events import STEP_COLUMNS
+from ..purity._torch import without_function_modes
 from ..stepping.failure import TrainingError
+from ..stepping.following import unfollowed
 from .lr_table import LrTable
 from .options import Options
 from .parts import Parts
@@ -35,15 +37,17 @@ class Update:
 
     def __call__(self, row: Tensor, layout: Layout) -> tuple[Tensor, tuple[str, ...]]:
         """The step's metrics, on the device, and their names."""
-        batches = layout.batches(row)
+        with unfollowed(ops=0):
+            batches = layout.batches(row)
         scalars = self._search(batches) if self._needs_closure else self._descend(batches)
         self._drop_gradients()  # so none outlives a graph, and graphs can share their memory
 
         loss = scalars.pop("loss")
-        out = torch.empty(len(STEP_COLUMNS) + len(scalars), dtype=torch.float32, device=row.device)
-        self._scaler.finish(loss, self._lr_table, out)
-        if scalars:
-            torch.stack(list(scalars.values()), out=out[len(STEP_COLUMNS) :])
+        with unfollowed(ops=1):
+            out = torch.empty(len(STEP_COLUMNS) + len(scalars), dtype=torch.float32, device=row.device)
+            self._scaler.finish(loss, self._lr_table, out)
+            if scalars:
+                torch.stack(list(scalars.values()), out=out[len(STEP_COLUMNS) :])
         return out, (*STEP_COLUMNS, *scalars)
 
     def _descend(self, batches: tuple[Any, ...]) -> dict[str, Tensor]:
@@ -52,7 +56,8 @@ class Update:
         if isinstance(self._parts.trained, DistributedDataParallel):
             self._require_all_used()
         if scaler.enabled:
-            scaler.unscale([local_part(p.grad) for p in self._updated if p.grad is not None])
+            with unfollowed(ops=1):
+                scaler.unscale([local_part(p.grad) for p in self._updated if p.grad is not None])
         if self._parts.distributed:
             scalars = self._agreed(scalars)
         if self._options.clip_grad_norm is not None:
@@ -115,5 +120,6 @@ class Update:
         return dict(zip(scalars, packed[:-1] / dist.get_world_size(), strict=True))
 
     def _drop_gradients(self) -> None:
-        for parameter in self._all:
-            parameter.grad = None
+        with without_function_modes():
+            for parameter in self._all:
+                parameter.grad = None

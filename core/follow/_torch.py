@@ -22,7 +22,6 @@ saved_tensor_hooks = private("torch._C._autograd", "_top_saved_tensors_default_h
 in_functorch = private("torch._C", "_are_functorch_transforms_active")
 is_tracing = private("torch._C", "_is_tracing")
 keeps_graph = private("torch._C._autograd", "_get_current_graph_task_keep_graph")
-storage_users = private("torch._C", "_storage_Use_Count")
 FUNCTIONS = private("torch._C", "_VariableFunctions")
 # Between autograd.Function and its C++ base, so that an `apply` which was bound earlier passes through it.
 FUNCTION_BASE = private("torch.autograd.function", "_SingleLevelFunction")

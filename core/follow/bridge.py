@@ -14,10 +14,10 @@ from torch import Tensor
 
 from ..doctor.rules import Verdict
 from ..graphs._torch import version
+from ..graphs.buffers import overlaps_itself
 from ..graphs.undo import storage_id
 from ._torch import keeps_graph, no_function_modes
 from .backward import BackwardGraph, Gradients
-from .buffers import overlaps_itself
 from .delivery import Delivery
 from .observing import CallObserver
 from .saved import SavedTensors

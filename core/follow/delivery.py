@@ -7,9 +7,9 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from ..graphs.buffers import is_packed, span_of
 from ..graphs.undo import storage_id
 from ._torch import base_of
-from .buffers import is_packed, span_of
 from .recording import RecordedCall
 from .stretch import Stretch
 

@@ -16,6 +16,7 @@ from ..doctor import rules
 from ..doctor.rules import Verdict
 from ..graphs.undo import storage_id
 from ..purity.places import author_of_file
+from ..stepping.following import active
 from . import _torch, handles, interior, recorder, wrappers
 from .arguments import tensors_of
 from .context import AUTOCAST, GRAD, INFERENCE, STREAM, UNUSUAL, context_reader, nothing_unusual, on_stream
@@ -79,7 +80,7 @@ class Follower(TorchFunctionMode):
     def __enter__(self) -> Self:
         wrappers.install()
         handles.launchers.append(self._launch_for)
-        self._outer, wrappers.thread.host = wrappers.thread.host, self
+        self._outer, active.follower = active.follower, self
         _torch.insert_mode(self, 0)
         return self
 
@@ -90,7 +91,7 @@ class Follower(TorchFunctionMode):
                 self._stop_listening()
                 self._cut(eager="" if kind else None, leaves=True)
         finally:
-            wrappers.thread.host = self._outer
+            active.follower = self._outer
             handles.launchers.remove(self._launch_for)
             wrappers.uninstall()
             self._sharing.forget()
@@ -302,14 +303,14 @@ class Follower(TorchFunctionMode):
             self._sharing.differentiated_twice()
         elif not kwargs.get("retain_graph"):
             self._sharing.forget()
-        outer, wrappers.thread.host = wrappers.thread.host, None
+        outer, active.follower = active.follower, None
         graphs = self.store.graphs
         try:
             # Handing a few nodes to another thread would take longer than they do.
             with torch.autograd.set_multithreading_enabled(False):
                 return interior.differentiate(func, args, kwargs)
         finally:
-            wrappers.thread.host = outer
+            active.follower = outer
             self.interrupted |= graphs != self.store.graphs
 
     def split(self, name: str, verdict: Verdict, eager: str | None = None) -> None:
@@ -326,14 +327,14 @@ class Follower(TorchFunctionMode):
         with self.lock:
             self._stop_listening()
             self.split(name, _ASIDE[what]) if what else self._cut()
-        self.store.eager_ops += ops or 3
+        self.store.eager_ops += 3 if what else ops
         self.store.events += bool(what)
         place = _torch.remove_mode(self) if on_stack else 0
-        outer, wrappers.thread.host = wrappers.thread.host, None
+        outer, active.follower = active.follower, None
         try:
             yield
         finally:
-            wrappers.thread.host = outer
+            active.follower = outer
             if on_stack:
                 _torch.insert_mode(self, place)
 

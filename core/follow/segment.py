@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from ..graphs._torch import version
+from ..graphs.buffers import StaticBuffer, copy_in
 from ..graphs.undo import storage_id
 from ._torch import has_hooks, set_grad_enabled
 from .bridge import Launch, SegmentHistory
-from .buffers import StaticBuffer, copy_in
 from .changing_numbers import dtype_for
 from .delivery import Delivery, Unfit
 from .handles import TensorLayout

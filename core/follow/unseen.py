@@ -50,7 +50,7 @@ def is_unseen(function: Any) -> bool:
     if isinstance(owner, Tensor):
         return name in _UNSEEN_METHODS
     module = getattr(function, "__module__", None)
-    if module is None:
+    if not isinstance(module, str):
         kinds = (owner if isinstance(owner, type) else type(owner)).__mro__
         module = next((each for each in reversed(kinds) if name in vars(each)), type).__module__
     return _is_unseen(module, name, getattr(FUNCTIONS, name, None) is function)

@@ -4,25 +4,18 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
+from ..stepping.following import active
 from . import _torch
 
 _ABSENT = object()
 _FAST_PATH_FILES = ("torch/nn/modules/transformer.py", "torch/nn/modules/activation.py")
 
 
-class Host(Protocol):
-    def aside(self, what: str, name: str) -> AbstractContextManager[None]:
-        """Launch what is pending, and leave the mode for a while."""
-
-    def casts_cleared(self) -> None: ...
-
-
 class _Thread(threading.local):
-    host: Host | None = None
     compiled: tuple[object, AbstractContextManager[None]] | None = None  # the frame that entered it
 
 
@@ -36,23 +29,23 @@ _replaced: list[tuple[Any, str, Any]] = []
 def _apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
     """A custom autograd Function: C++ takes its arguments' history without asking any mode."""
     apply = super(_torch.FUNCTION_BASE, cls).apply  # type: ignore[misc]
-    if thread.host is None:
+    if active.follower is None:
         return apply(*args, **kwargs)
-    with thread.host.aside("function", cls.__name__):
+    with active.follower.aside("function", cls.__name__):
         return apply(*args, **kwargs)
 
 
 def _clear_casts() -> None:
-    if thread.host is not None:
-        thread.host.casts_cleared()
+    if active.follower is not None:
+        active.follower.casts_cleared()
     clear_autocast_cache()
 
 
 def _scripted(call: Callable[..., Any]) -> Callable[..., Any]:
     def wrapper(function: Any, *args: Any, **kwargs: Any) -> Any:
-        if thread.host is None:
+        if active.follower is None:
             return call(function, *args, **kwargs)
-        with thread.host.aside("script", function.name):
+        with active.follower.aside("script", function.name):
             return call(function, *args, **kwargs)
 
     return wrapper
@@ -62,9 +55,9 @@ def _asks_for_modes(ask: Callable[..., bool]) -> Callable[..., bool]:
     """Any mode turns attention's fast path off, which gives other values where the input is padded."""
 
     def wrapper(arguments: Any) -> bool:
-        if thread.host is None or not sys._getframe(1).f_code.co_filename.endswith(_FAST_PATH_FILES):
+        if active.follower is None or not sys._getframe(1).f_code.co_filename.endswith(_FAST_PATH_FILES):
             return ask(arguments)
-        with thread.host.aside("fast path", "attention"):
+        with active.follower.aside("fast path", "attention"):
             return ask(arguments)
 
     return wrapper
@@ -78,8 +71,8 @@ def _compiling(switch: Callable[[Any], Any]) -> Callable[[Any], Any]:
             if thread.compiled[0] is sys._getframe(1):
                 left, thread.compiled = thread.compiled[1], None
                 left.__exit__(None, None, None)
-        elif callback is not None and thread.host is not None:
-            (left := thread.host.aside("compiled", "torch.compile")).__enter__()
+        elif callback is not None and active.follower is not None:
+            (left := active.follower.aside("compiled", "torch.compile")).__enter__()
             thread.compiled = sys._getframe(1), left
         return switch(callback)
 

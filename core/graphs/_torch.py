@@ -59,6 +59,10 @@ def identity(handle: torch.UntypedStorage | torch.Generator) -> int:
     return handle._cdata  # type: ignore[union-attr]
 
 
+# How many tensors and wrappers hold the storage with this `identity`.
+storage_users = private("torch._C", "_storage_Use_Count")
+
+
 def local_part(tensor: Tensor) -> Tensor:
     """This rank's shard of a DTensor, or a plain tensor itself."""
     return getattr(tensor, "_local_tensor", tensor)

@@ -32,6 +32,7 @@ def cond(pred: Tensor | bool, true_fn: Branch, false_fn: Branch | None = None) -
     """
     if not isinstance(pred, Tensor):
         return _call(true_fn if pred else false_fn)
+    _thread.branches = branches_taken() + (getattr(_thread, "purpose", None) == "warmup")
     if pred.numel() != 1:
         raise ValueError(f"cond needs a predicate with one element, not shape {list(pred.shape)}")
     if pred.is_cuda and torch.cuda.is_current_stream_capturing():
@@ -59,8 +60,14 @@ def cond(pred: Tensor | bool, true_fn: Branch, false_fn: Branch | None = None) -
 
 def when(pred: Tensor, fn: Branch) -> None:
     """A one-armed `cond` for code with Python state, which must not be rehearsed."""
+    _thread.branches = branches_taken() + 1
     with _for(None) if getattr(_thread, "purpose", None) == "warmup" else nullcontext():
         cond(pred, fn)
+
+
+def branches_taken() -> int:
+    """While rehearsing, on this thread. A call with any launches other ops than its capture does."""
+    return getattr(_thread, "branches", 0)
 
 
 def rehearsing() -> AbstractContextManager[None]:

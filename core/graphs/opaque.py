@@ -1,8 +1,11 @@
 """Host code of cgtop's own inside a step, which the doctor trusts and the CPU tape calls again as it is."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
+from torch import Tensor
+
+from ._torch import dispatch_mode
 from .tape import recording
 
 _thread = threading.local()
@@ -12,10 +15,14 @@ def in_opaque() -> bool:
     return getattr(_thread, "inside", False)
 
 
-def opaque(fn: Callable[[], object]) -> None:
-    """Run `fn`. On CUDA it must be capturable, and on the tape it must bind all the tensors it uses."""
+def opaque(fn: Callable[[], object], uses: Sequence[Tensor] = ()) -> None:
+    """Run `fn`. On CUDA it must be capturable, and on the tape it must bind all the tensors it uses.
+
+    The tape does not run it now, so whoever watches the ops is told of `uses`.
+    """
     if (recorder := recording()) is not None:
         recorder.add(fn)
+        getattr(dispatch_mode(), "note_use", lambda tensors: None)(uses)
         return
     outer, _thread.inside = in_opaque(), True
     try:

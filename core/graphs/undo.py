@@ -59,7 +59,7 @@ def set_generator_state(generator: torch.Generator, state: Tensor) -> None:
     (generator.graphsafe_get_state() if generator.device.type == "cuda" else generator).set_state(state)
 
 
-def _is_wrapper(kind: type[Tensor]) -> bool:
+def is_wrapper(kind: type[Tensor]) -> bool:
     return kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
@@ -90,7 +90,7 @@ class Undo(TorchDispatchMode):
 
     def __enter__(self) -> Self:
         for name, tensor in self._precious:
-            if not _is_wrapper(type(tensor)):
+            if not is_wrapper(type(tensor)):
                 self._keep_storage(tensor)
                 self._unwritten[storage_id(tensor)] = name
         self._entered.append(stack := ExitStack())
@@ -107,7 +107,7 @@ class Undo(TorchDispatchMode):
         kwargs = kwargs or {}
         if in_fake_mode():  # flex_attention derives its backward that way
             return func(*args, **kwargs)
-        if any(map(_is_wrapper, types)):
+        if any(map(is_wrapper, types)):
             return NotImplemented  # the subclass turns the op into plain ones, which come back here
         if is_higher_order(func):
             return self.run_higher_order(func, args, kwargs)

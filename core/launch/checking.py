@@ -13,8 +13,8 @@ from ..protocol.events import Status, StatusChanged, StepMode, Verified
 from ..protocol.findings import Finding
 from ..protocol.state import RunState
 from ..stepping.failure import TrainingError
-from ..stepping.graphed_step import GraphedStep
-from ..stepping.route import WhyEager
+from ..follow.graphed_step import GraphedStep
+from ..stepping.route import Why
 from .assembly import begin
 from .from_config import assembled, is_lightning
 
@@ -59,7 +59,7 @@ def check(config: Config) -> tuple[list[Finding], Verified | None]:
 
 
 def _settled(step: GraphedStep) -> bool:
-    return step.mode == StepMode.GRAPH or step.why_eager is WhyEager.FINDING
+    return step.mode == StepMode.GRAPH or step.route.why is Why.FINDING
 
 
 def _raise_failure(status: StatusChanged, config: Config) -> None:

@@ -72,6 +72,7 @@ def graphed(
     def call(*args: Any, **kwargs: Any) -> Any:
         return step(args, kwargs)
 
+    call.stats = step.stats  # type: ignore[attr-defined]
     return call
 
 

@@ -1,6 +1,7 @@
 """One function that `graphed` was given: what it trains, and where, is learnt from its calls."""
 
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from types import FunctionType
 from typing import Any, TypeVar
@@ -17,9 +18,9 @@ from ..control.guest import GuestStep
 from ..control.run_control import RunControl
 from ..graphs.nesting import Constant, constants, flatten
 from ..protocol.codes import finding
-from ..protocol.events import StepMode
 from ..purity.snapshot import Snapshot
 from ..purity.subject import Subject
+from ..stepping.route import Way
 from .run import Run, Steering
 
 T = TypeVar("T")
@@ -43,6 +44,27 @@ class _Self(Constant):
         return isinstance(other, _Self) and other.value is self.value
 
 
+class Stats:
+    """How the calls of a graphed function have run."""
+
+    def __init__(self, current: Callable[[], Counter[str]]) -> None:
+        self._current = current
+        self.earlier: Counter[str] = Counter()
+
+    def _count(self, way: str) -> int:
+        return self.earlier[way] + self._current()[way]
+
+    sealed = property(lambda self: self._count("sealed"))
+    followed = property(lambda self: self._count("followed"))
+    eager = property(lambda self: self._count("eager"))
+    calls = property(lambda self: self.sealed + self.followed + self.eager)
+
+    def __repr__(self) -> str:
+        return (
+            f"Stats(calls={self.calls}, sealed={self.sealed}, followed={self.followed}, eager={self.eager})"
+        )
+
+
 class OwnStep:
     def __init__(self, fn: Callable[..., Any], optimizers: Sequence[Optimizer], settings: Graph) -> None:
         self._fn, self._optimizers, self._settings = fn, optimizers, settings
@@ -51,6 +73,7 @@ class OwnStep:
         self._guest: GuestStep | None = None
         self._outdated = True
         self._rebuilds = 0
+        self.stats = Stats(lambda: self._guest.step.counts if self._guest else Counter())
         self._outside_watch = Steering(RunControl(None))
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -70,7 +93,7 @@ class OwnStep:
             result = guest(args, kwargs, (torch.is_grad_enabled(), autocast))
         finally:
             _thread.inside = steering.inside = False
-        if guest.step.mode != StepMode.GRAPH:  # the first call with any new argument is eager
+        if guest.step.route.way is not Way.SEALED:  # the first call with any new argument runs its Python
             self._notice_new(guest, args, kwargs)
         return result
 
@@ -109,6 +132,7 @@ class OwnStep:
         device = next((tensor.device for tensor in tensors if tensor.is_cuda), torch.device("cpu"))
         if (old := self._guest) is not None:
             old.run.dismiss(old)
+            self.stats.earlier += old.step.counts
             self._rebuilds += 1
         self._outdated = False
         return GuestStep(
@@ -117,7 +141,6 @@ class OwnStep:
             self._settings,
             run,
             scalers=_of_type(GradScaler, reached),
-            schedulers=_of_type(LRScheduler, reached),
         )
 
 

@@ -47,5 +47,9 @@ class Finding(Struct, frozen=True):
         return f"{self.place}: {self.message}" if self.place else self.message
 
 
+def dearest_first(findings: Iterable[Finding]) -> tuple[Finding, ...]:
+    return tuple(sorted(findings, key=lambda each: -(each.seconds or 0)))
+
+
 def errors_first(findings: Iterable[Finding]) -> tuple[Finding, ...]:
     return tuple(sorted(findings, key=lambda each: each.severity != "error"))

@@ -26,6 +26,7 @@ class Subject:
     roots: tuple[object, ...]
     optimizers: tuple[Optimizer, ...] = ()
     placed_by_user: bool = False
+    opaque: tuple[object, ...] = ()  # objects whose state the driver answers for, in a sealed call
     followed: frozenset[str] = frozenset()  # libraries' properties that the driver guards by itself
 
     def inventory(self) -> Inventory:

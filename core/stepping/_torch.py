@@ -6,11 +6,8 @@ import torch
 from torch import Tensor
 from torch.amp import GradScaler
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim.lr_scheduler import LRScheduler
 
 from ..graphs._torch import MissingInternal
-
-LAST_LRS = "_last_lr"  # a scheduler's attribute behind `get_last_lr`
 
 
 def _attribute(owner: object, *names: str) -> Any:
@@ -32,9 +29,9 @@ def stages_of(scaler: GradScaler) -> dict[int, object]:
     return {key: state["stage"] for key, state in states if state["found_inf_per_device"]}
 
 
-def with_inner_schedulers(scheduler: LRScheduler) -> list[LRScheduler]:
-    inner = getattr(scheduler, "_schedulers", ())
-    return [scheduler, *(one for each in inner for one in with_inner_schedulers(each))]
+def forget_stages(scaler: GradScaler) -> None:
+    """After a capture that broke between `unscale_` and `update`."""
+    _attribute(scaler, "_per_optimizer_states").clear()
 
 
 def rebuild_reducer(ddp: DistributedDataParallel) -> None:

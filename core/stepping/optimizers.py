@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
+from itertools import chain
+from operator import is_
 from typing import Any
 
 import torch
@@ -14,6 +16,8 @@ from ..graphs.conditional import when
 from ..graphs.opaque import opaque
 from ..protocol.codes import finding
 from ..protocol.findings import Finding
+from ..purity._torch import without_function_modes
+from .following import active, unfollowed
 from .overrides import overriding
 
 _FUSED = (optim.SGD, optim.Adam, optim.AdamW)
@@ -44,6 +48,18 @@ def takes_device_lr(optimizer: optim.Optimizer) -> bool:
     return _flags(optimizer) is not None
 
 
+class _SkipsOnDevice:
+    """What GradScaler is told when it asks. Hooks, and Accelerate's stand-in for `step`, must see real skips."""
+
+    def __init__(self, optimizer: optim.Optimizer, step: object) -> None:
+        self._optimizer, self._step = optimizer, step
+        self._own = bool(getattr(optimizer, TAKES_FOUND_INF, False))
+
+    def __bool__(self) -> bool:
+        optimizer = self._optimizer
+        return self._own or (vars(optimizer).get("step") is self._step and not has_step_hooks(optimizer))
+
+
 class GraphedOptimizer:
     """Stands in for `optimizer.step` while a graphed function runs, in both modes.
 
@@ -59,8 +75,8 @@ class GraphedOptimizer:
         self._lrs = [] if lrs is None else list(lrs.unbind())
         self._pushed: list[float] = []
         self._state: object = None
+        self._states = 0
         self._primed: set[int] = set()  # parameters that have had an update, and so have their state
-        self._stepped: set[int] = set()
         self.factor = 1.0  # multiplies the groups' float lrs, where `takes_factor`
         self.attempts: list[Tensor | None] = []  # each update of the last call: GradScaler's `found_inf`
         self.ready = True  # False after a call whose skip left some state unmade
@@ -71,8 +87,34 @@ class GraphedOptimizer:
     def attached(self) -> Iterator[None]:
         optimizer = self.optimizer
         self.ready, self._pushed, self.attempts = True, [], []
-        with overriding(vars(optimizer), step=partial(self._step, optimizer.step), **{TAKES_FOUND_INF: True}):
+        step = partial(self._step, optimizer.step)
+        own: dict[str, object] = {"step": step, TAKES_FOUND_INF: _SkipsOnDevice(optimizer, step)}
+        if active.follower is not None and type(optimizer).zero_grad is optim.Optimizer.zero_grad:
+            own["zero_grad"] = partial(self._zero_grad, optimizer.zero_grad)
+        with overriding(vars(optimizer), **own):
             yield
+
+    def _zero_grad(self, zero_grad: Callable[..., None], set_to_none: bool = True) -> None:
+        """A follower would be asked about each `.grad`, twice."""
+        if not set_to_none:
+            return zero_grad(set_to_none)
+        with without_function_modes():
+            for group in self.optimizer.param_groups:
+                for parameter in group["params"]:
+                    parameter.grad = None
+        return None
+
+    def state_tensors(self) -> list[object]:
+        return list(chain.from_iterable(map(dict.values, self.optimizer.state.values())))
+
+    def members(self) -> list[object]:
+        """What a graph holds by its address."""
+        groups = self.optimizer.param_groups
+        return [*chain.from_iterable([group["params"] for group in groups]), *self.state_tensors()]
+
+    def has_members(self, members: list[object]) -> bool:
+        now = self.members()
+        return len(now) == len(members) and all(map(is_, now, members))
 
     @property
     def takes_factor(self) -> bool:
@@ -91,29 +133,22 @@ class GraphedOptimizer:
             self._pushed = lrs
 
     def frozen(self) -> dict[Any, object]:
-        """What a graph freezes. Tensors and `state` count by identity: `load_state_dict` replaces them."""
-        values: dict[Any, object] = {"state": id(self.optimizer.state)}
+        """The settings that a graph freezes. Device tensors count by identity."""
+        values: dict[Any, object] = {}
         for index, group in enumerate(self.optimizer.param_groups):
             for key, value in group.items():
                 if type(value) in _PLAIN and key != "lr":  # most are, and this runs before every replay
                     pass
                 elif isinstance(value, Tensor) and value.device == self._device:
                     value = id(value)
-                elif key == "lr" and self._flags is not None:
+                elif (key == "lr" and self._flags is not None) or key == "params":
                     continue
-                elif key == "params":
-                    value = len(value)
                 elif isinstance(value, Tensor):
                     value = value.tolist()
                 elif isinstance(value, list | tuple):
                     value = [id(each) if isinstance(each, Tensor) else each for each in value]
                 values[index, key] = value
         return values
-
-    def stepped(self) -> set[int]:
-        """The ids of the gradients that updates have read since the last time this was asked."""
-        seen, self._stepped = self._stepped, set()
-        return seen
 
     def _float_lrs(self) -> list[float]:
         lrs = [group.get("lr") for group in self.optimizer.param_groups]
@@ -126,36 +161,41 @@ class GraphedOptimizer:
         self, step: Callable[..., object], closure: Callable[[], Any] | None = None, **kwargs: Any
     ) -> Any:
         self.attempts.append(vars(self.optimizer).get("found_inf"))
-        if closure is not None and self._flags is None:  # it may call the closure more than once
-            return step(closure, **kwargs)
+        as_written = self._flags is None or has_step_hooks(self.optimizer)
+        if closure is not None and as_written and "found_inf" not in vars(self.optimizer):
+            return step(closure, **kwargs)  # it may call the closure more than once, or between its hooks
         with torch.enable_grad():
             loss = None if closure is None else closure()
+        is_stock = self._flags is not None or type(self.optimizer) in _UNCAPTURABLE
+        with unfollowed(ops=2) if is_stock else nullcontext():  # a GPU launches a fused update and its count
+            self._attempt(step, kwargs)
+        if active.follower is not None:
+            torch.clear_autocast_cache()
+        return loss
+
+    def _attempt(self, step: Callable[..., object], kwargs: dict[str, Any]) -> None:
         groups, attributes = self.optimizer.param_groups, vars(self.optimizer)
         grads = [(p, p.grad) for group in groups for p in group["params"] if p.grad is not None]
-        self._stepped = {id(grad) for _, grad in grads} | (
-            self._stepped if capturing(self._device) else set()
-        )
         self._notice_new_state()
         self._notice_sparse(grads)
         if not capturing(self._device):
             opaque(self.push_lrs)
         update = partial(self._update, partial(step, **kwargs), grads)
         if self._flags is not None and not (self._device.type == "cuda" and has_step_hooks(self.optimizer)):
-            update = partial(opaque, update)
+            update = partial(opaque, update, [*(each for pair in grads for each in pair)])
 
         found_inf, scale = attributes.get("found_inf"), attributes.get("grad_scale")
         primed = all(id(parameter) in self._primed for parameter, _ in grads)
         # A skipped first update leaves fused SGD's momentum as garbage, so until then skip on the host.
         if not isinstance(found_inf, Tensor) or (primed and self._fused()):
             update()
-            return loss
+            return
         if scale is not None:
             inverse = scale.double().reciprocal().float()
             for _, grad in grads:
                 grad.mul_(inverse)
         when(found_inf == 0, partial(self._unguarded, update))
         self.ready &= capturing(self._device) or all(id(parameter) in self._primed for parameter, _ in grads)
-        return loss
 
     def _unguarded(self, update: Callable[[], None]) -> None:
         with overriding(vars(self.optimizer), found_inf=None, grad_scale=None):
@@ -186,6 +226,8 @@ class GraphedOptimizer:
                 for parameter, grad in bound:
                     parameter.grad = grad
         self._primed.update(id(parameter) for parameter, _ in grads)
+        if self._fused() and grads:  # unlike the others, the fused kernels leave the versions as they were
+            torch.autograd.graph.increment_version([parameter for parameter, _ in grads])
 
     def _configure(self, flags: dict[str, object]) -> None:
         for index, group in enumerate(self.optimizer.param_groups):
@@ -206,9 +248,10 @@ class GraphedOptimizer:
 
     def _notice_new_state(self) -> None:
         """State from before, or from a checkpoint, keeps its step counts on the host."""
-        if self._state is self.optimizer.state:
+        if self._state is self.optimizer.state and len(self.optimizer.state) >= self._states:
+            self._states = len(self.optimizer.state)
             return
-        self._state, self._primed = self.optimizer.state, set()
+        self._state, self._states, self._primed = self.optimizer.state, len(self.optimizer.state), set()
         if self._flags and self._device.type == "cuda":
             for state in self.optimizer.state.values():
                 for key, value in state.items():

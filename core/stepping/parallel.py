@@ -13,7 +13,8 @@ from torch.nn.parallel import DistributedDataParallel
 from ..graphs._torch import abandon_ddp_step
 from ..protocol.codes import finding
 from ._torch import rebuild_reducer
-from .graphed_step import DDP_WARMUP
+
+DDP_WARMUP = 11  # DDP rebuilds its buckets and times itself over its first ten steps
 
 FSDP_ON_TAPE = finding(
     "unsupported",
@@ -38,11 +39,15 @@ class _Shared:
 _models: WeakKeyDictionary[nn.Module, _Shared] = WeakKeyDictionary()
 
 
+def is_sharded(parts: Sequence[nn.Module]) -> bool:
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    return fsdp is not None and any(isinstance(part, fsdp.FSDPModule) for part in parts)
+
+
 class Parallel:
     def __init__(self, modules: Sequence[nn.Module], device: torch.device) -> None:
         parts = [part for module in modules for part in module.modules()]
-        fsdp = sys.modules.get("torch.distributed.fsdp")
-        self.sharded = fsdp is not None and any(isinstance(part, fsdp.FSDPModule) for part in parts)
+        self.sharded = is_sharded(parts)
         self.ddps = [part for part in parts if isinstance(part, DistributedDataParallel)]
         self._switches = [(vars(ddp), name) for ddp in self.ddps for name in _SWITCHES]
         self._calls, self._has_synced, self._only_forward = 0, False, False

@@ -1,14 +1,19 @@
-"""One captured call: its static inputs, its outputs, and the gradients that it takes and leaves."""
+"""One captured call: its static inputs, its outputs, and what it does on the host."""
 
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..graphs._torch import copy_all, local_part, version
+from ..graphs._torch import local_part, version
 from ..graphs.backend import Backend
+from ..graphs.buffers import StaticBuffer, copy_in
 from ..graphs.nesting import Node, flatten, unflatten
+from ..graphs.undo import storage_id
+from .gradients import LentGradients
+from .op_log import OpLog
 
 
 class StepArguments(NamedTuple):
@@ -21,80 +26,105 @@ class StepArguments(NamedTuple):
     @classmethod
     def of(cls, args: tuple[Any, ...], kwargs: dict[str, Any], variant: Hashable = None) -> "StepArguments":
         leaves, node = flatten((args, kwargs))
-        kinds = [
-            (t.shape, t.dtype, t.device, t.requires_grad, t.is_contiguous() or t.stride()) for t in leaves
-        ]
-        return cls(leaves, node, (node, tuple(kinds), variant))
+        kinds = [(t.shape, t.dtype, t.device, t.requires_grad, t.stride(), type(t)) for t in leaves]
+        ids = list(map(id, leaves))
+        repeats = len(set(ids)) < len(ids) and tuple(map(ids.index, ids))
+        return cls(leaves, node, (node, tuple(kinds), repeats, variant))
 
     @property
     def size(self) -> int:
-        return sum(leaf.numel() for leaf in self.leaves)
+        return sum(map(Tensor.numel, self.leaves))
 
     def apply(self, fn: Callable[..., Any]) -> Any:
         args, kwargs = unflatten(self.node, self.leaves)
         return fn(*args, **kwargs)
 
     def copied(self) -> "StepArguments":
-        return self._replace(leaves=[leaf.detach().clone() for leaf in self.leaves])
+        copies = {id(leaf): leaf.detach().clone().requires_grad_(leaf.requires_grad) for leaf in self.leaves}
+        return self._replace(leaves=[copies[id(leaf)] for leaf in self.leaves])
+
+
+class Reached(NamedTuple):
+    """What a watched call has shown of itself."""
+
+    tensors: Sequence[Tensor]  # that outlive it
+    changed: Sequence[Tensor]  # those whose version it counts up
+    parameters: Sequence[Tensor]  # whose `.grad` outlives it
+    generators: Sequence[torch.Generator]
+
+
+class Writes:
+    """Which arguments, and which tensors that outlive it, a watched call has changed in place."""
+
+    def __init__(self, call: StepArguments, reached: Reached, log: OpLog) -> None:
+        ids = list(map(id, call.leaves))
+        self._places = [at for at, each in enumerate(ids) if ids.index(each) == at]
+        self._changed = [at for at in self._places if storage_id(call.leaves[at]) in log.written]
+        state = [local_part(each) for each in reached.tensors if each.layout == torch.strided]
+        self._state = set(map(_memory, state)) - {0}
+        self._written = {_memory(each) for each in state if storage_id(each) in log.written} - {0}
+        self._written |= {_memory(local_part(each)) for each in reached.changed} - {0}
+
+    def loses_one(self, call: StepArguments) -> bool:
+        """A copy of an argument does not see a write through another view of its memory, nor pass its own on."""
+        memories = [_memory(call.leaves[at]) for at in self._places]
+        if not self._written.isdisjoint(memories):
+            return True
+        changed = (_memory(call.leaves[at]) for at in self._changed)
+        return any(each in self._state or memories.count(each) > 1 for each in changed)
+
+
+def _memory(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
 
 
 class Replay:
-    """`parameters` are those whose `.grad` outlives a call, as it does under gradient accumulation.
-
-    `stepped` gives the gradients that optimizers have read since it was last asked.
-    """
+    """With `log`, the capture's ops are noted in it."""
 
     def __init__(
         self,
         backend: Backend,
         fn: Callable[..., Any],
         call: StepArguments,
-        generators: Sequence[torch.Generator],
-        parameters: Sequence[Tensor],
-        stepped: Callable[[], set[int]],
+        reached: Reached,
+        log: OpLog | None,
     ) -> None:
-        static = call.copied()
-        self._inputs, self._parameters = static.leaves, parameters
-        self.input_size = call.size
-        before = [parameter.grad for parameter in parameters]
-        versions = {id(t): version(t) for t in (*self._inputs, *before) if t is not None}
-        stepped()
-        self.graph, self._outputs = backend.capture(lambda: static.apply(fn), generators)
-        self._grads_out = [parameter.grad for parameter in parameters]
+        ids = list(map(id, call.leaves))
+        self._places = [at for at, each in enumerate(ids) if ids.index(each) == at]
+        self._buffers = [StaticBuffer(call.leaves[at]) for at in self._places]
+        static = {ids[at]: buffer.tensor for at, buffer in zip(self._places, self._buffers, strict=True)}
+        self._copy_inputs(call)  # the tape runs the step as it records it
+        self.input_size, self._changed = call.size, list(reached.changed)
+        self.gradients = LentGradients(reached.parameters)
+        versions = [version(buffer.tensor) for buffer in self._buffers]
 
-        used = stepped() | {id(grad) for grad in self._grads_out}
-        used |= {id(t) for t in (*self._inputs, *before) if t is not None and version(t) != versions[id(t)]}
-        # An update written by hand reads a gradient and drops it, which leaves no other sign.
-        used |= {id(old) for old, new in zip(before, self._grads_out, strict=True) if new is None}
-        self._changed_inputs = [index for index, t in enumerate(self._inputs) if id(t) in used]
-        # A gradient that the step drops and makes anew may be anything or nothing on entry.
-        self._grads_in = [
-            (parameter, grad)
-            for parameter, grad in zip(parameters, before, strict=True)
-            if grad is None or id(grad) in used
+        def run() -> Any:
+            with log or nullcontext():
+                return call._replace(leaves=[static[each] for each in ids]).apply(fn)
+
+        try:
+            self.graph, self._outputs = backend.capture(run, reached.generators)
+        except BaseException:
+            self.gradients.restore()
+            raise
+        read, written = (log.read, log.written) if log else (set(), set())
+        self.gradients.captured(read, written)
+        self._changed_inputs = [
+            (at, buffer)
+            for at, buffer, before in zip(self._places, self._buffers, versions, strict=True)
+            if version(buffer.tensor) != before or storage_id(buffer.tensor) in written
         ]
-        for parameter, grad in zip(parameters, before, strict=True):
-            parameter.grad = grad  # nothing has run yet
-        self.keep_alive: object = None
-
-    def fits(self) -> bool:
-        return all((parameter.grad is None) == (grad is None) for parameter, grad in self._grads_in)
 
     def __call__(self, call: StepArguments) -> Any:
-        targets, sources = list(self._inputs), list(call.leaves)
-        for parameter, grad in self._grads_in:
-            if parameter.grad is not grad:
-                targets.append(local_part(grad))  # type: ignore[arg-type]
-                sources.append(local_part(parameter.grad))  # type: ignore[arg-type]
-        if len(targets) > 4:
-            copy_all(targets, sources)
-        else:
-            for target, source in zip(targets, sources, strict=True):
-                target.copy_(source)
+        self._copy_inputs(call)
+        self.gradients.take()
         self.graph.replay()
-        for index in self._changed_inputs:
-            call.leaves[index].copy_(self._inputs[index])
-        for parameter, grad in zip(self._parameters, self._grads_out, strict=True):
-            if parameter.grad is not grad:
-                parameter.grad = grad
+        for at, buffer in self._changed_inputs:
+            buffer.copyable(call.leaves[at]).copy_(buffer.target)
+        self.gradients.leave()
+        if self._changed:
+            torch.autograd.graph.increment_version(self._changed)
         return self._outputs
+
+    def _copy_inputs(self, call: StepArguments) -> None:
+        copy_in(self._buffers, [call.leaves[at] for at in self._places])

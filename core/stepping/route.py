@@ -4,27 +4,43 @@ from collections.abc import Callable, Hashable
 from enum import Enum, auto
 from typing import NamedTuple
 
-from .replay import Replay, StepArguments
+from .replay import Replay
 
 
-class WhyEager(Enum):
+class Way(Enum):
+    SEALED = auto()
+    FOLLOWED = auto()
+    WATCHED = auto()  # eagerly, to learn whether it can be sealed
+    EAGER = auto()
+
+
+class Why(Enum):
+    PURE = auto()
     WARMUP = auto()
     ASKED = auto()  # the run is in eager mode
+    NEW_SIGNATURE = auto()
+    SPOT_CHECK = auto()
     FINDING = auto()
-    NEW_SIGNATURE = auto()  # it runs eagerly once, before its capture
     NO_ROOM = auto()  # `max_graphs` is reached
-    RARE_PATH = auto()  # the loop's numbers send this call a way that has no graph
     OTHER_RANK = auto()
+    DOES_NOT_PAY = auto()  # following does not, or is being timed against eager calls
 
 
 class Route(NamedTuple):
-    """Has either a `replay` or a `why`."""
-
-    call: StepArguments
-    replay: Replay | None
-    why: WhyEager | None
+    way: Way
+    why: Why
+    replay: Replay | None = None
 
 
-# A driver's say in a route. It gets the step's own reason, if any, and gives the final one, with the
-# variant: whatever else, beside the arguments, chooses the graph.
-Consult = Callable[[WhyEager | None], tuple[WhyEager | None, Hashable]]
+class Ballot(NamedTuple):
+    """What a rank would do with a call. All must capture together, and NCCL needs all to replay or none."""
+
+    signature: int
+    way: int
+    stale: bool  # a guard has seen a change, or the call would lose something in a replay
+    spot_check: bool
+
+
+# Gives every rank's ballot.
+Vote = Callable[[Ballot], list[Ballot]]
+Variant = Hashable

@@ -9,75 +9,34 @@ from torch import Tensor
 from ..graphs.nesting import Node, first_foreign
 from ..protocol.codes import finding
 from ..protocol.findings import Finding
-from .replay import Replay, StepArguments
-
-_REMEMBERED = 256
+from ..purity.sealing import Guard
+from .op_log import OpLog
+from .replay import Reached, Replay, Writes
 
 
 @dataclass
-class Known:
-    warm: bool = False  # it has run eagerly, so its lazy state exists
-    examined: bool = False
-    generators: tuple[torch.Generator, ...] = ()
-    replays: list[Replay] = field(default_factory=list)  # several, if gradients come and go between calls
-    unrolled: dict[int, Replay | None] = field(default_factory=dict)  # by steps; None: it failed
+class Sealable:
+    """A signature whose watched call was pure."""
+
+    guard: Guard | None  # None: it is sealed on the user's word
+    log: OpLog
+    reached: Reached
+    writes: Writes
+    added_to: list[Tensor]  # parameters whose `.grad` it changes in place
+    replays: dict[Hashable, Replay] = field(
+        default_factory=dict
+    )  # by variant: other ranks' batches may differ
+    unrolled: dict[Hashable, Replay | None] = field(default_factory=dict)  # by steps; None: it failed
 
 
-class Signatures:
-    def __init__(self, max_graphs: int) -> None:
-        self._known: dict[Hashable, Known] = {}
-        self._graphed: list[Known] = []
-        self._max_graphs = max_graphs
-        self._complained = False
-
-    @property
-    def graphs(self) -> int:
-        return len(self._graphed)
-
-    def get(self, call: StepArguments) -> Known | None:
-        return self._known.get(call.signature)
-
-    def add(self, call: StepArguments) -> Known:
-        if first_foreign(call.node):
-            return Known(warm=True)  # it will never come again, and its key would keep the batch alive
-        if len(self._known) >= _REMEMBERED + self._max_graphs:
-            self._known = {signature: known for signature, known in self._known.items() if known.replays}
-        return self._known.setdefault(call.signature, Known())
-
-    def replay_for(self, call: StepArguments) -> Replay | None:
-        known = self.get(call)
-        return next((replay for replay in known.replays if replay.fits()), None) if known else None
-
-    def has_room(self, known: Known) -> bool:
-        return len(known.replays) < self._max_graphs if known.replays else self.graphs < self._max_graphs
-
-    def recount(self) -> None:
-        self._graphed = [known for known in self._known.values() if known.replays]
-
-    def any_closed(self) -> bool:
-        return self._graphed[0].replays[0].graph.closed  # they close together
-
-    def drop_graphs(self) -> None:
-        for known in self._graphed:
-            known.replays = []
-            known.unrolled = {steps: None for steps, replay in known.unrolled.items() if replay is None}
-        self._graphed = []
-
-    def clear(self) -> None:
-        self._known, self._graphed, self._complained = {}, [], False
-
-    def too_many(self) -> Finding | None:
-        """A note, once, when some signatures will have to do without a graph."""
-        if self._complained or len(self._known) <= self._max_graphs:
-            return None
-        self._complained = True
-        return finding(
-            "not-graphed",
-            f"The batches have more than {self._max_graphs} signatures (shapes, dtypes and values that are "
-            "not tensors). Only that many get a graph, and the others run eagerly.",
-            fix="Pad to fewer lengths (data.pad), pass changing numbers as tensors, leave strings out of "
-            "the batch, or raise graph.max_graphs.",
-        )
+def too_many(max_graphs: int) -> Finding:
+    return finding(
+        "not-graphed",
+        f"The batches have more than {max_graphs} signatures (shapes, dtypes and values that are not tensors). "
+        "Only that many are sealed, and the others are followed.",
+        fix="Pad to fewer lengths (data.pad), pass changing numbers as tensors, leave strings out of the batch, "
+        "or raise graph.max_graphs.",
+    )
 
 
 def refusal(node: Node, leaves: Sequence[Tensor], device: torch.device) -> Finding | None:
@@ -91,6 +50,8 @@ def refusal(node: Node, leaves: Sequence[Tensor], device: torch.device) -> Findi
     elif any(leaf.requires_grad for leaf in leaves):
         problem = "holds a tensor that needs a gradient, and backward cannot leave a graph"
         fix = "Pass it detached, or compute it inside the step."
+    elif odd := next((type(leaf) for leaf in leaves if type(leaf) not in (Tensor, torch.nn.Parameter)), None):
+        problem, fix = f"holds a {odd.__name__}, which a static buffer is not", "Pass plain tensors."
     else:
         return None
     return finding("unsupported", f"The batch {problem}.", fix=fix)

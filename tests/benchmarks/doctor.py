@@ -37,5 +37,5 @@ class TimedDoctor(Doctor):
 
 
 if __name__ == "__main__":
-    with mock.patch("cgtop.core.stepping.graphed_step.Doctor", TimedDoctor):
+    with mock.patch("cgtop.core.follow.graphed_step.Doctor", TimedDoctor):
         check(load_config(Path(sys.argv[1]), sys.argv[2:]))

@@ -1,0 +1,69 @@
+"""Runs a step's Python under a follower, and says what each of its lines costs."""
+
+from collections.abc import Callable
+from time import perf_counter
+from typing import Any
+
+import torch
+from msgspec.structs import replace
+
+from ..protocol.codes import finding
+from ..protocol.findings import Finding
+from ..purity.places import fenced
+from .follower import Follower
+from .payoff import Payoff
+
+REPORTS = (4, 16, 64, 256, 1024)  # the followed calls after which the costs are taken again; then every 4,096
+_EAGER_CALLS = 8  # in a row, before that is called a fallback
+
+
+class FollowedStep:
+    def __init__(self, device: torch.device) -> None:
+        self.follower = Follower(device)
+        # The CPU tape stands in for a GPU, so it never steps aside for speed.
+        self.payoff = Payoff() if device.type == "cuda" else None
+        self.replayed = False  # graphs did most of the last call's ops
+        self.findings: list[Finding] = []
+        self.seconds: float | None = None  # of Python in a call
+        self._calls = self._eager_calls = self._timed = 0
+        self._seconds = 0.0
+
+    @property
+    def fallback(self) -> Finding | None:
+        """Why the calls run eagerly, if they do."""
+        if self.payoff is not None and self.payoff.aside:
+            ratio = self.payoff.ratio
+            how = (
+                "its calls keep changing"
+                if ratio is None
+                else f"it took {ratio:.2f} times as long as eager calls"
+            )
+            message = f"Following this step does not pay: {how}. cgtop will try again later."
+            return replace(finding("not-graphed", message), effect="eager")
+        if self._eager_calls < _EAGER_CALLS:
+            return None
+        dearest = max(self.findings, key=lambda each: each.seconds or 0, default=None)
+        return dearest or replace(
+            finding("not-graphed", "Most of this step's ops are in no graph."), effect="eager"
+        )
+
+    def __call__(self, run: Callable[[], Any]) -> tuple[Any, bool]:
+        """The result, and whether the findings or the fallback have changed."""
+        follower, store, was = self.follower, self.follower.store, self.fallback is not None
+        store.replayed_ops = store.eager_ops = 0
+        follower.interrupted, start = False, perf_counter()
+        with follower:
+            result = fenced(run)
+        if not follower.interrupted:
+            self._seconds, self._timed = self._seconds + perf_counter() - start, self._timed + 1
+        self.replayed = store.replayed_ops > store.eager_ops
+        self._eager_calls = 0 if self.replayed else self._eager_calls + 1
+        self._calls += 1
+        if self.payoff is not None:
+            self.payoff.followed(follower.interrupted and not self.replayed)
+        due = self._calls in REPORTS or self._calls % 4096 == 0 or self._eager_calls == _EAGER_CALLS
+        if due := due or (follower.costs.news and self._calls > REPORTS[0]):
+            self.findings = follower.costs.findings()
+            self.seconds = self._seconds / self._timed if self._timed else self.seconds
+            self._seconds, self._timed = 0.0, 0
+        return result, due or was != (self.fallback is not None)

@@ -1,0 +1,24 @@
+"""The follower that is active on this thread, for code that it must not follow."""
+
+import threading
+from contextlib import AbstractContextManager, nullcontext
+from typing import Protocol
+
+
+class ActiveFollower(Protocol):
+    def aside(self, what: str = "", name: str = "", ops: int = 0) -> AbstractContextManager[None]:
+        """Launch what is pending, and leave the mode for a while."""
+
+    def casts_cleared(self) -> None: ...
+
+
+class _Active(threading.local):
+    follower: ActiveFollower | None = None
+
+
+active = _Active()
+
+
+def unfollowed(ops: int) -> AbstractContextManager[None]:
+    """For cgtop's own work in a step, which launches about `ops` kernels."""
+    return nullcontext() if active.follower is None else active.follower.aside(ops=ops)

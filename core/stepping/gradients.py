@@ -1,0 +1,131 @@
+"""The `.grad`s that a sealed call takes and leaves. A graph keeps them at one address, so it lends them."""
+
+import sys
+from collections.abc import Sequence
+from operator import attrgetter, is_
+
+import torch
+from torch import Tensor
+
+from ..graphs._torch import copy_all, identity, local_part, storage_users
+from ..graphs.undo import storage_id
+
+_GRAD = attrgetter("grad")
+
+
+def presence(parameters: Sequence[Tensor]) -> tuple[bool, ...]:
+    return tuple([parameter.grad is None for parameter in parameters])
+
+
+def _holders(grads: list[Tensor]) -> list[int]:
+    """Counts that rise when anything keeps one of them, or a view of it."""
+    return list(map(sys.getrefcount, grads))
+
+
+class LentGradients:
+    """Make it just before the capture, and call `captured` or `restore` after it."""
+
+    def __init__(self, parameters: Sequence[Tensor]) -> None:
+        self._parameters, self._before = parameters, [parameter.grad for parameter in parameters]
+        self._given = [None if grad is None else grad.clone() for grad in self._before]
+        self._set(self._given)
+
+    def restore(self) -> None:
+        """Nothing has run yet."""
+        self._set(self._before)
+        self._before = []
+
+    def captured(self, read: set[int], written: set[int]) -> None:
+        """`read` and `written` are the storages that the captured ops used."""
+        self._taken: list[tuple[Tensor, Tensor]] = []  # parameters, each with the buffer that the graph reads
+        self._left: list[tuple[Tensor, Tensor | None]] = []
+        for parameter, given in zip(self._parameters, self._given, strict=True):
+            after, memory = parameter.grad, given is not None and storage_id(local_part(given))
+            if given is not None and memory in read:
+                self._taken.append((parameter, given))
+            if after is not given or memory in written:
+                self._left.append((parameter, after))
+        self._lenders = [parameter for parameter, grad in self._left if grad is not None]
+        self._lent = [grad for _, grad in self._left if grad is not None]
+        self._ids = set(map(id, self._lent))
+        self._storages = [local_part(grad).untyped_storage() for grad in self._lent]
+        self._addresses = [identity(storage) for storage in self._storages]
+        self._given, self._counts = [], None
+        self.restore()
+
+    def kept(self) -> bool:
+        """Whether the script holds a gradient that a replay would overwrite, where plain PyTorch would not."""
+        if self._counts is None:
+            return False
+        # Equal counts could hide a `.grad` that was dropped and one that is kept.
+        return (self._count() != self._counts or not self._attached()) and self._kept_one()
+
+    def lends(self, grad: Tensor | None) -> bool:
+        return id(grad) in self._ids
+
+    def take(self) -> None:
+        pairs = [
+            (buffer, parameter.grad) for parameter, buffer in self._taken if parameter.grad is not buffer
+        ]
+        if pairs:
+            copy_all([local_part(buffer) for buffer, _ in pairs], [local_part(grad) for _, grad in pairs])  # type: ignore[arg-type]
+
+    def leave(self) -> None:
+        for parameter, grad in self._left:
+            if parameter.grad is not grad:
+                parameter.grad = grad
+        if self._counts is None:
+            parameter = grad = None  # type: ignore[assignment]
+            self._counts = self._count()
+
+    def withdraw(self) -> None:
+        """Another graph of the same memory pool is about to run."""
+        for parameter, grad in zip(self._lenders, self._lent, strict=True):
+            if parameter.grad is grad:
+                parameter.grad = grad.clone()
+
+    def _attached(self) -> bool:
+        return all(map(is_, map(_GRAD, self._lenders), self._lent))
+
+    def _count(self) -> tuple[list[int], list[int]]:
+        return _holders(self._lent), list(map(storage_users, self._addresses))
+
+    def _kept_one(self) -> bool:
+        assert self._counts is not None
+        (references, users), (usual_references, usual_users) = self._count(), self._counts
+        for at, parameter in enumerate(self._lenders):
+            attached = parameter.grad is self._lent[at]
+            more = references[at] > usual_references[at] - (0 if attached else _GRAD_REFERENCES)
+            if more or users[at] > usual_users[at]:
+                return True
+        return False
+
+    def _set(self, grads: Sequence[Tensor | None]) -> None:
+        for parameter, grad in zip(self._parameters, grads, strict=True):
+            parameter.grad = grad
+
+
+def _references_of_a_grad() -> int:
+    """Being a `.grad` counts as a reference to the Python object, in the versions of torch that keep it alive so."""
+    parameter, grads = torch.zeros(1, device="cpu"), [torch.zeros(1, device="cpu")]
+    (alone,) = _holders(grads)
+    parameter.grad = grads[0]
+    return _holders(grads)[0] - alone
+
+
+_GRAD_REFERENCES = _references_of_a_grad()
+
+
+def any_held(parameters: Sequence[Tensor], lent: LentGradients | None) -> bool:
+    """Whether the script holds one of their gradients that is not a graph's. A replay would add to a copy."""
+    return any(
+        each.grad is not None and not (lent and lent.lends(each.grad)) and _is_shared(each)
+        for each in parameters
+    )
+
+
+def _is_shared(parameter: Tensor) -> bool:
+    grads = [parameter.grad]
+    storage = local_part(grads[0]).untyped_storage()  # type: ignore[arg-type]
+    alone = _holders([object()])[0] + _GRAD_REFERENCES  # type: ignore[list-item]
+    return _holders(grads)[0] > alone or storage_users(identity(storage)) > 2  # type: ignore[arg-type]

@@ -1,0 +1,64 @@
+"""The optimizers of a step: those that it was seen to reach, and any that a later call turns out to use."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from ..purity.subject import Subject
+from .optimizers import GraphedOptimizer
+
+MOST_OPTIMIZERS = 16
+
+
+def _parameters(optimizer: Optimizer) -> set[int]:
+    return {id(each) for group in optimizer.param_groups for each in group["params"]}
+
+
+class OptimizerSet:
+    def __init__(self, subject: Subject, given: Sequence[GraphedOptimizer] | None) -> None:
+        self._device, self._fixed = subject.device, given is not None
+        self.all = list(given or (GraphedOptimizer(each, subject.device) for each in subject.optimizers))
+        self._noticed: dict[int, Optimizer] = {}
+
+    @contextmanager
+    def attached(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for optimizer in self.all:
+                stack.enter_context(optimizer.attached())
+            yield
+
+    @contextmanager
+    def noticing(self, wanted: bool) -> Iterator[None]:
+        if self._fixed or not wanted:
+            yield
+            return
+        thread = threading.get_ident()
+
+        def notice(optimizer: Optimizer, *_: object) -> None:
+            if threading.get_ident() == thread and all(each.optimizer is not optimizer for each in self.all):
+                self._noticed[id(optimizer)] = optimizer
+
+        with register_optimizer_step_pre_hook(notice):
+            yield
+
+    def adopt(self, reached: Sequence[Optimizer]) -> bool:
+        """Those, and the noticed ones. One that trains the weights of an idle one has replaced it."""
+        found, self._noticed = self._noticed | {id(each): each for each in reached}, {}
+        known = {id(each.optimizer) for each in self.all}
+        noticed = [] if self._fixed else [each for key, each in found.items() if key not in known]
+        if noticed and len(self.all) >= MOST_OPTIMIZERS:  # the step makes its own each time
+            self.all[1:] = [each for each in self.all[1:] if each.attempts]
+        for optimizer in noticed:
+            new, weights = GraphedOptimizer(optimizer, self._device), _parameters(optimizer)
+            old = next(
+                (each for each in self.all if not each.attempts and weights & _parameters(each.optimizer)),
+                None,
+            )
+            if old is None:
+                self.all.append(new)
+            else:
+                new.factor, self.all[self.all.index(old)] = old.factor, new
+        return bool(noticed)
