@@ -278,6 +278,16 @@ def test_what_is_never_read_may_be_huge_and_may_change(program):
     assert guard.changed() == "`cfg['w']` changed from 1.5 to 3.0"
 
 
+@pytest.mark.parametrize("warm", ["Box()", "box"])
+def test_a_store_that_the_interpreter_has_specialised_trips_the_guard(program, warm):
+    scope = program("return box.w", "def put(box, w): box.w = w\nput(box, 1)")
+    guard = verdict(scope["weight"])
+    exec(f"for _ in range(999): put({warm}, 1)", scope)
+    assert guard.changed() == ""
+    scope["put"](scope["box"], 2)
+    assert guard.changed() == "`box.w` changed from 1 to 2"
+
+
 def test_a_branch_that_is_not_taken_does_not_count(program):
     scope = program("if loud:\n        print(np.random.rand())", "loud = False")
     guard = verdict(scope["step"], torch.ones(2, 4))
