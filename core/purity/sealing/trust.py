@@ -149,7 +149,7 @@ def _short(file: str) -> str:
 
 
 def is_torch(file: str) -> bool:
-    """Torch's functions may be replaced, which is guarded, but nobody edits their code or defaults in place."""
+    """Torch's functions may be replaced, which is guarded, but are not edited in place."""
     return file.startswith(_TORCH)
 
 
