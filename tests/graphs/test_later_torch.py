@@ -123,8 +123,8 @@ def reads_in_a_branch(out):
 
 @pytest.mark.parametrize("fault", [reads, reads_in_a_branch])
 def test_a_failed_capture_names_the_users_line(fault, monkeypatch):
-    monkeypatch.setattr("cgtop.core.doctor.forecast.rules.judge_call", lambda *_: None)
-    monkeypatch.setattr("cgtop.core.doctor.forecast.rules.judge_op", lambda *_: None)
+    monkeypatch.setattr("cgtop.core.doctor.rules.judge_call", lambda *_: None)
+    monkeypatch.setattr("cgtop.core.doctor.rules.judge_op", lambda *_: None)
     record = assert_trains_as_eager(lambda: Then(fault, noisy=True), graph=Graph(force=True))
     places = {(found.code, found.file, found.line) for found in record.errors}
     assert ("hidden-sync", __file__, fault.__code__.co_firstlineno + 1) in places and not record.replayed
