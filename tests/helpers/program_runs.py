@@ -1,10 +1,13 @@
 """Runs a random program in plain PyTorch and under `graphed`, and compares all that it observes."""
 
 import copy
+import io
 import linecache
 import random
 import warnings
 from collections import defaultdict
+from contextlib import redirect_stderr
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -18,6 +21,10 @@ class Skipped(Exception):
     """A program's own."""
 
 
+class _Unsealable:
+    """As an argument, it has a call followed at once."""
+
+
 class Comparison(NamedTuple):
     difference: str  # empty if there is none
     way: str  # how most calls after the warm-up ran
@@ -28,36 +35,38 @@ def compare(seed, device):
     file = f"/random_programs/seed_{seed}.py"
     linecache.cache[file] = len(made.source), None, made.source.splitlines(True), file
     code = compile(made.source, file, "exec")
-    with warnings.catch_warnings(action="ignore"):
-        expected, _ = _observe(code, made.rows, device, lambda step: step)
-        actual, step = _observe(code, made.rows, device, graphed)
+    warmup = 2 if made.watched else 1
+    with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
+        expected, _ = _observe(code, made, device, lambda step: step)
+        actual, step = _observe(code, made, device, partial(graphed, warmup=warmup))
     del linecache.cache[file]
     tolerance = 0 if device == "cpu" else 5e-2 if made.autocast else 1e-3
     labels = dict.fromkeys([*expected, *actual])
     differences = (_difference(actual[each], expected[each], tolerance, repr(each)) for each in labels)
     stats = step.stats
     replayed = "sealed" if stats.sealed > stats.followed else "followed"
-    mostly = 2 * (stats.sealed + stats.followed) > stats.calls - 3
+    mostly = 2 * (stats.sealed + stats.followed) > stats.calls - warmup
     return Comparison(next(filter(None, differences), ""), replayed if mostly else "eager")
 
 
-def _observe(code, rows, device, wrap):
+def _observe(code, made, device, wrap):
     """What `see` is given is kept as it is, so a tensor that loses its value later shows."""
-    seen = defaultdict(list)
+    seen, after = defaultdict(list), {}
     names = {"torch": torch, "nn": nn, "F": nn.functional, "random": random, "copy": copy, "Skipped": Skipped}
     names |= {"__name__": "random_program", "device": device, "see": lambda at, value: seen[at].append(value)}
     exec(code, names)
     step, data = wrap(names["step"]), torch.Generator().manual_seed(0)
-    for call, count in enumerate(rows):
+    tag = None if made.watched else _Unsealable()
+    for call, count in enumerate(made.rows):
         x, y = torch.randn(2, count, 4, generator=data).to(device)
         try:
-            result = [each.clone() for each in step(x, y)]
+            result = [each.clone() for each in step(x, y, tag)]
         except (Skipped, RuntimeError) as error:
             result = type(error).__name__, str(error)[:30]
             if isinstance(error, RuntimeError):  # how far a failed backward gets is not defined
                 names["optimizer"].zero_grad()
         held = [*names["weights"], *names["net"].buffers(), names["total"], names["table"]]
-        seen[f"call {call}"] = {
+        after[f"call {call}"] = {
             "result": result,
             "gradients": [None if each.grad is None else each.grad.clone() for each in names["weights"]],
             "tensors": torch.cat([each.detach().flatten() for each in [*held, names["state"]["carried"], x]]),
@@ -66,7 +75,7 @@ def _observe(code, rows, device, wrap):
         names["between"](call, x)
     seen["draws"] = [torch.rand(2), torch.rand(2, device=device), names["host"].random()]
     seen["draws"].append(torch.rand(2, device=device, generator=names["own"]))
-    return seen, step
+    return defaultdict(list, after | seen), step
 
 
 def _difference(actual, expected, tolerance, place):

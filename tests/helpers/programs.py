@@ -103,11 +103,12 @@ _OUTSIDE = (
 
 @dataclass(frozen=True)
 class Program:
-    """`source` defines `step(x, y)` and `between(call, x)`, and calls `see(label, value)` with what it observes."""
+    """`source` defines `step(x, y, tag)` and `between(call, x)`, which observe by `see(label, value)`."""
 
     source: str
     rows: tuple[int, ...]  # of each call's batch
     autocast: bool
+    watched: bool  # sealing is given a try, which takes longer than all the rest
 
 
 def program(seed, smooth=False):
@@ -117,7 +118,7 @@ def program(seed, smooth=False):
 class _Writer:
     def __init__(self, seed, smooth):
         self.seed, self.smooth, self.random = seed, smooth, random.Random(seed)
-        self.pure = self.chance(0.3)
+        self.pure = self.chance(0.15)
         self.lines, self.depth = [], 1
         self.memory = {"x": "x"}  # each variable in scope, and the one whose memory it may share
         self.writable = set()  # memories that no backward needs yet
@@ -342,11 +343,17 @@ class _Writer:
             self.update([zero] * (not zeroes_first))
         self.emit(f"return loss.detach(), {self.variable()}.detach()")
         source = [_SETUP.format(seed=self.seed, optimizer=self.pick(_OPTIMIZERS)), *self.module_hooks()]
-        source += ["def step(x, y):", *self.lines, "def between(call, x):", "    global table, optimizer"]
+        source += [
+            "def step(x, y, tag):",
+            *self.lines,
+            "def between(call, x):",
+            "    global table, optimizer",
+        ]
         for _ in range(self.pick([0, 0, 1, 1, 2, 3])):
             source += [
                 f"    if call == {self.random.randint(3, CALLS - 2)}:",
                 f"        {self.pick(_OUTSIDE)}",
             ]
-        sizes = self.pick([[3], [3], [3], [3, 3, 3, 5], [2, 3, 4]])
-        return Program("\n".join(source) + "\n", tuple(self.random.choices(sizes, k=CALLS)), self.autocast)
+        sizes = self.pick([[3]] * 6 + [[3, 3, 3, 5], [2, 3, 4]])
+        rows = tuple(self.random.choices(sizes, k=CALLS))
+        return Program("\n".join(source) + "\n", rows, self.autocast, self.pure or self.chance(0.1))
