@@ -8,7 +8,6 @@ import torch
 from torch.amp import GradScaler
 
 from ..config.schema import Graph
-from ..follow.graphed_step import GraphedStep
 from ..graphs.nesting import first_foreign
 from ..protocol.codes import finding
 from ..protocol.findings import Finding
@@ -62,7 +61,7 @@ class GuestStep:
         self._switches: tuple[bool, ...] = ()
         self._warned = False
         with parallel.on_stream():
-            self.step = GraphedStep(
+            self.step = run.step_class(
                 self._call, subject, settings, run, peers=self.peers, vote=self._vote, trusted=trusted
             )
         self.optimizers = self.step.optimizers

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from ..checkpoints.saving import CHECKPOINT_SECONDS
+from ..follow.graphed_step import GraphedStep
 from ..protocol import events as ev
 from ..protocol.commands import Command
 from ..protocol.driver import Sink
@@ -56,6 +57,7 @@ class RunControl:
         self.steps: list[SteeredStep] = []
         self.health = Health()
         # What a driver may do in its own way.
+        self.step_class = GraphedStep
         self.checkpoint: Callable[[], None] | None = None
         self.ranks_save_together = True
         self.set_lr: Callable[[float], LrChange] = self._set_first_lr

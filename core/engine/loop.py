@@ -11,7 +11,6 @@ from ..control.health import Health
 from ..control.learning_rate import LrChange
 from ..control.run_control import RunControl
 from ..data.feeder import Feeder
-from ..follow.graphed_step import GraphedStep
 from ..protocol import events as ev
 from ..protocol.state import Totals
 from ..purity._torch import is_compiled
@@ -91,7 +90,7 @@ class Loop:
             *(each for each in users if each is not None),
             *([parts.trained] if parts.distributed else []),
         )
-        self.step = GraphedStep(
+        self.step = control.step_class(
             Update(parts, options, self._scaler, schedule),
             Subject(device, roots, (parts.optimizer,)),
             options.graph,

@@ -7,15 +7,16 @@ from ..config.schema import Checkpoint, Config
 from ..control.background import Background
 from ..control.devices import working_on
 from ..engine.engine import EventQueue
+from ..follow.graphed_step import GraphedStep
 from ..protocol.codes import finding
 from ..protocol.commands import Command
 from ..protocol.events import Status, StatusChanged, StepMode, Verified
 from ..protocol.findings import Finding
 from ..protocol.state import RunState
 from ..stepping.failure import TrainingError
-from ..follow.graphed_step import GraphedStep
 from ..stepping.route import Why
 from .assembly import begin
+from .forecast_step import ForecastStep
 from .from_config import assembled, is_lightning
 
 MOST_ROUNDS = 300  # enough for a loss scale to fall from its ceiling to its floor
@@ -23,12 +24,13 @@ MOST_ROUNDS = 300  # enough for a loss scale to fall from its ceiling to its flo
 
 def check(config: Config) -> tuple[list[Finding], Verified | None]:
     """Raises ConfigError, or TrainingError if the step itself fails."""
-    graph = replace(config.graph, unroll=1, force=False)
+    graph = replace(config.graph, unroll=1, force=True)
     config = replace(config, mode="graph", steps=None, epochs=None, graph=graph, checkpoint=Checkpoint())
     sink = EventQueue()
 
     def job() -> Status:
         control = driver.new_control(wants_graph=True)
+        control.step_class = ForecastStep
         device, model = begin(config, control)
         with working_on(device):
             if is_lightning(model):

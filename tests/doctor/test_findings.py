@@ -128,7 +128,7 @@ def test_examining_leaves_no_trace(device, tmp_path, capsys, caplog):
             patient = Patient(Busy(folder, log), batches(), device, torch.optim.Adam).train(
                 3, watched=examined
             )
-            findings = patient.examine().findings if examined else ()
+            findings = patient.examine() if examined else ()
             model = patient.train(9).model
         files = {path.name: path.read_text() for path in folder.iterdir()}
         host = model.calls, model.array.tolist(), model.host.item(), model.seen, files
@@ -177,7 +177,7 @@ def own_loop(device, finish, fused=False):
     doctor = Doctor(Subject(torch.device(device), (step,), (optimizer,), placed_by_user=True))
     for _ in range(3):
         doctor.watch(step)
-    return errors(doctor.examine(step, (x, y)).findings)
+    return errors(doctor.examine(step, (x, y)))
 
 
 def test_a_scheduler_inside_the_step_is_found_long_before_it_acts(device):
@@ -294,8 +294,8 @@ class CountsLongBatches(Base):
 @pytest.mark.parametrize("sizes", [(16, 4), (4, 16)])
 def test_a_counter_of_one_batch_shape_that_another_reads_is_an_error(sizes):
     patient = Patient(CountsLongBatches(), [[t[:size] for t in batches()[0]] for size in sizes], "cpu")
-    assert not errors(patient.train(2, watched=True).examine().findings)
-    (found,) = errors(patient.train(1).examine().findings)
+    assert not errors(patient.train(2, watched=True).examine())
+    (found,) = errors(patient.train(1).examine())
     assert source_line(found).endswith("/ (1 + self.calls)")
 
 
@@ -334,7 +334,7 @@ class FailsOnTheFourthCall(Base):
 def test_a_step_that_cannot_be_probed_is_not_trusted():
     patient = Patient(FailsOnTheFourthCall(), batches(), "cpu")
     before = copy.deepcopy(patient.train(3).model.state_dict())
-    (found,) = patient.examine().findings
+    (found,) = patient.examine()
     assert (found.severity, found.code) == ("error", "unexamined")
     assert "ZeroDivisionError" in found.message
     assert patient.model.calls == 3

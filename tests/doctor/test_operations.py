@@ -178,7 +178,7 @@ EXPECTED.append(("torch.combinations(h[0])", "dynamic-shape" if torch.__version_
 @pytest.mark.parametrize(("expression", "code"), EXPECTED)
 def test_the_doctor_judges_an_expression(expression, code, device):
     patient = Patient(Model(expression), batches(), device).train(1, watched=True)
-    found = errors(patient.examine().findings)
+    found = errors(patient.examine())
     assert [one.code for one in found][:1] == ([code] if code else []), found
     for one in found:
         assert patient.model.file in [frame.file for frame in one.stack]

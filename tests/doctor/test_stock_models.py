@@ -132,7 +132,7 @@ def test_a_parallel_model_trains_on_as_if_it_had_not_been_probed(device, wrap):
     def run(examined):
         seed()
         patient = Patient(wrap(Late().to(device), device), batches(), device).train(11, watched=examined)
-        assert not (examined and errors(patient.examine().findings))
+        assert not (examined and errors(patient.examine()))
         return patient.train(4).losses
 
     torch.testing.assert_close(run(True), run(False), rtol=0, atol=0)

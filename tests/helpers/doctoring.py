@@ -85,7 +85,7 @@ class Patient:
         return self.doctor.examine(self.step, self.batch)
 
     def diagnose(self):
-        return self.train(3, watched=True).examine().findings
+        return self.train(3, watched=True).examine()
 
 
 def errors(findings):

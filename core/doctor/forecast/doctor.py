@@ -1,19 +1,16 @@
 """The doctor: why a step will not capture, or would replay wrongly."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple, TypeVar
 
-import torch
 from msgspec.structs import replace
 from torch import Tensor
 
 from ...protocol.codes import CODES
 from ...protocol.findings import Finding
-from ...purity.guard import Guard
 from ...purity.inventory import Reads
-from ...purity.places import Site, author_of_file, fenced
+from ...purity.places import Site, fenced
 from ...purity.subject import Subject
 from ...purity.variables import Entry, Variable
 from ..explain import explain, site_of_error, summary
@@ -30,14 +27,6 @@ _REGISTERED = (
 )
 
 
-@dataclass(frozen=True)
-class Diagnosis:
-    """Errors come first. `generators` are the user's own on the device: register them with the graph."""
-
-    findings: tuple[Finding, ...]
-    generators: tuple[torch.Generator, ...] = ()
-
-
 class _Examined(NamedTuple):
     """For one kind of batch: the lines that ran, and the variables that they change."""
 
@@ -50,12 +39,7 @@ class Doctor:
         self._subject = subject
         self._placement: Placement | None = None
         self._compiled = False
-        self.forget()
-
-    def forget(self) -> None:
-        """The code was edited. Where the tensors live is still true."""
         self._reads = Reads()
-        self._sites: list[Site] = []
         self._examined: list[_Examined] = []
 
     def watch(self, call: Callable[[], T]) -> T:
@@ -69,14 +53,14 @@ class Doctor:
         finally:
             placement.tidy()
 
-    def examine(self, call: Callable[[], object], inputs: Sequence[Tensor]) -> Diagnosis:
-        """Probe `call`, which runs one whole step on `inputs`. Nothing is left changed."""
+    def examine(self, call: Callable[[], object], inputs: Sequence[Tensor]) -> tuple[Finding, ...]:
+        """Probe `call`, which runs one whole step on `inputs`. Errors come first. Nothing is left changed."""
         try:
             return self._examine(call, inputs)
         except Exception as error:  # the user's objects may raise when they are merely looked at
-            return Diagnosis((self._unexamined(error),))
+            return (self._unexamined(error),)
 
-    def _examine(self, call: Callable[[], object], inputs: Sequence[Tensor]) -> Diagnosis:
+    def _examine(self, call: Callable[[], object], inputs: Sequence[Tensor]) -> tuple[Finding, ...]:
         placement = self._placed()
         prober = Prober(self._subject, placement, call, inputs, self._reads)
         promotions = placement.promotions
@@ -92,7 +76,6 @@ class Doctor:
             exploration = Exploration(prober, base)
             blocked = {found.place for found in findings if found.severity == "error"}
             findings += [found for found in exploration.run() if found.place not in blocked]
-            self._reads.changed.update(exploration.suspects)
             writes = {variable: suspect.site for variable, suspect in exploration.suspects.items()}
             examined = _Examined(set(base.lines.log), writes)
             for earlier in self._examined:
@@ -100,18 +83,8 @@ class Doctor:
             self._examined.append(examined)
         elif not any(found.severity == "error" for found in findings):
             findings.append(self._unexamined(base.error))
-        self._reads.host_tensors |= base.host_read
-        self._sites += (site for site in prober.atlas.sites.values() if author_of_file(site.file) == "user")
         findings += _registered(base)
-        return Diagnosis(_in_order(findings), tuple(generator for generator, _ in base.generators))
-
-    def explain(self, error: BaseException) -> Finding:
-        """For a capture that failed all the same."""
-        return explain(error, self._subject.paths(self._subject.inventory()))
-
-    def guard(self) -> Guard:
-        """Take it just after a capture."""
-        return Guard(self._subject, self._reads, self._sites)
+        return _in_order(findings)
 
     def _placed(self) -> Placement:
         if self._placement is None:
@@ -120,9 +93,10 @@ class Doctor:
         return self._placement
 
     def _unexamined(self, error: BaseException) -> Finding:
-        if (found := self.explain(error)).code != "capture-failed":
+        paths = self._subject.paths(self._subject.inventory())
+        if (found := explain(error, paths)).code != "capture-failed":
             return found
-        site = site_of_error(error, self._subject.paths(self._subject.inventory()))
+        site = site_of_error(error, paths)
         return site.finding("unexamined", f"The step raised while the doctor probed it ({summary(error)}).")
 
 
