@@ -156,7 +156,7 @@ def name_of(function: Any) -> str:
 def may_call(function: Any) -> bool:
     name, owner = function.__name__, owner_of(function)
     if owner is None:
-        module = getattr(function, "__module__", None) or ""
+        module = str(getattr(function, "__module__", None) or "")
         if module in _PURE_MODULES or name in ("maketrans", "_dtensor__new__"):
             return True
         if getattr(torch._C._VariableFunctions, name, None) is function:
