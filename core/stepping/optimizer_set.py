@@ -48,6 +48,8 @@ class OptimizerSet:
         """Those, and the noticed ones. One that trains the weights of an idle one has replaced it."""
         found, self._noticed = self._noticed | {id(each): each for each in reached}, {}
         known = {id(each.optimizer) for each in self.all}
+        # One with no groups of its own, such as Lightning's, only passes calls on to another.
+        known |= {key for key, each in found.items() if "param_groups" not in vars(each)}
         noticed = [] if self._fixed else [each for key, each in found.items() if key not in known]
         if noticed and len(self.all) >= MOST_OPTIMIZERS:  # the step makes its own each time
             self.all[1:] = [each for each in self.all[1:] if each.attempts]

@@ -2,7 +2,8 @@
 
 import gc
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from types import FunctionType
 from typing import Any
@@ -47,22 +48,26 @@ class Watcher:
         self._roots: Roots = [(getattr(one, "__name__", type(one).__name__), one) for one in named]
         self._last: Trace | None = None
         self._found: Roots = []
-        self._unsettled = 0
+        self._last_of_kind: dict[Hashable, Trace] = {}
+        self._unsettled: Counter[Hashable] = Counter()
 
     def __call__(
-        self, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+        self, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None, kind: Hashable = None
     ) -> tuple[Any, Guard | list[Impurity]]:
-        """Calls the function once. The guard leaves out the arguments' tensors, tuples, lists and dicts."""
+        """Calls the function once. The guard leaves out the arguments' tensors, tuples, lists and dicts.
+
+        Calls of different `kind`s may take turns, each on its own path.
+        """
         kwargs = dict(kwargs or {})
         if holder := hook_holder():
             return self._fn(*args, **kwargs), [self._blinded(holder)]
         given: Roots = [*((f"args[{at}]", one) for at, one in enumerate(args)), *kwargs.items()]
-        last = self._last
+        last = self._last_of_kind.get(kind, self._last)
         before = self._reach(last, [*given, *self._found, *last.handed.objects()]) if last else None
         settings = Settings(_torch.SETTINGS | _modes(self._device))
         tracer = Tracer(self._trusted, self._opaque, before.callbacks if before else ())
         result = tracer.run(self._fn, args, kwargs)
-        trace = self._last = tracer.trace
+        trace = self._last = self._last_of_kind[kind] = tracer.trace
         if trace.displaced:
             return result, [self._blinded("debugger or profiler")]
 
@@ -71,8 +76,8 @@ class Watcher:
         strays = _stray_closures(trace, after)
         self._found += strays
         settled = last is not None and last.covers(trace) and not strays
-        self._unsettled = 0 if settled else self._unsettled + 1
-        if not settled and self._unsettled < MOST_UNSETTLED:
+        self._unsettled[kind] = 0 if settled else self._unsettled[kind] + 1
+        if not settled and self._unsettled[kind] < MOST_UNSETTLED:
             return result, [
                 Impurity("unsettled", "it ran code that it had not run before", "", *self._place())
             ]
