@@ -14,6 +14,7 @@ from ..protocol.findings import Finding
 from ..purity.subject import Subject
 from ..stepping._torch import scale_of
 from ..stepping.following import active
+from ..stepping.overrides import overriding
 from ..stepping.parallel import FSDP_ON_TAPE, Parallel
 from ..stepping.peers import Peers
 from ..stepping.route import Ballot, Way
@@ -66,6 +67,7 @@ class GuestStep:
             )
         self.optimizers = self.step.optimizers
         self.verifying = False  # the next call is to be verified first
+        self.is_rehearsal = False  # the step's Python runs for a verification, and must leave no trace
         run.adopt(self)
         if parallel.sharded and subject.device.type == "cpu":
             self.step.report(FSDP_ON_TAPE)
@@ -82,6 +84,11 @@ class GuestStep:
     def is_followed(self) -> bool:
         """From inside the step: whether its Python is running under a follower."""
         return active.follower is not None
+
+    @property
+    def is_watched(self) -> bool:
+        """From inside the step: whether this call may be judged for sealing."""
+        return self.step.route.way is Way.WATCHED
 
     def set_mode(self, wants_graph: bool) -> None:
         self.step.set_mode(wants_graph)
@@ -104,7 +111,7 @@ class GuestStep:
 
     def object_to_sealing(self, why: Finding) -> None:
         """From inside the step: its Python must keep running."""
-        if self.step.route.way is Way.WATCHED:
+        if self.is_watched:
             self.step.sealed.objections.append(why)
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any], kind: Hashable = None) -> Any:
@@ -117,7 +124,8 @@ class GuestStep:
             if self.verifying:
                 self.verifying = False
                 rows.interrupt()
-                self.run.publish(step.verify([(args, kwargs)], kind, {}))
+                with overriding(vars(self), is_rehearsal=True):
+                    self.run.publish(step.verify([(args, kwargs)], kind, {}))
             _, outcome = step(args, kwargs, kind, hold=parallel.warming(switches))
             switches = outcome.switches
         finally:

@@ -4,7 +4,7 @@ import os
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from functools import cache, partial, partialmethod
+from functools import cache, partial
 from importlib import import_module
 from operator import attrgetter
 from types import ModuleType
@@ -14,10 +14,12 @@ from torch import Tensor
 
 from ..stepping.failure import TrainingError
 from ..stepping.overrides import overriding
-from ..stepping.surveys import Source
 
 _NEEDED = (
     "fit_loop.epoch_loop.automatic_optimization.optim_progress.optimizer.zero_grad",
+    "fit_loop.epoch_loop.automatic_optimization._optimizer_step",
+    "fit_loop.epoch_loop.automatic_optimization._optimizer_zero_grad",
+    "fit_loop.epoch_loop.automatic_optimization._skip_backward",
     "fit_loop.epoch_loop.manual_optimization.optim_step_progress",
     "fit_loop.epoch_loop._should_accumulate",
     "fit_loop.epoch_loop._should_check_val_fx",
@@ -33,6 +35,14 @@ _NEEDED = (
     "_checkpoint_connector.dump_checkpoint",
     "lightning_module._param_requires_grad_state",
     "lightning_module._current_fx_name",
+)
+
+INNER_HOOKS = ("on_before_zero_grad", "on_before_backward", "on_after_backward", "on_before_optimizer_step")
+UPDATE_HOOKS = ("optimizer_step", "optimizer_zero_grad")  # each takes the epoch, then the batch's index
+_OF_CALLBACK = attrgetter(*INNER_HOOKS)
+_OF_MODULE = attrgetter(*INNER_HOOKS, *UPDATE_HOOKS, "configure_gradient_clipping")
+_OF_TRAINER = attrgetter(
+    "profiler", "strategy.training_step", "strategy.backward", "strategy.post_training_step"
 )
 
 
@@ -61,30 +71,52 @@ class Internals:
         self._connector, self._results = trainer._logger_connector, loop._results
         self.automatic, self.manual = loop.automatic_optimization, loop.manual_optimization
         self.accumulating: Callable[[], bool] = loop._should_accumulate
-        self.loop_files = os.path.dirname(self.package.loops.__file__) + os.sep
+        calls = import_module(f"{self.package.__name__}.trainer.call")
+        self._call_hook = calls._call_lightning_module_hook
+        optimization = os.path.join(os.path.dirname(self.package.loops.__file__), "optimization", "")
+        self.loop_files = (optimization, calls._call_lightning_module_hook.__code__.co_filename)
         self.takes_batch_idx = "batch_idx" in loop._build_kwargs(OrderedDict(), None, 0)
 
-    def counters(self) -> list[dict[str, int]]:
-        """The progress that is made inside a step."""
+    def progresses(self) -> tuple[Any, ...]:
+        """What is counted inside a step."""
         optimizer = self.automatic.optim_progress.optimizer
-        progresses = (optimizer.step, optimizer.zero_grad, self.manual.optim_step_progress)
-        return [vars(tracker) for each in progresses for tracker in (each.total, each.current)]
+        return optimizer.step, optimizer.zero_grad, self.manual.optim_step_progress
 
-    def sources(self) -> Iterator[Source]:
-        """The numbers behind the Trainer's properties that change from batch to batch."""
-        steps = self.automatic.optim_progress.optimizer.step
-        if not self._module.automatic_optimization:
-            steps = self.manual.optim_step_progress
-        batches, epochs = self._loop.batch_progress, self._trainer.fit_loop.epoch_progress
-        for label, tracker in (
-            ("global_step", steps.total),
-            ("current_epoch", epochs.current),
-            ("batch_idx", batches.current),
-            ("total_batch_idx", batches.total),
-        ):
-            yield from (Source(label, partial(vars, tracker), key) for key in vars(tracker))
-        yield Source("is_last_batch", partial(vars, batches), "is_last_batch")
-        yield Source("_batches_that_stepped", partial(vars, self._loop), "_batches_that_stepped")
+    def counters(self) -> list[dict[str, int]]:
+        return [vars(tracker) for each in self.progresses() for tracker in (each.total, each.current)]
+
+    def course(self, batch_idx: int, accumulating: bool) -> tuple[object, ...]:
+        """What decides, beside `hooks`, what the code in `loop_files` does under automatic optimization."""
+        every = self._trainer.accumulate_grad_batches
+        return batch_idx % every == 0, accumulating, every, self.automatic._skip_backward
+
+    def hooks(self) -> list[object]:
+        """What the code in `loop_files` looks up and calls."""
+        trainer = self._trainer
+        return [_OF_TRAINER(trainer), _OF_MODULE(self._module), *map(_OF_CALLBACK, trainer.callbacks)]
+
+    def answer_ahead(self, stack: ExitStack, epoch: int, accumulating: bool) -> None:
+        """The automatic loop takes these as given, and so reads no progress of the Trainer's."""
+        trainer, progress = self._trainer, self.automatic.optim_progress.optimizer
+
+        def step(batch_idx: int, closure: Callable[[], Any]) -> None:
+            optimizer = trainer.strategy._lightning_optimizers[0]
+            progress.step.increment_ready()
+            self._call_hook(trainer, "optimizer_step", epoch, batch_idx, optimizer, closure)
+            progress.step.increment_completed()
+
+        def zero_grad(batch_idx: int, optimizer: Any) -> None:
+            self._call_hook(trainer, "optimizer_zero_grad", epoch, batch_idx, optimizer)
+            progress.zero_grad.increment_completed()
+
+        stack.enter_context(
+            overriding(vars(self.automatic), _optimizer_step=step, _optimizer_zero_grad=zero_grad)
+        )
+        stack.enter_context(overriding(vars(trainer.fit_loop), _should_accumulate=lambda: accumulating))
+
+    @property
+    def toggled(self) -> bool:
+        return bool(self._module._param_requires_grad_state)
 
     @property
     def hook(self) -> str:
@@ -96,27 +128,16 @@ class Internals:
         with overriding(vars(self._module), _current_fx_name=name):
             yield
 
-    @contextmanager
-    def in_step(self) -> Iterator[None]:
-        """Keeps the module's bookkeeping as it was, or the doctor would search it for a trend."""
-        module = self._module
-        toggled = module._param_requires_grad_state
-        with self.in_hook(self.hook):
-            yield
-        if not toggled and not module._param_requires_grad_state:  # `untoggle_optimizer` makes a new one
-            module._param_requires_grad_state = toggled
+    def intercept_results(self, stack: ExitStack, log: Callable[..., None], read: Callable[[], None]) -> None:
+        """`log` gets what `self.log` would store, after the function that stores it. `read` is called before
+        `callback_metrics`, `logged_metrics` or `progress_bar_metrics` are brought up to date."""
+        results, metrics = self._results, self._results.metrics
 
-    @contextmanager
-    def results_replaced(self, log: Callable[..., None], read: Callable[[], None]) -> Iterator[None]:
-        """`log` gets what `self.log` would store, after the function that stores it. `read` is called when
-        `callback_metrics` or `logged_metrics` are looked into."""
-        connector = vars(self._connector)
-        tables = {name: _Telling(connector[name], read) for name in ("_callback_metrics", "_logged_metrics")}
-        with (
-            overriding(vars(self._results), log=partial(log, self._results.log)),
-            overriding(connector, **tables),
-        ):
-            yield
+        def told(on_step: bool) -> Any:
+            read()
+            return metrics(on_step)
+
+        stack.enter_context(overriding(vars(results), log=partial(log, results.log), metrics=told))
 
     def log_again(self, hook: str, name: str, value: Tensor, batch_size: Any) -> bool:
         """Store a float32 scalar under a name that `self.log` has taken before, with the same options.
@@ -189,19 +210,3 @@ class Internals:
             return on_batch_end()
         results.batch = results.batch_size = None
         return None
-
-
-class _Telling(dict[str, Any]):
-    def __init__(self, items: Mapping[str, Any], read: Callable[[], None]) -> None:
-        super().__init__(items)
-        self._read = read
-
-    def _told(self, name: str, *args: Any) -> Any:
-        self._read()
-        return getattr(dict, name)(self, *args)
-
-    __getitem__ = partialmethod(_told, "__getitem__")
-    __contains__ = partialmethod(_told, "__contains__")
-    get = partialmethod(_told, "get")
-    items = partialmethod(_told, "items")
-    values = partialmethod(_told, "values")

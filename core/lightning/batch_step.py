@@ -1,8 +1,9 @@
 """Where a graphed step takes the place of Lightning's: forward, backward and the update of one batch."""
 
+import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -16,15 +17,12 @@ from ..graphs._torch import TAKES_FOUND_INF
 from ..protocol.codes import finding
 from ..purity.subject import Subject
 from ..stepping.overrides import overriding
-from ..stepping.surveys import Source
-from ._lightning import Internals
+from ._lightning import INNER_HOOKS, Internals
 from .logs import Logs
-from .metrics import metrics_deferred
-from .refusal import strictly
+from .metrics import stock_metrics, updates_postponed
+from .postponed import Postponed
+from .watching import prepare_watch, unwatched
 
-# These run inside the step, so a callback that has one is examined with the module.
-_INNER_HOOKS = ("on_before_zero_grad", "on_before_backward", "on_after_backward", "on_before_optimizer_step")
-_FOLLOWED = frozenset(("global_step", "current_epoch", "batch_idx", "total_batch_idx", "is_last_batch"))
 UNCAPTURED_HOOK = "non_cuda_graph_capturable"
 
 
@@ -35,8 +33,14 @@ class BatchStep:
         self._run_automatic, self._run_manual = internals.automatic.run, internals.manual.run
         self._scaler = getattr(trainer.precision_plugin, "scaler", None)
         self._uncaptured = getattr(self._module, UNCAPTURED_HOOK, None)
-        self._given = {"batch_idx": 0}
+        self._batch_idx = 0
+        self._counted_from: list[
+            dict[str, int]
+        ] = []  # the progress before this batch, once its Python has run
+        self._metrics: list[torch.nn.Module] = []
         self._losses: list[Tensor] = []  # of the step's batches so far
+        self._hooks: list[object] = []
+        self._hook_changes = 0
         self._parts: list[object] = []
         self.guest: GuestStep | None = None
         self.between_steps = True
@@ -53,17 +57,18 @@ class BatchStep:
         return self.guest
 
     def _automatic(self, optimizer: Any, batch_idx: int, kwargs: dict[str, Any]) -> Any:
-        trainer, accumulating = self._trainer, self._internals.accumulating()
-        every = trainer.accumulate_grad_batches
-        kind = (batch_idx % every == 0, accumulating, every, trainer.gradient_clip_val)
+        accumulating = self._internals.accumulating()
+        kind = self._internals.course(batch_idx, accumulating)
         return self._batch(kwargs["batch"], batch_idx, kind, accumulating)
 
     def _manual(self, kwargs: dict[str, Any]) -> Any:
         return self._batch(kwargs["batch"], kwargs.get("batch_idx", 0), None, False)
 
     def _batch(self, batch: Any, batch_idx: int, kind: object, accumulating: bool) -> Any:
-        rows, self._given["batch_idx"] = self._run.rows, batch_idx
-        result = self.current_guest()((batch,), {}, kind)
+        rows, self._batch_idx, self._counted_from = self._run.rows, batch_idx, []
+        if (hooks := self._internals.hooks()) != self._hooks:
+            self._hooks, self._hook_changes = hooks, self._hook_changes + 1
+        result = self.current_guest()((batch,), {}, (kind, self._hook_changes))
         if isinstance(loss := result.get("loss"), Tensor) and loss.numel() == 1:
             self._losses.append(loss)
         if self._uncaptured is not None:
@@ -88,90 +93,97 @@ class BatchStep:
         trainer, internals = self._trainer, self._internals
         if self.guest is not None:
             self._run.dismiss(self.guest)
+        # These run inside the step, so a verification puts back their state too.
         hooked = [each for each in trainer.callbacks if _has_inner_hook(each, internals.package.Callback)]
         schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
         extras = (trainer.strategy.model, trainer.datamodule, self._scaler, *schedulers)
-        roots = (self._module, *hooked, *map(vars, hooked), *(each for each in extras if each is not None))
+        roots = (self._module, *hooked, *(each for each in extras if each is not None))
+        # Optimizers hold the strategy by a proxy. The strategy itself is guarded through the Trainer.
+        opaque = (*internals.progresses(), weakref.proxy(trainer.strategy))
         guest = GuestStep(
             self._step,
-            Subject(trainer.strategy.root_device, roots, tuple(trainer.optimizers), followed=_FOLLOWED),
+            Subject(trainer.strategy.root_device, roots, tuple(trainer.optimizers), opaque=opaque),
             self._settings,
             self._run,
             scalers=[] if self._scaler is None else [self._scaler],
-            schedulers=schedulers,
-            sources=lambda: [Source("batch_idx", lambda: self._given, "batch_idx"), *internals.sources()],
-            trusted=(internals.loop_files,),
-            review=strictly,
+            trusted=internals.loop_files,
         )
         self._logs = Logs(trainer, internals, guest)
+        self._unscale_themselves = [
+            bool(getattr(each, TAKES_FOUND_INF, False)) for each in trainer.optimizers
+        ]
         strategies = internals.package.strategies
-        if not isinstance(trainer.strategy, strategies.SingleDeviceStrategy | strategies.DDPStrategy) or (
-            trainer.strategy.handles_gradient_accumulation
-        ):
-            message = f"{type(trainer.strategy).__name__} is not replayed, only one device and DDP are."
+        self._is_sealable = (
+            isinstance(trainer.strategy, strategies.SingleDeviceStrategy | strategies.DDPStrategy)
+            and not trainer.strategy.handles_gradient_accumulation
+        )
+        if not self._is_sealable:
+            message = f"{type(trainer.strategy).__name__} is not sealed, only one device and DDP are."
             guest.step.report(finding("unsupported", message, fix="Use strategy='ddp'."))
         return guest
 
     def _step(self, batch: Any) -> Any:
-        """What is captured. It leaves no trace in the Trainer: `defer` does that, once for each real call."""
+        """What is sealed or followed. A capture or a verification runs it too, so its traces are deferred."""
         assert self.guest is not None
-        internals, batch_idx = self._internals, self._given["batch_idx"]
-        kwargs = OrderedDict(batch=batch, **({"batch_idx": batch_idx} if internals.takes_batch_idx else {}))
-        with (
-            internals.in_step(),
-            self._progress_deferred(self.guest),
-            self._logs.deferred(),
-            metrics_deferred(self._module, self.guest),
-            self._unscaling_first(),
-        ):
+        guest, trainer, internals, batch_idx = self.guest, self._trainer, self._internals, self._batch_idx
+        self._take_back_progress()
+        self._counted_from = [dict(counter) for counter in internals.counters()]
+        postponed = Postponed(guest)
+        with ExitStack() as stack:
+            stack.callback(postponed.close)
+            stack.enter_context(internals.in_hook(internals.hook))  # a failed capture would leave its own
+            if guest.is_watched and self._is_sealable:
+                self._metrics = unwatched(stock_metrics, self._module)
+                batch_idx = prepare_watch(trainer, internals, guest, batch_idx, stack)
+            self._logs.postpone(postponed, stack)
+            stack.enter_context(updates_postponed(self._metrics, postponed))
+            if self._scaler is not None:
+                self._unscale_first(self._scaler, stack)
+            kwargs = OrderedDict(
+                batch=batch, **({"batch_idx": batch_idx} if internals.takes_batch_idx else {})
+            )
             if self._module.automatic_optimization:
-                return self._run_automatic(self._trainer.optimizers[0], batch_idx, kwargs)
-            return self._run_manual(kwargs)
+                result = self._run_automatic(trainer.optimizers[0], batch_idx, kwargs)
+            else:
+                result = self._run_manual(kwargs)
+        made = [
+            (counter, key, counter[key] - value)
+            for counter, old in zip(internals.counters(), self._counted_from, strict=True)
+            for key, value in old.items()
+            if counter[key] != value
+        ]
+        guest.defer(partial(self._advance, made))
+        return result
 
-    @contextmanager
-    def _progress_deferred(self, guest: GuestStep) -> Iterator[None]:
-        trainer, counters = self._trainer, self._internals.counters()
-        before, stopping = [dict(counter) for counter in counters], trainer.should_stop
-        try:
-            yield
-            made = [
-                (counter, key, counter[key] - value)
-                for counter, old in zip(counters, before, strict=True)
-                for key, value in old.items()
-                if counter[key] is not value
-            ]
-            guest.defer(partial(_advance, made))
-            if trainer.should_stop and not stopping:
-                guest.defer(partial(setattr, trainer, "should_stop", True))
-        finally:
-            trainer.should_stop = stopping
-            for counter, old in zip(counters, before, strict=True):
+    def _take_back_progress(self) -> None:
+        if self._counted_from:
+            for counter, old in zip(self._internals.counters(), self._counted_from, strict=True):
                 counter.update(old)
 
-    @contextmanager
-    def _unscaling_first(self) -> Iterator[None]:
-        """Lightning neither unscales nor clips for an optimizer that can skip on the device, so only the
-        scaler may know that this one can."""
+    def _advance(self, made: list[tuple[dict[str, int], str, int]]) -> None:
+        """Once for each batch, however often its Python has run."""
+        self._take_back_progress()
+        for counter, key, more in made:
+            counter[key] += more
 
-        def step(scaler_step: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-            with overriding(vars(optimizer), **{TAKES_FOUND_INF: True}):
+    def _unscale_first(self, scaler: Any, stack: ExitStack) -> None:
+        """Lightning neither unscales nor clips for an optimizer that can skip on the device, so only the
+        scaler may know that cgtop lets this one."""
+        scaler_step: Callable[..., Any] = scaler.step
+        skips = {id(each): vars(each).get(TAKES_FOUND_INF) for each in self._trainer.optimizers}
+
+        def step(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+            told = {TAKES_FOUND_INF: skips[id(optimizer)]} if id(optimizer) in skips else {}
+            with overriding(vars(optimizer), **told):
                 return scaler_step(optimizer, *args, **kwargs)
 
-        with ExitStack() as stack:
-            for optimizer in self._trainer.optimizers:
-                stack.enter_context(overriding(vars(optimizer), **{TAKES_FOUND_INF: False}))
-            if self._scaler is not None:
-                stack.enter_context(overriding(vars(self._scaler), step=partial(step, self._scaler.step)))
-            yield
-
-
-def _advance(made: list[tuple[dict[str, int], str, int]]) -> None:
-    for counter, key, more in made:
-        counter[key] += more
+        for optimizer, own in zip(self._trainer.optimizers, self._unscale_themselves, strict=True):
+            stack.enter_context(overriding(vars(optimizer), **{TAKES_FOUND_INF: own}))
+        stack.enter_context(overriding(vars(scaler), step=step))
 
 
 def _has_inner_hook(callback: object, base: type) -> bool:
     def code(owner: object, name: str) -> object:
         return getattr(getattr(owner, name), "__code__", None)
 
-    return any(code(callback, name) != code(base, name) for name in _INNER_HOOKS)
+    return any(code(callback, name) != code(base, name) for name in INNER_HOOKS)

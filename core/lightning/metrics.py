@@ -3,81 +3,109 @@
 import dis
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
-from types import FrameType
+from contextlib import contextmanager
+from functools import cache, lru_cache, partial
+from types import CodeType, FrameType
 from typing import Any
 
-import torch
 from torch import nn
 from torchmetrics import Metric, MetricCollection
 
-from ..control.guest import GuestStep
 from ..graphs.nesting import map_tensors
 from ..purity.places import is_plumbing
-from ..stepping.overrides import overriding
-from .refusal import refusal
+from .postponed import Postponed, uncompiled
 
-_MESSAGE = (
-    "This line needs a torchmetrics value or reset inside the step, and a metric's state lives in Python."
+_NEEDED = (
+    "This line needs a torchmetrics value or reset inside the step, and a metric's state lives in Python.",
+    "Update it on a line of its own, `self.metric(x, y)`, and log the object: `self.log(name, self.metric)`.",
 )
-_FIX = (
-    "Update it on a line of its own, `self.metric(x, y)`, and log the object: `self.log(name, self.metric)`."
-)
+_ANY_MODULE = frozenset(dir(nn.Module())) - {"forward", "__dict__"}
+# By a metric's id, while a step runs. Nothing is kept in the metric, which the step may copy.
+_steps: dict[int, "_MetricsOfStep"] = {}
 
 
-def _outermost(module: nn.Module) -> Iterator[nn.Module]:
-    if isinstance(module, Metric | MetricCollection):
-        yield module
-    else:
-        for child in module.children():
-            yield from _outermost(child)
+def stock_metrics(module: nn.Module) -> list[nn.Module]:
+    """Those whose update depends on nothing but its arguments. Wrappers may draw numbers or run a network."""
+
+    def is_stock(part: nn.Module) -> bool:
+        home = type(part).__module__
+        return (
+            isinstance(part, Metric | MetricCollection)
+            and home.startswith("torchmetrics.")
+            and not home.startswith("torchmetrics.wrappers.")
+            and not (part._forward_hooks or part._forward_pre_hooks)
+        )
+
+    return [each for each in module.modules() if all(map(is_stock, each.modules()))]
+
+
+def is_postponed(value: object) -> bool:
+    return id(value) in _steps
+
+
+@contextmanager
+def updates_postponed(metrics: list[nn.Module], postponed: Postponed) -> Iterator[None]:
+    step = _MetricsOfStep(metrics, postponed)
+    try:
+        yield
+    finally:
+        step.release()
+
+
+class _MetricsOfStep:
+    """Each metric has a subclass that tells of any look at its state, until the first such look."""
+
+    def __init__(self, metrics: list[nn.Module], postponed: Postponed) -> None:
+        self._classes, self._postponed = [(each, type(each)) for each in metrics], postponed
+        postponed.before_catching_up = self.release
+        for metric, kind in self._classes:
+            _steps[id(metric)] = self
+            object.__setattr__(metric, "__class__", _telling(kind))
+
+    def release(self) -> None:
+        classes, self._classes = self._classes, []
+        for metric, kind in classes:
+            object.__setattr__(metric, "__class__", kind)
+            del _steps[id(metric)]
+
+    def catch_up(self) -> None:
+        self._postponed.catch_up(*_NEEDED)
+
+    @uncompiled
+    def call(self, name: str, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self._classes and (name == "update" or _drops_result(sys._getframe(1))):
+            args, kwargs = map_tensors(lambda tensor: tensor.detach().clone(), (args, kwargs))
+            return self._postponed.add(method, *args, **kwargs)
+        self.catch_up()
+        return method(*args, **kwargs)
+
+
+@cache
+def _telling(kind: Any) -> type:
+    @uncompiled
+    def attribute(metric: nn.Module, name: str) -> Any:
+        if name in ("update", "forward"):
+            return partial(_steps[id(metric)].call, name, object.__getattribute__(metric, name))
+        if name not in _ANY_MODULE:
+            _steps[id(metric)].catch_up()
+        return kind if name == "__class__" else object.__getattribute__(metric, name)
+
+    def assign(metric: nn.Module, name: str, value: object) -> None:
+        _steps[id(metric)].catch_up()
+        setattr(metric, name, value)
+
+    # `parameters()` hashes each module, and a metric's own hash reads its state.
+    members = {"__getattribute__": attribute, "__setattr__": assign, "__hash__": object.__hash__}
+    return type(kind)(kind.__name__, (kind,), members | {"__module__": kind.__module__})
 
 
 def _drops_result(frame: FrameType | None) -> bool:
     """Whether the call that the frame is making is a statement of its own."""
     while frame is not None and is_plumbing(frame.f_code.co_filename):
         frame = frame.f_back
-    if frame is None:
-        return False
-    later = (each for each in dis.get_instructions(frame.f_code) if each.offset > frame.f_lasti)
-    return next(later).opname == "POP_TOP"
+    return frame is not None and _pops_after(frame.f_code, frame.f_lasti)
 
 
-class DeferredMetric:
-    """For one call of the step. Once the step needs the metric's value, all goes through at once."""
-
-    def __init__(self, metric: nn.Module, guest: GuestStep) -> None:
-        self._metric, self._guest = metric, guest
-        self._waiting: list[list[Any]] = []
-        self._direct = False
-
-    def methods(self) -> dict[str, Callable[..., Any]]:
-        names = ("update", "forward", "compute", "reset")
-        return {name: partial(self._call, name, getattr(self._metric, name)) for name in names}
-
-    @torch.compiler.disable
-    def _call(self, name: str, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if not self._direct and (name == "update" or (name == "forward" and _drops_result(sys._getframe(1)))):
-            args, kwargs = map_tensors(lambda tensor: tensor.detach().clone(), (args, kwargs))
-            self._waiting.append([method, args, kwargs])
-            self._guest.defer(partial(self._unless_done, method), *args, **kwargs)
-            return None
-        if not self._direct:
-            self._direct = True
-            self._guest.refuse(refusal(_MESSAGE, _FIX))
-            for earlier, its_args, its_kwargs in self._waiting:
-                earlier(*its_args, **its_kwargs)
-        return method(*args, **kwargs)
-
-    def _unless_done(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
-        if not self._direct:
-            method(*args, **kwargs)
-
-
-@contextmanager
-def metrics_deferred(module: nn.Module, guest: GuestStep) -> Iterator[None]:
-    with ExitStack() as stack:
-        for metric in {id(each): each for each in _outermost(module)}.values():
-            stack.enter_context(overriding(vars(metric), **DeferredMetric(metric, guest).methods()))
-        yield
+@lru_cache(maxsize=256)
+def _pops_after(code: CodeType, offset: int) -> bool:
+    return next(each for each in dis.get_instructions(code) if each.offset > offset).opname == "POP_TOP"
