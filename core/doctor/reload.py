@@ -77,7 +77,7 @@ class Reloader:
         return result
 
     def _take_stock(self) -> bool:
-        inventory = self._subject.inventory()
+        inventory = self._subject.inventory(glance=True)
         for file in sorted(inventory.files - self._sources.keys()):
             if os.path.isfile(file):
                 self._sources[file] = _read(file)

@@ -9,8 +9,6 @@ from ..graphs._torch import private
 
 # A module keeps these attributes in dictionaries of their own.
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
-# The calls that a module makes around `forward`.
-MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 # Where a tensor keeps its hooks.
 GRADIENT_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 

@@ -1,5 +1,6 @@
 """Finds the Python state that a step can reach."""
 
+import math
 import random
 import sys
 import threading
@@ -11,7 +12,6 @@ from functools import lru_cache, partial
 from io import IOBase
 from types import (
     BuiltinMethodType,
-    CodeType,
     FunctionType,
     MemberDescriptorType,
     MethodType,
@@ -35,7 +35,10 @@ MOST_OBJECTS = 500_000
 MOST_ITEMS = 10_000  # a longer container is saved, but what is in it is not looked into
 MOST_ARRAY_BYTES = 16 << 20
 LIBRARY_DEPTH = 4  # enough for FSDP's record of which parameters it has gathered
+_GLANCED_ITEMS = 5_000  # in all containers; after those, a glance passes over data and long containers
+_FEW_ITEMS = 64
 
+_DATA = (dict, list, deque, set, tuple, frozenset, Tensor, np.ndarray)
 _ATOMS = frozenset((type(None), bool, int, float, complex, str, bytes, range, torch.dtype, torch.device))
 # Objects of these packages belong to other threads, or lead to the whole process.
 _CLOSED = frozenset((
@@ -57,18 +60,6 @@ class Path(NamedTuple):
 
 
 @dataclass
-class Reads:
-    """What the step's code was seen to use."""
-
-    codes: set[CodeType] = field(default_factory=set)  # the user's that ran
-    user_names: set[str] = field(default_factory=set)  # in those
-    names: set[str] = field(default_factory=set)  # in those, and in the methods of libraries' modules
-    properties: set[Attribute] = field(default_factory=set)
-    host_tensors: set[int] = field(default_factory=set)  # by storage
-    changed: set[Variable] = field(default_factory=set)  # by the step itself
-
-
-@dataclass
 class Table:
     """A dict, list, deque or set. `named` ones hold attributes or globals."""
 
@@ -78,12 +69,6 @@ class Table:
     only: set[str] | None = None  # of a module's globals, those that the user's code names
     library: bool = False  # private to a library's object
     torchs: bool = False  # and the library is torch, whose bookkeeping is no suspect
-    members: bool = False  # a module's parameters, buffers or children
-
-    def keys_read(self, reads: Reads) -> list[str]:
-        """Of a named table."""
-        names = reads.user_names if self.library else reads.names if self.only is None else self.only
-        return [key for key in list(self.container) if self.members or key in names]
 
     def label_of(self, key: object) -> str:
         if self.named:
@@ -101,20 +86,18 @@ class Held:
 class Inventory:
     """Walks breadth first, so that each thing is named by its shortest path.
 
-    With `reads`, it follows only the functions that ran and the attributes that they name.
+    A `glance` is for finding a step's modules, optimizers and code, and is quick however much data it holds.
     """
 
-    def __init__(
-        self, roots: Iterable[object], reads: Reads | None = None, skipped: Iterable[object] = ()
-    ) -> None:
+    def __init__(self, roots: Iterable[object], *, glance: bool = False) -> None:
         self.tables: list[Table] = []
         self.variables: list[Variable] = []  # the state that is in no table
         self.tensors: dict[int, Held] = {}
         self.modules: list[nn.Module] = []
         self.files: set[str] = set()  # of the user's functions
         self.compiled = False
-        self._reads = reads
-        self._seen: dict[int, object] = {id(thing): thing for thing in skipped}
+        self._room = _GLANCED_ITEMS if glance else math.inf
+        self._seen: dict[int, object] = {}
         self._module_visits: set[tuple[int, frozenset[str]]] = set()
         self._globals: dict[int, Table] = {}
         self._queue: deque[tuple[Any, Path]] = deque((root, Path(type(root).__name__)) for root in roots)
@@ -140,7 +123,7 @@ class Inventory:
         elif issubclass(kind, Tensor):
             self._tensor(thing, path)
         elif issubclass(kind, (tuple, frozenset)):
-            for index, item in enumerate(thing if len(thing) <= MOST_ITEMS else ()):
+            for index, item in self._items(thing):
                 self._follow(item, path._replace(label=f"{path.label}[{index}]"))
         elif kind is FunctionType:
             self._function(thing, path)
@@ -166,13 +149,20 @@ class Inventory:
     def _table(self, table: Table, path: Path) -> None:
         self.tables.append(table)
         container = table.container
-        if 0 < len(container) <= MOST_ITEMS:
-            items = list(container.items() if isinstance(container, dict) else enumerate(container))
-            if table.named and self._reads is not None:
-                items = [(key, container[key]) for key in table.keys_read(self._reads)]
-            for key, item in items:
-                if type(item) not in _ATOMS:
-                    self._queue.append((item, Path(table.label_of(key), *path[1:])))
+        for key, item in self._items(container, table.named):
+            if type(item) not in _ATOMS:
+                self._queue.append((item, Path(table.label_of(key), *path[1:])))
+
+    def _items(self, container: Any, named: bool = False) -> list[tuple[object, object]]:
+        """Those to follow."""
+        has_room = named or len(container) <= self._room
+        if not 0 < len(container) <= (MOST_ITEMS if has_room else _FEW_ITEMS):
+            return []
+        items = list(container.items() if isinstance(container, dict) else enumerate(container))
+        if not has_room:
+            return [(key, item) for key, item in items if not issubclass(type(item), _DATA)]
+        self._room -= 0 if named else len(items)
+        return items
 
     def _tensor(self, tensor: Tensor, path: Path) -> None:
         if nn.parameter.is_lazy(tensor):
@@ -198,9 +188,7 @@ class Inventory:
             for name in MODULE_TABLES:
                 if (members := vars(thing).get(name)) is not None and type(members) is dict:
                     self._seen[id(members)] = members
-                    self._table(
-                        Table(members, path.label, named=True, members=True), Path(path.label, "device")
-                    )
+                    self._table(Table(members, path.label, named=True), Path(path.label, "device"))
         elif issubclass(kind, Optimizer):
             path = Path(path.label, "device")
         elif author == "user" or kind.__module__ in ("types", "argparse") or kind is threading.local:
@@ -221,12 +209,8 @@ class Inventory:
             )
 
     def _attribute(self, variable: Attribute, path: Path) -> None:
-        value = variable.get()
-        named = self._reads is None or variable.key == "cell_contents" or variable.key in self._reads.names
-        if named:
-            self.variables.append(variable)
-        if named or isinstance(value, FunctionType):
-            self._follow(value, path._replace(label=variable.label))
+        self.variables.append(variable)
+        self._follow(variable.get(), path._replace(label=variable.label))
 
     def _class(self, kind: type) -> None:
         for base in kind.__bases__:
@@ -241,7 +225,7 @@ class Inventory:
         author = author_of_file(code.co_filename)
         self.compiled = self.compiled or is_compiled(function)
         self._follow(vars(function).get("__wrapped__"), path)
-        if author == "cgtop" or (author == "user" and self._reads and code not in self._reads.codes):
+        if author == "cgtop":
             return
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             variable = Attribute(cell, "cell_contents", name)

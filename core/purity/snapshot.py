@@ -16,8 +16,8 @@ _MOST_ENTRIES = 8
 class Snapshot:
     """Attributes, containers, closures, globals, tensor bindings and generators. Not what is in tensors."""
 
-    def __init__(self, subject: Subject) -> None:
-        self.inventory = subject.inventory()
+    def __init__(self, subject: Subject, *, glance: bool = False) -> None:
+        self.inventory = subject.inventory(glance=glance)
         self._tables = [(table, _read(table)) for table in self.inventory.tables]
         self.defaults = [RandomState(torch.default_generator, None, "torch's generator")]
         if subject.device.type == "cuda":

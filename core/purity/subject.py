@@ -29,12 +29,12 @@ class Subject:
     opaque: tuple[object, ...] = ()  # objects whose state the driver answers for, in a sealed call
     followed: frozenset[str] = frozenset()  # libraries' properties that the driver guards by itself
 
-    def inventory(self) -> Inventory:
-        return Inventory((*self.roots, *self.optimizers))
+    def inventory(self, *, glance: bool = False) -> Inventory:
+        return Inventory((*self.roots, *self.optimizers), glance=glance)
 
     def modules(self) -> list[nn.Module]:
         """The modules that can be reached from the roots and are part of no other."""
-        return _outermost(self.inventory().modules)
+        return _outermost(self.inventory(glance=True).modules)
 
     def precious(self, inventory: Inventory) -> list[tuple[str, Tensor]]:
         """What an extension may change, with names: small buffers, and what a custom optimizer updates."""

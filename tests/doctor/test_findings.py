@@ -13,6 +13,7 @@ from doctoring import Patient, cases, errors, seed
 from torch import nn
 
 from cgtop.core import cond
+from cgtop.core.doctor.explain import explain
 from cgtop.core.doctor.forecast.doctor import Doctor
 from cgtop.core.purity.subject import Subject
 
@@ -81,11 +82,9 @@ def test_a_finding_says_which_value_and_when(name, words):
         assert word in f"{found.message} {found.fix}"
 
 
-def test_a_users_generator_is_handed_over_for_registering(device):
-    patient = Patient(*CASES["loud_input_jitter-Model"].build(), device).train(3, watched=True)
-    diagnosis = patient.examine()
-    assert diagnosis.generators == (patient.model.rng,)
-    assert [(found.severity, found.code) for found in diagnosis.findings] == [("note", "cured")]
+def test_a_users_generator_is_noted_as_one_that_a_run_registers(device):
+    findings = Patient(*CASES["loud_input_jitter-Model"].build(), device).diagnose()
+    assert [(found.severity, found.code) for found in findings] == [("note", "cured")]
 
 
 class Busy(Base):
@@ -359,7 +358,7 @@ def test_a_failed_capture_is_explained_by_its_first_exception(first, code):
             forward()
         finally:
             raise RuntimeError("CUDA error: operation failed due to a previous error during capture")
-    found = Patient(Plain(), batches(), "cpu").doctor.explain(caught.value)
+    found = explain(caught.value, {})
     assert (found.code, source_line(found)) == (code, "raise first")
     assert str(first) in found.message
     assert "previous error" not in found.message

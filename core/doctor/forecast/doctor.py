@@ -9,7 +9,6 @@ from torch import Tensor
 
 from ...protocol.codes import CODES
 from ...protocol.findings import Finding
-from ...purity.inventory import Reads
 from ...purity.places import Site, fenced
 from ...purity.subject import Subject
 from ...purity.variables import Entry, Variable
@@ -39,7 +38,7 @@ class Doctor:
         self._subject = subject
         self._placement: Placement | None = None
         self._compiled = False
-        self._reads = Reads()
+        self._user_names: set[str] = set()
         self._examined: list[_Examined] = []
 
     def watch(self, call: Callable[[], T]) -> T:
@@ -62,7 +61,7 @@ class Doctor:
 
     def _examine(self, call: Callable[[], object], inputs: Sequence[Tensor]) -> tuple[Finding, ...]:
         placement = self._placed()
-        prober = Prober(self._subject, placement, call, inputs, self._reads)
+        prober = Prober(self._subject, placement, call, inputs, self._user_names)
         promotions = placement.promotions
         base = prober.run({})
         if base.error is not None or any(found.severity == "error" for _, found in base.findings.values()):

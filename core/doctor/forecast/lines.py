@@ -8,13 +8,10 @@ from dataclasses import dataclass, field
 from types import CodeType, FrameType
 from typing import Any
 
-from torch import Tensor, nn
-
 from ...purity._torch import without_function_modes
-from ...purity.inventory import Reads
 from ...purity.names import names_in
 from ...purity.places import Site, author_of_file, frames_inside, is_user, site_of
-from ...purity.variables import Attribute, Variable
+from ...purity.variables import Variable
 
 Place = tuple[str, int]
 NOTABLE = frozenset(("step", "random", "getrandbits", "seed"))
@@ -29,7 +26,7 @@ class Atlas:
     """What the probes of one examination share."""
 
     paths: Mapping[int, str]  # of the modules, by id
-    reads: Reads
+    user_names: set[str]  # in the user's code that has run
     sites: dict[Place, Site] = field(default_factory=dict)
     codes: dict[int, tuple[CodeType, bool]] = field(default_factory=dict)  # and whether it is the user's
 
@@ -91,27 +88,15 @@ class Lines:
                 self._begun()
             self._poll()
             return self._on_line
-        if known[0].co_argcount == 1 and frame.f_back is not None and id(frame.f_back) in self._current:
-            self._note_property(frame)
         return None
 
     def _meet(self, frame: FrameType) -> tuple[CodeType, bool]:
-        code, reads = frame.f_code, self._atlas.reads
+        code = frame.f_code
         author = author_of_file(code.co_filename)
         if author == "user":
-            reads.codes.add(code)
-            reads.user_names |= names_in(code)
-        if author == "user" or (code.co_argcount and issubclass(type(frame.f_locals.get("self")), nn.Module)):
-            reads.names |= names_in(code)
+            self._atlas.user_names |= names_in(code)
         known = self._atlas.codes[id(code)] = code, author == "user"
         return known
-
-    def _note_property(self, frame: FrameType) -> None:
-        """A library's property, such as Lightning's `current_epoch`, hides the state that it reads."""
-        code = frame.f_code
-        owner = frame.f_locals.get(code.co_varnames[0])
-        if isinstance(getattr(type(owner), code.co_name, None), property) and not isinstance(owner, Tensor):
-            self._atlas.reads.properties.add(Attribute(owner, code.co_name, code.co_name))
 
     def _on_line(self, frame: FrameType, event: str, argument: Any) -> Any:
         if event not in ("line", "return") or not frame.f_lineno:

@@ -98,7 +98,6 @@ class Ops(Undo):
         self.trace = Trace(scene.placement.is_host)
         self.count = 0
         self.sketched = False
-        self.host_read: set[int] = set()  # older storages
         self.host_writes: dict[int, Site] = {}
         self.host_draw: Site | None = None
         self.own_generators: dict[int, tuple[torch.Generator, Site]] = {}
@@ -208,7 +207,6 @@ class Ops(Undo):
                 extreme_draws.rig(name, args, result, luck == "high")
         for tensor in tensors(result):
             scene.placement.put_on_host(tensor)
-        self.host_read.update(storage_id(tensor) for tensor in tensors(args, kwargs))
         for tensor in () if in_opaque() else written_by(func, args, kwargs):
             self.host_writes.setdefault(storage_id(tensor), site)
         return result
@@ -216,7 +214,6 @@ class Ops(Undo):
     def _judge(self, func: Any, name: str, args: Any, kwargs: Any, given: list[Tensor], site: Site) -> None:
         scene, placement = self._scene, self._scene.placement
         on_host = [tensor for tensor in given if placement.is_host(tensor)]
-        self.host_read.update(map(storage_id, on_host))
         if on_host and placement.simulated and not scene.call.judged and not rules.takes_host_tensors(name):
             # On a GPU this op would raise. So the tensor is on the device there, or the model is for the CPU.
             written = {storage_id(tensor) for tensor in written_by(func, args, kwargs)}

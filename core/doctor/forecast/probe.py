@@ -18,7 +18,7 @@ from ...graphs.conditional import all_branches
 from ...graphs.undo import storage_id, tensors_in
 from ...protocol.findings import Finding
 from ...purity._torch import without_function_modes
-from ...purity.inventory import MOST_ITEMS, Reads
+from ...purity.inventory import MOST_ITEMS
 from ...purity.places import Site, author_of_file, fenced
 from ...purity.snapshot import Snapshot
 from ...purity.subject import Subject
@@ -59,7 +59,6 @@ class ProbeResult:
     state: dict[Variable, Any] = field(default_factory=dict)  # after the step
     writes: dict[Variable, Site] = field(default_factory=dict)
     generators: list[tuple[torch.Generator, Site]] = field(default_factory=list)
-    host_read: set[int] = field(default_factory=set)
     ops: int = 0
     sketched: bool = False  # some values were not computed
     error: BaseException | None = None
@@ -72,11 +71,11 @@ class Prober:
         placement: Placement,
         call: Callable[[], object],
         inputs: Sequence[Tensor],
-        reads: Reads,
+        user_names: set[str],
     ) -> None:
         self.snapshot = Snapshot(subject)
         self.placement = placement
-        self.atlas = Atlas(subject.paths(self.snapshot.inventory), reads)
+        self.atlas = Atlas(subject.paths(self.snapshot.inventory), user_names)
         self.groups = [group for optimizer in subject.optimizers for group in optimizer.param_groups]
         self.probes = 0
         # Values play no part until the host reads one, and a CPU spends most of a step on matrix products.
@@ -243,7 +242,7 @@ class Prober:
             outcome.state[self.clock.variable] = plain(self.clock.ahead) + Clock.STEP
         outcome.writes |= outcome.lines.writes
         outcome.generators = list(ops.own_generators.values())
-        outcome.host_read, outcome.ops, outcome.sketched = ops.host_read, ops.count, ops.sketched
+        outcome.ops, outcome.sketched = ops.count, ops.sketched
 
     def _patch(self, patches: Patches, scene: Scene, outcome: ProbeResult, length: Any) -> None:
         report = scene.report

@@ -193,7 +193,7 @@ class Wording:
         key = suspect.variable.key
         return (
             isinstance(key, str)
-            and key not in self._prober.atlas.reads.user_names
+            and key not in self._prober.atlas.user_names
             and not (isinstance(suspect.variable.holder, Rehearsal) or key == "cell_contents")
         )
 
