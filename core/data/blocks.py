@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..graphs.buffers import overlaps_itself
 from ..graphs.nesting import Constant, Node, first_foreign, unflatten
 from ..graphs.pinned import PinnedPool
 
@@ -38,6 +39,7 @@ class Layout(Constant):
             )
             start += -(-leaf.nbytes // ALIGNMENT) * ALIGNMENT
         self.row_bytes = max(start, ALIGNMENT)
+        self.edited = False  # the step changes such a batch in place, and the data may keep it
 
     def views(self, rows: Tensor) -> list[Tensor]:
         """The tensors inside one row, or inside [steps, row_bytes] with steps as their first dimension."""
@@ -47,12 +49,15 @@ class Layout(Constant):
             views.append(view.movedim(-1, -3) if field.channels_last else view)
         return views
 
-    def batches(self, row: Tensor) -> Any:
+    def leaves(self, row: Tensor) -> list[Tensor]:
         # `.data` gives each its own version counter: changing one in place must not invalidate the others.
         leaves = [view.data for view in self.views(row)]
-        for leaf, field in zip(leaves, self._fields, strict=True):
-            leaf.requires_grad = field.requires_grad
-        return unflatten(self.node, leaves, lambda thing: moved(thing, row.device))
+        for leaf, each in zip(leaves, self._fields, strict=True):
+            leaf.requires_grad = each.requires_grad
+        return leaves
+
+    def batches(self, leaves: Sequence[Tensor], device: torch.device) -> Any:
+        return unflatten(self.node, leaves, lambda thing: moved(thing, device))
 
 
 def moved(thing: Any, device: torch.device) -> Any:
@@ -66,6 +71,7 @@ class Block:
     views: list[Tensor]
     copied: torch.cuda.Event | None  # for a pinned buffer, which is on loan until the next fetch
     count: int = 0
+    originals: Sequence[Tensor] = ()  # what its last row is a copy of
 
     @classmethod
     def empty(cls, layout: Layout, capacity: int, device: torch.device, pinned: PinnedPool) -> "Block":
@@ -76,6 +82,26 @@ class Block:
             flat = torch.empty(nbytes, dtype=torch.uint8, device=device)
         buffer = flat.view(capacity, layout.row_bytes)
         return cls(layout, buffer, layout.views(buffer), copied)
+
+    @torch.no_grad()
+    def write_back(self, row: Tensor) -> None:
+        """The step has changed `row`, where a plain loop would have changed the tensors on the device."""
+        for original, view in zip(self.originals, self.layout.views(row), strict=False):
+            if original.device == row.device and not overlaps_itself(original):
+                original.data.copy_(view)
+                self.layout.edited = True
+
+
+@dataclass
+class LooseBatch:
+    """One step's own tensors, which a row could not stand for: what the step writes to them must show."""
+
+    layout: Layout
+    leaves: list[Tensor]
+    count: int = 1
+
+
+Fetched = Block | LooseBatch
 
 
 class Stage:

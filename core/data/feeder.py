@@ -12,7 +12,8 @@ from ..graphs.nesting import Node, first_foreign, flatten, own_copy, unflatten
 from ..graphs.pinned import PinnedPool
 from ..stepping.failure import TrainingError
 from . import randomness
-from .blocks import Block, Layout
+from .blocks import Block, Fetched, Layout, LooseBatch
+from .overlap import copies_that_overlap, overlap
 from .source import Source
 
 _LAYOUTS = 1024
@@ -58,28 +59,28 @@ class Feeder:
         self._failure: Exception | None = None
         self.epoch = 0  # finished ones
         self.steps_between_stops: int | None = None
-        self.draws = False  # the data shares a generator with dropout, so it must not be fetched ahead
+        self.in_step = False  # the data shares a generator or memory with the step: do not fetch it ahead
 
     @property
     def exhausted(self) -> bool:
         epochs = self._epochs
         return (epochs is not None and self.epoch >= epochs) or (self.epoch > 0 and not self._source.repeats)
 
-    def fetch(self, steps: int) -> list[Block]:
+    def fetch(self, steps: int) -> list[Fetched]:
         """Up to `steps` steps; fewer, or none, at the end of an epoch that matters."""
         if self._failure is not None:
             raise self._failure
-        blocks: list[Block] = []
+        blocks: list[Fetched] = []
         self._pinned.recycle()
         before = randomness.device_state(self._device) if self._source.runs_user_code else None
         try:
-            self._fill(blocks, 1 if self.draws else steps)
+            self._fill(blocks, steps)
         except Exception as error:
             if not blocks:
                 raise
             self._failure = error  # the batches before it train first
         if before is not None and not torch.equal(before, randomness.device_state(self._device)):
-            self.draws = True
+            self.in_step = True
         return blocks
 
     def state_dict(self) -> dict[str, Any]:
@@ -107,7 +108,7 @@ class Feeder:
         self._source.close()
 
     @torch.no_grad()
-    def _fill(self, blocks: list[Block], room: int) -> None:
+    def _fill(self, blocks: list[Fetched], room: int) -> None:
         accumulate = self._accumulate
         while room and not self.exhausted:
             if not self._open:
@@ -134,25 +135,42 @@ class Feeder:
     def _next_batches(self, count: int) -> tuple[Any, ...]:
         with torch.enable_grad():  # the user's code runs as it would in a plain loop
             batches = islice(self._source, count)
-            return tuple(
-                batches if count == 1 else map(own_copy, batches)
-            )  # a generator may refill its tensors
+            return tuple(batches if count == 1 else map(self._safe_from_refills, batches))
+
+    def _safe_from_refills(self, batch: Any) -> Any:
+        """A generator may fill the same tensors again for its next batch."""
+        if not self._source.runs_user_code:
+            return batch
+        leaves, node = flatten(batch)
+        return unflatten(node, copies_that_overlap(leaves)) if self._overlap(leaves) else own_copy(batch)
+
+    def _overlap(self, leaves: list[Tensor]) -> bool:
+        """Moving them to the device would part any others, in a plain loop too."""
+        return overlap([leaf for leaf in leaves if leaf.device == self._device])
 
     def _no_batches(self) -> str:
         if self.epoch:
             return f"The data gave no batches in epoch {self.epoch + 1}: it can be read only once."
         return "The data gave no batches. It is empty, or too small for `drop_last` or for this many ranks."
 
-    def _add(self, blocks: list[Block], room: int, leaves: list[Tensor], node: Node) -> None:
-        block = self._block_for(blocks, room, leaves, node)
+    def _add(self, blocks: list[Fetched], room: int, leaves: list[Tensor], node: Node) -> None:
+        layout = self._layout_of(leaves, node)
+        if layout.edited or self._overlap(leaves):
+            self.in_step |= self._source.runs_user_code
+            if room > 1 and self._source.runs_user_code:
+                leaves = copies_that_overlap(leaves)
+            with torch.enable_grad():
+                blocks.append(LooseBatch(layout, [leaf.to(self._device) for leaf in leaves]))
+            return
+        block = self._block_for(blocks, room, layout)
         for view, leaf in zip(block.views, leaves, strict=True):
             view[block.count].copy_(leaf)
-        block.count += 1
+        block.count, block.originals = block.count + 1, leaves
 
-    def _gather(self, blocks: list[Block], room: int, tensors: Sequence[Tensor], indices: Tensor) -> int:
+    def _gather(self, blocks: list[Fetched], room: int, tensors: Sequence[Tensor], indices: Tensor) -> int:
         steps, accumulate, size = indices.shape
         shaped = [tensor[:1].expand(size, *tensor.shape[1:]) for tensor in tensors]
-        block = self._block_for(blocks, room, *flatten((shaped,) * accumulate), steps)
+        block = self._block_for(blocks, room, self._layout_of(*flatten((shaped,) * accumulate)), steps)
         for number, view in enumerate(block.views):
             micro, field = divmod(number, len(tensors))
             tensor, target, rows = tensors[field], view[block.count : block.count + steps], indices[:, micro]
@@ -164,18 +182,20 @@ class Feeder:
         block.count += steps
         return steps
 
-    def _block_for(
-        self, blocks: list[Block], room: int, leaves: list[Tensor], node: Node, steps: int = 1
-    ) -> Block:
+    def _layout_of(self, leaves: list[Tensor], node: Node) -> Layout:
         key = (node, tuple([(leaf.shape, leaf.dtype, leaf.is_cuda, leaf.requires_grad) for leaf in leaves]))
         if (layout := self._layouts.get(key)) is None:
             layout = Layout(node, leaves, self._channels_last)
             if not layout.foreign and len(self._layouts) < _LAYOUTS:
                 self._layouts[key] = layout
-        alike = bool(blocks) and blocks[-1].layout is layout
-        if not alike or blocks[-1].count + steps > len(blocks[-1].buffer):
-            # Where shapes keep changing, room for the whole fetch in every block would be wasted.
-            blocks.append(
-                Block.empty(layout, room if alike or len(blocks) < 3 else steps, self._device, self._pinned)
-            )
-        return blocks[-1]
+        return layout
+
+    def _block_for(self, blocks: list[Fetched], room: int, layout: Layout, steps: int = 1) -> Block:
+        last = blocks[-1] if blocks else None
+        if isinstance(last, Block) and last.layout is layout:
+            if last.count + steps <= len(last.buffer):
+                return last
+        elif len(blocks) >= 3:  # where shapes keep changing, room for the whole fetch would be wasted
+            room = steps
+        blocks.append(block := Block.empty(layout, room, self._device, self._pinned))
+        return block

@@ -39,6 +39,7 @@ class Source:
     """Call `open`, then `next` until it raises StopIteration."""
 
     runs_user_code = True  # so it may draw from the global generators
+    is_scripted = False  # one piece of code runs on from batch to batch, and may steer the model
     repeats = True  # False: an iterator that can be read only once
     full_batches: int | None = None  # in an epoch, if known
     batches: int | None = None  # the short one too

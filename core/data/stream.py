@@ -25,6 +25,8 @@ class Stream(Source):
         self._batches: Iterator[Any] = iter(())
         self._again, self._loading = again if isinstance(data, Iterator) else None, loading
         self.repeats = again is not None or not isinstance(data, Iterator)
+        in_workers = isinstance(data, IterableDataset) and loading.num_workers
+        self.is_scripted = not (isinstance(data, DataLoader) or in_workers)
         self._samplers = _samplers(data)
         sharded = any(isinstance(each, DistributedSampler) for each in self._samplers)
         self._rank, self._ranks = (0, 1) if sharded else (loading.rank, loading.ranks)

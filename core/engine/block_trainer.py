@@ -2,11 +2,12 @@
 
 from collections.abc import Hashable, Iterator, Sequence
 from itertools import accumulate, cycle, islice, pairwise
+from typing import Any
 
 from torch import Tensor
 
 from ..control.reporter import Reporter
-from ..data.blocks import Block, Layout, Stage
+from ..data.blocks import Block, Fetched, Stage
 from ..follow.graphed_step import GraphedStep
 from ..protocol.codes import finding
 from ..protocol.events import Verified
@@ -17,6 +18,7 @@ from ..stepping.signatures import refusal
 from .lr_table import LrTable
 from .parts import Parts
 from .scaler import Scaler
+from .update import Update
 
 VERIFIED_STEPS = 4
 
@@ -25,6 +27,7 @@ class BlockTrainer:
     def __init__(
         self,
         parts: Parts,
+        update: Update,
         step: GraphedStep,
         scaler: Scaler,
         schedule: LrTable,
@@ -32,24 +35,24 @@ class BlockTrainer:
         peers: Peers,
     ) -> None:
         self._device, self._step, self._scaler, self._schedule = parts.device, step, scaler, schedule
-        self._reporter, self._peers = reporter, peers
+        self._update, self._reporter, self._peers = update, reporter, peers
         self._stage = Stage(parts.device)
         self._host_lr = None if takes_device_lr(parts.optimizer) else type(parts.optimizer).__name__
         self._on_host = False
 
-    def train(self, blocks: Sequence[Block], unroll: int, data_wait: float) -> None:
+    def train(self, blocks: Sequence[Fetched], unroll: int, data_wait: float) -> None:
         """`data_wait` is for each step."""
         step, reporter = self._step, self._reporter
-        for rows, layout, variant, reused in self._uploaded(blocks):
-            done = 0
+        for rows, block, variant in self._uploaded(blocks):
+            done, layout = 0, block.layout
             while done < len(rows):
                 count = self._prepare_lrs(unroll if len(rows) - done >= unroll else 1)
                 reporter.begin()
-                result = step.many(rows[done : done + count], (layout,), variant) if count > 1 else None
+                result = None
+                if count > 1 and isinstance(rows, Tensor):
+                    result = step.many(rows[done : done + count], (layout,), variant)
                 if result is None:
-                    # An eager model may keep its batch.
-                    metrics, names = step((rows[done].clone() if reused else rows[done], layout), {}, variant)
-                    result, count = (metrics[None], names), 1
+                    result, count = self._one(rows[done], block, variant), 1
                 metrics, names = result
                 reporter.submit(
                     metrics,
@@ -61,8 +64,17 @@ class BlockTrainer:
                 )
                 done += count
 
-    def verify(self, blocks: Sequence[Block]) -> Verified:
-        rows, layout, variant, _ = next(self._uploaded(blocks))
+    def _one(self, row: Any, block: Fetched, variant: Hashable) -> tuple[Tensor, tuple[str, ...]]:
+        if isinstance(block, Block) and block.copied is not None:
+            row = row.clone()  # the stage is reused, and the model may keep its batch
+        metrics, names = self._step((row, block.layout), {}, variant)
+        if isinstance(block, Block) and block.count == 1 and self._update.edited_its_batch:
+            block.write_back(row)
+        self._update.edited_its_batch = False
+        return metrics[None], names
+
+    def verify(self, blocks: Sequence[Fetched]) -> Verified:
+        rows, block, variant = next(self._uploaded(blocks))
         self._prepare_lrs(VERIFIED_STEPS)
         scaler, schedule = self._scaler, self._schedule
         state = {
@@ -73,12 +85,12 @@ class BlockTrainer:
             "the learning rate": schedule.lrs,
         }
         calls = islice(cycle(rows), VERIFIED_STEPS)
-        return self._step.verify([((row, layout), {}) for row in calls], variant, state)
+        return self._step.verify([((row, block.layout), {}) for row in calls], variant, state)
 
-    def _uploaded(self, blocks: Sequence[Block]) -> Iterator[tuple[Tensor, Layout, Hashable, bool]]:
+    def _uploaded(self, blocks: Sequence[Fetched]) -> Iterator[tuple[Tensor | list[Any], Fetched, Hashable]]:
         """Stretches in which no rank's layout changes. All ranks key their graphs on the joint layout, and
-        so capture, replay and fall back together."""
-        plans = self._peers.gather([(block.count, id(block.layout)) for block in blocks])
+        so are sealed or followed together."""
+        plans = self._peers.gather([(block.count, (id(block.layout), type(block) is Block)) for block in blocks])
         layouts: list[list[Hashable]] = [[key for count, key in plan for _ in range(count)] for plan in plans]
         if len({len(each) for each in layouts}) > 1:
             raise TrainingError(
@@ -90,10 +102,10 @@ class BlockTrainer:
         for block in blocks:
             if block.layout.foreign and (problem := refusal(block.layout.node, (), self._device)):
                 self._step.report(problem)
-            rows = self._stage.upload(block)
+            rows = self._stage.upload(block) if isinstance(block, Block) else [block.leaves]
             for start, end in pairwise(cut for cut in cuts if first <= cut <= first + block.count):
                 joint = tuple(each[start] for each in layouts)
-                yield rows[start - first : end - first], block.layout, joint, block.copied is not None
+                yield rows[start - first : end - first], block, joint
             first += block.count
 
     def _prepare_lrs(self, steps: int) -> int:
@@ -108,8 +120,9 @@ class BlockTrainer:
             self._on_host = True
             self._report_frozen()
         if self._on_host:
-            reporter.drain()
-            schedule.show(reporter.totals.step - reporter.totals.skipped)
+            if self._scaler.enabled:  # a skipped step does not advance the schedule
+                reporter.drain()
+            schedule.show(reporter.submitted - reporter.totals.skipped)
         return steps
 
     def _covered(self, steps: int) -> int:

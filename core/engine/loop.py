@@ -19,6 +19,7 @@ from ..stepping.failure import TrainingError
 from ..stepping.optimizers import GraphedOptimizer
 from ..stepping.parallel import FSDP_ON_TAPE
 from ..stepping.peers import Peers
+from ..stepping.route import Way
 from .block_trainer import VERIFIED_STEPS, BlockTrainer
 from .checkpoints import Checkpoints, LastValidation
 from .lr_table import LrTable
@@ -36,6 +37,7 @@ class _Vote(NamedTuple):
     failure: str
     unroll: int | None
     steps: int
+    in_step: bool  # its data must not be fetched ahead
 
 
 class Loop:
@@ -90,8 +92,9 @@ class Loop:
             *(each for each in users if each is not None),
             *([parts.trained] if parts.distributed else []),
         )
+        update = Update(parts, options, self._scaler, schedule)
         self.step = control.step_class(
-            Update(parts, options, self._scaler, schedule),
+            update,
             Subject(device, roots, (parts.optimizer,)),
             options.graph,
             control,
@@ -101,12 +104,13 @@ class Loop:
             compiled=is_compiled(objective),
         )
         control.adopt(self.step)
-        self._trainer = BlockTrainer(parts, self.step, self._scaler, schedule, self._reporter, peers)
+        self._trainer = BlockTrainer(parts, update, self.step, self._scaler, schedule, self._reporter, peers)
         self._periods = [each for each in (validation and validation.every, options.checkpoint.every) if each]
         self._pace = Pace(options.graph.unroll, device.type == "cuda", peers.size)
         for period in self._periods:
             self._pace.limit(period)
         self._first = totals
+        self._scripted = parts.source.is_scripted and options.graph.unroll == "auto"
         self._report_limits()
 
     def run(self) -> ev.Status:
@@ -163,22 +167,21 @@ class Loop:
         if self._options.checkpoint.every is None:
             control.ask_for_timed_checkpoint()
         replayed = reporter.totals.graph_steps - self._first.graph_steps
-        unroll = (
-            pace.proposal(replayed, reporter.step_seconds)
-            if reporter.totals.mode == ev.StepMode.GRAPH
-            else None
-        )
         launched = replayed + reporter.submitted - reporter.totals.step
-        votes = control.meet(
-            self._peers, _Vote(control.health.failure, unroll, pace.round_steps(reporter.step_seconds))
-        )
+        # Python that runs in the step may share generators and any other state with the data.
+        sealed = step.route.way is Way.SEALED
+        in_step = not sealed or self._feeder.in_step or self._scripted
+        measured = reporter.totals.mode == ev.StepMode.GRAPH and not in_step
+        unroll = pace.proposal(replayed, reporter.step_seconds) if measured else None
+        own = _Vote(control.health.failure, unroll, pace.round_steps(reporter.step_seconds), in_step)
+        votes = control.meet(self._peers, own)
         if failure := next((vote.failure for vote in votes if vote.failure), ""):
             raise TrainingError(failure)
         if votes[0].unroll is not None:
             pace.adopt(votes[0].unroll, launched)
-        # An eager step may share a generator with the data, so it gets one batch at a time.
-        steps = votes[0].steps if step.mode == ev.StepMode.GRAPH and control.wants_graph else 1
-        if step.verifying and not (step.fallback and self._parts.source.runs_user_code):
+        ahead = control.wants_graph and step.sealed.graphs and not any(vote.in_step for vote in votes)
+        steps = votes[0].steps if ahead else 1
+        if step.verifying and (ahead or (sealed and not self._parts.source.runs_user_code)):
             steps = max(steps, VERIFIED_STEPS)
         done, total = reporter.submitted, self._options.steps
         ends = [period - done % period for period in self._periods] + (

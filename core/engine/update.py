@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ..checkpoints.weights import some
 from ..data.blocks import Layout
-from ..graphs._torch import local_part
+from ..graphs._torch import local_part, version
 from ..graphs.undo import storage_id
 from ..protocol.events import STEP_COLUMNS
 from ..purity._torch import without_function_modes
@@ -33,21 +33,25 @@ class Update:
         self._needs_closure = isinstance(parts.optimizer, torch.optim.LBFGS)
         if self._needs_closure and (scaler.enabled or options.clip_grad_norm or parts.distributed):
             raise TrainingError("LBFGS works with neither loss scaling, nor clipping, nor several ranks.")
+        self.edited_its_batch = False  # the last packed one that its Python was run on
         self._drop_gradients()
 
-    def __call__(self, row: Tensor, layout: Layout) -> tuple[Tensor, tuple[str, ...]]:
-        """The step's metrics, on the device, and their names."""
+    def __call__(self, row: Tensor | list[Tensor], layout: Layout) -> tuple[Tensor, tuple[str, ...]]:
+        """The step's metrics, on the device, and their names. `row` is packed, or the batch's own tensors."""
+        device = self._parts.device
         with unfollowed(ops=0):
-            batches = layout.batches(row)
+            leaves = layout.leaves(row) if isinstance(row, Tensor) else row
+            batches = layout.batches(leaves, device)
         scalars = self._search(batches) if self._needs_closure else self._descend(batches)
         self._drop_gradients()  # so none outlives a graph, and graphs can share their memory
 
         loss = scalars.pop("loss")
         with unfollowed(ops=1):
-            out = torch.empty(len(STEP_COLUMNS) + len(scalars), dtype=torch.float32, device=row.device)
+            out = torch.empty(len(STEP_COLUMNS) + len(scalars), dtype=torch.float32, device=device)
             self._scaler.finish(loss, self._lr_table, out)
             if scalars:
                 torch.stack(list(scalars.values()), out=out[len(STEP_COLUMNS) :])
+            self.edited_its_batch = leaves is not row and any(map(version, leaves))
         return out, (*STEP_COLUMNS, *scalars)
 
     def _descend(self, batches: tuple[Any, ...]) -> dict[str, Tensor]:

@@ -130,7 +130,7 @@ class SealedStep:
         stages, self.objections = [stages_of(each) for each in self._scalers], []
         grads = [each.grad is not None and storage_id(local_part(each.grad)) for each in self._parameters]
         with rehearsing(), log:
-            result, verdict = fenced(self._watcher, args, kwargs)
+            result, verdict = fenced(self._watcher, args, kwargs, key)
         log.comparable &= branches_taken() == branched and not self._compiled
         self.ran_backward, self._watched = log.ran_backward, self._watched + 1
         guard = verdict if isinstance(verdict, Guard) else None
@@ -218,12 +218,12 @@ class SealedStep:
 
     def hindrance(self, known: Sealable, call: StepArguments) -> Finding | None:
         """What this very call would lose if it were replayed."""
-        if not self._keeps_grads:
-            return None
         lent = self._last and self._last.gradients
         if known.writes.loses_one(call):
             message = "An argument shares its memory with a tensor that the step changes in place."
             fix = "Pass a clone, if they need not be shared."
+        elif not self._keeps_grads:
+            return None
         elif (lent and lent.kept()) or (self._peers.size == 1 and any_held(known.added_to, lent)):
             message = "The script keeps a gradient, which a replay would not leave as plain PyTorch does."
             fix = "Keep `grad.clone()`, or a number computed from it."
