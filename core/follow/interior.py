@@ -33,7 +33,11 @@ def _place_of(tensor: Any) -> tuple[Launch, Any, int] | None:
 def add_hook(func: Any, tensor: Tensor, *given: Any, **named: Any) -> Any:
     """`func` is `register_hook` or `retain_grad`."""
     if (place := _place_of(tensor)) is None:
-        return func(tensor, *given, **named)
+        if func is Tensor.retain_grad or not isinstance(getattr(tensor.grad_fn, "launch", None), Launch):
+            return func(tensor, *given, **named)
+        # The node runs for its other results too, and then gives this one's hooks None.
+        hook = (*given, *named.values())[0]
+        return func(tensor, lambda grad: None if grad is None else hook(grad))
     launch, _, at = place
     if func is Tensor.retain_grad:
         launch.hooks.append((at, _keeping_grad(weakref.ref(tensor))))
