@@ -90,7 +90,9 @@ class BlockTrainer:
     def _uploaded(self, blocks: Sequence[Fetched]) -> Iterator[tuple[Tensor | list[Any], Fetched, Hashable]]:
         """Stretches in which no rank's layout changes. All ranks key their graphs on the joint layout, and
         so are sealed or followed together."""
-        plans = self._peers.gather([(block.count, (id(block.layout), type(block) is Block)) for block in blocks])
+        plans = self._peers.gather(
+            [(block.count, (id(block.layout), type(block) is Block)) for block in blocks]
+        )
         layouts: list[list[Hashable]] = [[key for count, key in plan for _ in range(count)] for plan in plans]
         if len({len(each) for each in layouts}) > 1:
             raise TrainingError(
