@@ -1,4 +1,4 @@
-"""A model that trains well eagerly and cannot be a graph. The comment above each fault is its fix."""
+"""A model whose step cannot be one graph, so it is followed. The comment above each fault is its fix."""
 
 import torch
 from torch import Tensor, nn

@@ -1,4 +1,4 @@
-# Two blockers and one silent fault, to fix live: `d` lists them, `e` edits, `r` reloads and captures.
+# Two lines split the graph and one keeps Python running. Fix them live: `d` lists, `e` edits, `r` reloads.
 model: {class_path: broken.py:Model}
 data:
   class_path: cgtop.core.workloads.RandomRegression

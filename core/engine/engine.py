@@ -55,7 +55,7 @@ def _stop(reference: "weakref.ref[Engine]") -> None:
 
 
 class Engine(Background):
-    """Trains `model` in a background thread, by graph replay where that is faithful.
+    """Trains `model` in a background thread, sealing its step or following it.
 
     `data` is any iterable of batches, a function that gives one for each epoch, or, with `batch_size`, a
     Dataset. Further keywords are the config's: steps, epochs, mode, precision, loss_scale, graph,

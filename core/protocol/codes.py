@@ -1,4 +1,4 @@
-"""Every code that a finding can have, with its severity and its usual fix."""
+"""Every code that a finding can have, with its usual fix and the severity that `cgtop check` gives it."""
 
 from typing import Any, NamedTuple
 
@@ -68,7 +68,7 @@ CODES = {
     "torch-limit": Code(
         "error", "Your code is not at fault. Use torch 2.11 with a current driver, or update cgtop."
     ),
-    "capture-failed": Code("error", "Move this call out of the step, or train with `mode: eager`."),
+    "capture-failed": Code("error", "Move this call out of the step."),
     # Would replay wrongly.
     "frozen-value": Code("error", _COUNT_ON_DEVICE),
     "frozen-branch": Code(
