@@ -11,7 +11,7 @@ from ..graphs._torch import local_part, version
 from ..graphs.backend import Backend
 from ..graphs.buffers import StaticBuffer, copy_in
 from ..graphs.nesting import Node, flatten, unflatten
-from ..graphs.undo import storage_id
+from ..graphs.undo import is_wrapper, storage_id
 from .gradients import LentGradients
 from .op_log import OpLog
 
@@ -75,7 +75,7 @@ class Writes:
 
 
 def _memory(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
+    return 0 if is_wrapper(type(tensor)) else tensor.untyped_storage().data_ptr()
 
 
 class Replay:
