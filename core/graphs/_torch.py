@@ -162,6 +162,12 @@ def compilations() -> int:
 TAKES_FOUND_INF = "_step_supports_amp_scaling"
 
 
+def known_to_schedulers(step: Any) -> Any:
+    """Or a scheduler would warn about this stand-in for `optimizer.step`, and a new one fail to wrap it."""
+    step._wrapped_by_lr_sched = True
+    return step
+
+
 def mark_stepped(optimizer: torch.optim.Optimizer) -> None:
     """Silence two warnings: a scheduler stepping first, and `capturable` outside a capture."""
     vars(optimizer).update(_opt_called=True, _warned_capturable_if_run_uncaptured=True)

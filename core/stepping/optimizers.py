@@ -10,7 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor, optim
 
-from ..graphs._torch import TAKES_FOUND_INF, FusedSgdOnShards, has_step_hooks, local_part, mark_stepped
+from ..graphs._torch import (
+    TAKES_FOUND_INF,
+    FusedSgdOnShards,
+    has_step_hooks,
+    known_to_schedulers,
+    local_part,
+    mark_stepped,
+)
 from ..graphs.backend import capturing
 from ..graphs.conditional import when
 from ..graphs.opaque import opaque
@@ -87,7 +94,7 @@ class GraphedOptimizer:
     def attached(self) -> Iterator[None]:
         optimizer = self.optimizer
         self.ready, self._pushed, self.attempts = True, [], []
-        step = partial(self._step, optimizer.step)
+        step = known_to_schedulers(partial(self._step, optimizer.step))
         own: dict[str, object] = {"step": step, TAKES_FOUND_INF: _SkipsOnDevice(optimizer, step)}
         if active.follower is not None and type(optimizer).zero_grad is optim.Optimizer.zero_grad:
             own["zero_grad"] = partial(self._zero_grad, optimizer.zero_grad)
