@@ -66,6 +66,7 @@ class GuestStep:
                 self._call, subject, settings, run, peers=self.peers, vote=self._vote, trusted=trusted
             )
         self.optimizers = self.step.optimizers
+        self.step.sealed.scalers = [each for each in scalers if each.is_enabled()]
         self.verifying = False  # the next call is to be verified first
         self.is_rehearsal = False  # the step's Python runs for a verification, and must leave no trace
         run.adopt(self)
@@ -134,11 +135,8 @@ class GuestStep:
         rows.called(step, outcome.updated)
         if self.scaler and rows.scaler is None:
             rows.scaler = self.scaler, self.subject.device
-        if (
-            step.route.way is Way.WATCHED
-            and outcome.learns
-            and not (step.sealed.ran_backward or self._warned)
-        ):
+        ran_backward, step.sealed.ran_backward = step.sealed.ran_backward, None
+        if outcome.learns and ran_backward is False and not self._warned:
             self._warned = True
             warnings.warn(_CUT, stacklevel=4)
         result, metrics = outcome.deliver()

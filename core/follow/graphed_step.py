@@ -329,6 +329,8 @@ class GraphedStep:
         if payoff is not None:
             payoff.skip()
         if route.way is Way.EAGER:
+            if self._warmup_left == 1 and refusal(call.node, call.leaves, self.subject.device):
+                return self.sealed.glance(args, kwargs)
             return self._run(*args, **kwargs)
         self.interrupted = True
         result = self.sealed.watch(call, args, kwargs)

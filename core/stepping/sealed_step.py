@@ -69,8 +69,9 @@ class SealedStep:
         self.staleness = Staleness(optimizers)
         self.reasons: list[Finding] = []
         self.objections: list[Finding] = []  # the driver's, from inside the call that is being watched
-        self.ran_backward = False  # in the last watched call
+        self.ran_backward: bool | None = None  # in the call that has just run, if that was looked at
         self.graphs = 0
+        self.scalers: Sequence[torch.amp.GradScaler] = ()  # enabled ones; a driver that knows them says so
         self._reached_optimizers: Sequence[torch.optim.Optimizer] = ()
         self._last: Replay | None = None
         self._sealable: dict[Hashable, Sealable] = {}
@@ -81,7 +82,6 @@ class SealedStep:
         self.release()
         self._sealable = {}
         self._parameters = self._learning(None)
-        self._scalers: Sequence[torch.amp.GradScaler] = ()
         self._strikes = self._watched = 0
         run = self._run
         self._watcher = Watcher(
@@ -127,7 +127,7 @@ class SealedStep:
             branches_taken(),
         )
         known = self._sealable.get(key)
-        stages, self.objections = [stages_of(each) for each in self._scalers], []
+        stages, self.objections = [stages_of(each) for each in self.scalers], []
         grads = [each.grad is not None and storage_id(local_part(each.grad)) for each in self._parameters]
         with rehearsing(), log:
             result, verdict = fenced(self._watcher, args, kwargs, key)
@@ -138,7 +138,7 @@ class SealedStep:
         against = [*log.obstacles.values(), *self.objections]
         against += [_as_finding(each) for each in impurities if each.kind != "unsettled"]
         against += [one for each in self._optimizers for one in each.findings if one.severity == "error"]
-        if stages != [stages_of(each) for each in self._scalers]:
+        if stages != [stages_of(each) for each in self.scalers]:
             against.append(
                 finding("unsupported", _SPLIT_SCALER, fix="Move all three into it, or all out of it.")
             )
@@ -173,6 +173,13 @@ class SealedStep:
             self._watched, self._spot_check = 0, time.monotonic() + SPOT_CHECK_SECONDS[1]
         return result
 
+    def glance(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run a call that cannot be sealed, and note only whether it runs a backward."""
+        with OpLog(self.subject.device) as log:
+            result = self._run(*args, **kwargs)
+        self.ran_backward = log.ran_backward
+        return result
+
     def take_optimizers(self) -> Sequence[torch.optim.Optimizer]:
         """Those that the last watched call could reach."""
         reached, self._reached_optimizers = self._reached_optimizers, ()
@@ -204,7 +211,7 @@ class SealedStep:
                     finding("replay-differs", f"The capture launched {difference}, so it is not trusted.")
                 )
         if errors := self._peers.pooled(errors):
-            for scaler in self._scalers:
+            for scaler in self.scalers:
                 forget_stages(scaler)
             gc.collect()  # the traceback's frames hold the capture's tensors, and so its pool
             return errors
@@ -242,14 +249,15 @@ class SealedStep:
 
     def _reaches_nothing_new(self, guard: Guard | None) -> bool:
         """The gradients and scalers that count must be known before the call that is judged."""
+        scalers = self.scalers
         if guard is not None:
             self._reached_optimizers = guard.optimizers
-            self._scalers = [each for each in guard.scalers if each.is_enabled()]
+            self.scalers = [each for each in guard.scalers if each.is_enabled()]
         known = set(map(id, self._parameters))
         if new := [each for each in self._learning(guard) if id(each) not in known]:
             self.release()
             self._parameters, self._sealable = self._parameters + new, {}
-        return not new
+        return not new and all(each in scalers for each in self.scalers)
 
     def _learning(self, guard: Guard | None) -> list[Tensor]:
         """The tensors whose `.grad` outlives a call."""
