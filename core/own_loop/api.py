@@ -49,9 +49,10 @@ def graphed(
     force: bool = False,
     timeout: float | None = Graph.timeout,
 ) -> Callable[..., Any]:
-    """`fn`, replayed as a graph after `warmup` calls, or run eagerly if a replay would be wrong.
+    """`fn`, run by graphs after `warmup` calls. Its Python is skipped only if it is pure, or with `force`.
 
     Its results are detached copies. Optimizers that it reaches are found even if they are not listed.
+    Its `stats` counts the calls that were sealed, followed and eager.
     """
     if fn is None:
         return functools.partial(

@@ -17,6 +17,7 @@ from ..control.hosting import Hosting
 from ..control.run_control import RunControl
 from ..protocol import events as ev
 from ..stepping.peers import Peers
+from .inside import after_the_call
 
 MOST_METRICS = 256  # in one step
 _LONGEST_STEP = 256  # graphed calls that a command waits for the end of a step
@@ -35,7 +36,6 @@ class Steering:
         self.control = control
         self.logged: set[str] = set()
         self._calls = 0  # in the open step
-        self.inside = False  # a graphed function is running
 
     def before(self, guest: GuestStep) -> None:
         control, rows = self.control, self.control.rows
@@ -103,6 +103,7 @@ class Run(Steering):
         self.control.start()
         Run.current = self
 
+    @after_the_call
     def log(self, metrics: dict[str, Any] | None = None, /, **named: Any) -> None:
         """Add numbers, or tensors of one element, to the current step. It never waits for the device."""
         metrics = named if metrics is None else {**metrics, **named}
@@ -120,6 +121,7 @@ class Run(Steering):
         self.logged.update(values)
         self._termination.obey()
 
+    @after_the_call
     def log_validation(self, metrics: dict[str, Any] | None = None, /, **named: Any) -> None:
         """Report a validation, whose `loss` is drawn over the training loss. This reads its tensors."""
         self._check(metrics := {**(metrics or {}), **named})
@@ -148,10 +150,6 @@ class Run(Steering):
     def _check(self, metrics: dict[str, Any]) -> None:
         if Run.current is not self:
             raise RuntimeError("this run has ended: log inside its `with watch(...)` block")
-        if self.inside:
-            raise RuntimeError(
-                "a replay would not run this `log`: return the value, and log it after the call"
-            )
         for name, value in metrics.items():
             if not isinstance(name, str):
                 raise TypeError(f"a metric's name is a string, not {name!r}")

@@ -1,6 +1,5 @@
 """One function that `graphed` was given: what it trains, and where, is learnt from its calls."""
 
-import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from types import FunctionType
@@ -21,14 +20,13 @@ from ..protocol.codes import finding
 from ..purity.snapshot import Snapshot
 from ..purity.subject import Subject
 from ..stepping.route import Way
+from .inside import running
 from .run import Run, Steering
 
 T = TypeVar("T")
 
 MOST_REBUILDS = 16
 _STATEFUL = (nn.Module, Optimizer, GradScaler, LRScheduler, FunctionType)
-
-_thread = threading.local()
 
 
 class _Self(Constant):
@@ -77,7 +75,7 @@ class OwnStep:
         self._outside_watch = Steering(RunControl(None))
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if getattr(_thread, "inside", False):  # part of another graphed function's graph
+        if running.guest is not None:  # part of another graphed function's graph
             return self._fn(*args, **kwargs)
         if self._is_method and args:
             args = (_Self(args[0]), *args[1:])
@@ -88,17 +86,17 @@ class OwnStep:
         steering.before(guest)
         device = guest.subject.device.type
         autocast = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
-        _thread.inside = steering.inside = True
-        try:
-            result = guest(args, kwargs, (torch.is_grad_enabled(), autocast))
-        finally:
-            _thread.inside = steering.inside = False
+        result = guest(args, kwargs, (torch.is_grad_enabled(), autocast))
         if guest.step.route.way is not Way.SEALED:  # the first call with any new argument runs its Python
             self._notice_new(guest, args, kwargs)
         return result
 
     def _call(self, *args: Any, **kwargs: Any) -> Any:
-        return self._fn(*(each.value if isinstance(each, _Self) else each for each in args), **kwargs)
+        running.guest = self._guest
+        try:
+            return self._fn(*(each.value if isinstance(each, _Self) else each for each in args), **kwargs)
+        finally:
+            running.guest = None
 
     def _new_in(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[object]:
         for each in constants(flatten((args, kwargs))[1]):
@@ -119,7 +117,7 @@ class OwnStep:
     def _build(self, args: tuple[Any, ...], kwargs: dict[str, Any], run: RunControl) -> GuestStep:
         self._passed.update((id(each), each) for each in list(self._new_in(args, kwargs)))
         roots = (self._fn, *self._passed.values())
-        snapshot = Snapshot(Subject(torch.device("cpu"), roots))
+        snapshot = Snapshot(Subject(torch.device("cpu"), roots), glance=True)
         reached = [*self._optimizers, *roots, *(value for _, value in snapshot.bindings())]
         reached += [one for each in reached if type(each) is tuple for one in each]
         tensors = [
