@@ -8,4 +8,4 @@ def test_random_programs_observe_what_they_do_in_plain_pytorch(device):
     results = {seed: compare(seed, device) for seed in range(16)}
     assert {seed: each.difference for seed, each in results.items() if each.difference} == {}
     ways = Counter(each.way for each in results.values())
-    assert ways["sealed"] >= 3 and ways["followed"] >= 4, ways
+    assert ways["sealed"] >= 1 and ways["followed"] >= 8, ways

@@ -6,6 +6,7 @@ import torch
 from run_helpers import invoke
 from torch import nn
 
+from cgtop.core import graphed
 from cgtop.core.runs.folder import find_run
 from cgtop.core.runs.journal_reader import read_state
 
@@ -37,3 +38,24 @@ def rows_of(name):
 
 def messages_of(name):
     return " ".join(getattr(event, "text", "") for event in state_of(name).log)
+
+
+def update(model, optimizer, x, y):
+    optimizer.zero_grad()
+    loss = nn.functional.mse_loss(model(x), y)
+    loss.backward()
+    optimizer.step()
+    return loss.detach()
+
+
+def both_ways(script, device, loose=False, **options):
+    """`script(wrap)` gives what is to be compared. Returns the `stats` of the last function wrapped."""
+    steps = []
+
+    def wrap(fn):
+        steps.append(graphed(fn, **options))
+        return steps[-1]
+
+    expected = script(lambda fn: fn)
+    assert_same(script(wrap), expected, device, loose)
+    return steps[-1].stats

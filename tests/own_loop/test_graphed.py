@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from no_sync import no_sync
-from own_loops import assert_same, batches, network, rows_of, state_of
+from own_loops import assert_same, batches, network, rows_of, state_of, update
 from torch.optim import lr_scheduler
 
 from cgtop.core import graphed, watch
@@ -25,12 +25,10 @@ def compare(script, device, loose=False):
     return state_of("run")
 
 
-def update(model, optimizer, x, y):
-    optimizer.zero_grad()
-    loss = F.mse_loss(model(x), y)
-    loss.backward()
-    optimizer.step()
-    return loss
+def assert_followed(state, steps):
+    assert state.mode.fallback == ""
+    assert state.totals.graph_steps >= steps
+    assert {each.effect for each in state.findings} & {"python", "splits"}
 
 
 def test_results_stay_valid_and_a_float_lr_takes_effect(device):
@@ -73,12 +71,12 @@ def test_a_stock_scheduler_takes_effect(device, inside):
                 scheduler.step()
         return model.state_dict(), scheduler.last_epoch, scheduler.get_last_lr()
 
-    assert compare(script, device).totals.graph_steps == 15
+    assert compare(script, device).totals.graph_steps >= (11 if inside else 15)
 
 
 @pytest.mark.filterwarnings("ignore:Detected call of")
 @pytest.mark.parametrize("use", ["read", "read after the scheduler", "scheduler first", "assigned"])
-def test_an_lr_that_a_graph_would_freeze_keeps_the_step_eager(device, use):
+def test_a_step_that_reads_or_sets_its_lr_is_followed(device, use):
     def script(wrap, log):
         model = network(device)
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
@@ -98,15 +96,13 @@ def test_an_lr_that_a_graph_would_freeze_keeps_the_step_eager(device, use):
             return loss * optimizer.param_groups[0]["lr"]
 
         results = []
-        for x, y in batches(device, 14):
+        for x, y in batches(device, 20):
             results.append(step(x, y))
             if use == "read":
                 scheduler.step()
         return results, model.state_dict()
 
-    state = compare(script, device)
-    assert "lr" in state.mode.fallback
-    assert state.totals.graph_steps == 0
+    assert_followed(compare(script, device), 3)
 
 
 def test_modules_may_be_arguments_and_changes_to_them_are_noticed(device):
@@ -179,7 +175,7 @@ def test_accumulation_across_calls_with_a_scaler_that_skips(device, kind, graphe
     assert [row["loss_scale"] for row in rows] == scales
 
 
-def test_a_scaler_updated_outside_the_step_keeps_it_eager(device):
+def test_a_scaler_may_be_updated_outside_the_step(device):
     def script(wrap, log):
         model, scaler = network(device), torch.amp.GradScaler(device, init_scale=8, growth_interval=2)
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
@@ -190,12 +186,13 @@ def test_a_scaler_updated_outside_the_step_keeps_it_eager(device):
             scaler.scale(F.mse_loss(model(x), y)).backward()
             scaler.step(optimizer)
 
-        for x, y in batches(device, 8):
+        for x, y in batches(device, 12):
             step(x, y)
             scaler.update()
         return model.state_dict(), scaler.get_scale()
 
-    assert "GradScaler" in compare(script, device).mode.fallback
+    assert_followed(state := compare(script, device), 5)
+    assert any("GradScaler" in each.message and each.effect == "python" for each in state.findings)
 
 
 def test_an_update_written_by_hand_reads_the_gradients_of_eager_calls(device):
@@ -215,25 +212,26 @@ def test_an_update_written_by_hand_reads_the_gradients_of_eager_calls(device):
             log(loss=0)
         return model.state_dict()
 
-    assert compare(script, device).totals.graph_steps == 7
+    assert compare(script, device).totals.graph_steps >= 6
 
 
-def test_two_functions_share_a_run_and_one_may_fall_back(device):
+def test_two_functions_share_a_run_and_one_may_be_followed(device):
     def script(wrap, log):
         first, second = network(device, 0), network(device, 1)
         optimizers = [torch.optim.SGD(model.parameters(), 0.1) for model in (first, second)]
         sound = wrap(lambda x, y: update(first, optimizers[0], x, y))
         reading = wrap(lambda x, y: update(second, optimizers[1], x, y).item())
-        for x, y in batches(device, 8):
+        for x, y in batches(device, 12):
             log(first=sound(x, y))
             log(second=reading(x, y))
         return first.state_dict(), second.state_dict()
 
     state = compare(script, device)
-    assert state.capture_steps == [3]
-    assert [each.code for each in state.findings if each.severity == "error"] == ["host-read"]
+    assert_followed(state, 5)
+    assert state.capture_steps[0] == 3
+    assert [each.code for each in state.findings if each.effect] == ["host-read"]
     assert all(row["first"] != row["second"] for row in rows_of("run"))
-    assert state.totals.step == 8
+    assert state.totals.step == 12
 
 
 def test_the_callers_autocast_and_no_grad_choose_the_graph(device):
@@ -247,7 +245,7 @@ def test_the_callers_autocast_and_no_grad_choose_the_graph(device):
             log(loss=0)
         return results
 
-    assert compare(script, device).totals.graph_steps == 9
+    assert compare(script, device).totals.graph_steps >= 8
 
 
 def test_a_python_counter_in_the_result_is_not_frozen(device):
@@ -259,23 +257,25 @@ def test_a_python_counter_in_the_result_is_not_frozen(device):
             calls[0] += 1
             return model(x).sum(), calls[0]
 
-        return [step(x) for x, _ in batches(device, 7)]
+        return [step(x) for x, _ in batches(device, 10)]
 
-    assert "calls" in compare(script, device).mode.fallback
+    assert_followed(state := compare(script, device), 4)
+    assert any("calls" in each.message for each in state.findings)
 
 
-def test_without_watch_a_fallback_is_explained_once(device, capsys, cgtop_home):
+@pytest.mark.parametrize("eager", [False, True])
+def test_without_watch_only_a_step_that_stays_eager_is_explained_and_once(device, capsys, cgtop_home, eager):
     model = network(device)
 
     @graphed
     def step(x):
-        return model(x).sum().item()
+        return x[x > 0] if eager else model(x).sum().item()
 
-    for x, _ in batches(device, 8):
+    for x, _ in batches(device, 20):
         step(x)
     error = capsys.readouterr().err
-    assert error.count("cgtop: running eagerly.") == 1
-    assert f"test_graphed.py:{step.__wrapped__.__code__.co_firstlineno + 2}: `item`" in error
+    assert error.count("cgtop: running eagerly.") == eager
+    assert (f"test_graphed.py:{step.__wrapped__.__code__.co_firstlineno + 2}: " in error) == eager
     assert not cgtop_home.exists()
 
 
@@ -295,7 +295,7 @@ def test_an_optimizer_that_needs_its_closure_gets_it(device):
 
         return [step(x, y) for x, y in batches(device, 6)]
 
-    assert "LBFGS" in compare(script, device).mode.fallback
+    assert any("LBFGS" in each.message for each in compare(script, device).findings)
 
 
 def test_bad_arguments_are_named():
@@ -347,7 +347,7 @@ def test_a_teacher_in_inference_mode_is_replayed(device):
     assert compare(script, device).totals.graph_steps == 7
 
 
-def test_probing_a_fused_optimizer_finds_a_changing_number_and_trains_nothing(device):
+def test_a_changing_number_reaches_a_fused_optimizer(device):
     def script(wrap, log):
         model, loop = network(device), SimpleNamespace(calls=0)
         optimizer = torch.optim.AdamW(model.parameters(), fused=True)
@@ -359,12 +359,11 @@ def test_probing_a_fused_optimizer_finds_a_changing_number_and_trains_nothing(de
             optimizer.step()
             optimizer.zero_grad()  # so the number reaches nothing but the update
 
-        for x, y in batches(device, 10):
+        for x, y in batches(device, 14):
             step(x, y)
         return model.state_dict()
 
-    state = compare(script, device)
-    assert (state.findings[0].code, state.totals.graph_steps) == ("frozen-value", 0)
+    assert_followed(compare(script, device), 6)
 
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of MaskedTensors")

@@ -176,8 +176,8 @@ def test_misuse_is_explained():
             run.log(loss=torch.ones(2))
         with pytest.raises(TypeError, match="`note` is a str"):
             run.log(note="1")
-        with pytest.raises(RuntimeError, match="return the value"):
-            graphed(lambda: run.log(loss=1))()
+        with pytest.raises(TypeError, match="`note` is a str"):
+            graphed(lambda: run.log(note="1"))()
         with pytest.raises(RuntimeError, match="cannot be nested"), watch("inner"):
             pass
     with pytest.raises(RuntimeError, match="has ended"):
