@@ -189,7 +189,7 @@ class GraphedStep:
         self.verifying = False
         taken = [StepArguments.of(args, kwargs, variant) for args, kwargs in calls]
         taken = [call for call in taken if call.signature == taken[0].signature]
-        route = self._route(taken[0], False, many=True) if self._wants_graph else None
+        route = self._route(taken[0], False) if self._wants_graph else None
         if route is None or (route.replay is None and not self.followed):
             why = (
                 "the run is in eager mode" if route is None else "no graph has run a batch of this shape yet"

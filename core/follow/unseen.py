@@ -42,7 +42,15 @@ _UNSEEN_METHODS = frozenset(("as_subclass", "_make_subclass", "_make_wrapper_sub
 _ASKING = ("is_", "_is_", "get_", "_get_", "_has_", "_len_", "_are_", "_cuda_get", "_cuda_is", "_log_api")
 # Settings of the thread, which the follower reads at each call.
 _FOLLOWED = ("autocast_", "set_autocast_", "clear_autocast_", "_set_grad_enabled", "_push_on_", "_pop_torch_")
-_ALONE = frozenset(("get_ident", "allocate_lock", "_autocast_supported_devices", "_autograd"))
+_ALONE = frozenset(
+    (
+        "get_ident",
+        "allocate_lock",
+        "_autocast_supported_devices",
+        "_autograd",
+        "_group_tensors_by_device_and_dtype",
+    )
+)
 
 
 def is_unseen(function: Any) -> bool:
