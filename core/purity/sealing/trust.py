@@ -30,6 +30,7 @@ _COLLECTIVES = (
 )
 
 TRUSTED = (
+    Trust("torch/optim/lr_scheduler.py", "Notes that the optimizer has stepped.", "wrapper"),
     Trust("torch/optim/lr_scheduler.py", "No trust: a scheduler is ordinary Python.", treatment="watched"),
     Trust("torch/optim/swa_utils.py", "No trust: so is weight averaging.", treatment="watched"),
     Trust(
