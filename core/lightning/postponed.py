@@ -12,7 +12,7 @@ from ..purity.places import frames_inside, site_of
 
 
 def uncompiled(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """As `torch.compiler.disable`, whose wrapper would split a followed graph even where nothing is compiled."""
+    """As `torch.compiler.disable`, whose own wrapper splits a followed graph."""
     disabled = torch.compiler.disable(fn)
 
     def call(*args: Any, **kwargs: Any) -> Any:

@@ -1,5 +1,6 @@
 """A small LightningModule, and a fit that records all that a user could see of it."""
 
+import linecache
 from dataclasses import dataclass, field
 
 import lightning.pytorch as pl
@@ -107,3 +108,16 @@ def compare(make_module, device, data=None, more=dict, callback=None, loose=Fals
     own["callbacks"] = [callback, *own.get("callbacks", ())]
     assert_alike(fit(make_module(), device, data, **options, **own), expected, device, loose)
     return state_of(callback.run_name)
+
+
+def is_sealed(state):
+    return state.totals.graph_steps > 0 and not any(each.effect == "python" for each in state.findings)
+
+
+def followed_for(state):
+    """The lines and the words of the findings of a fit whose Python kept running."""
+    assert not state.mode.fallback
+    assert state.totals.graph_steps >= state.totals.step // 3
+    found = [each for each in state.findings if each.effect]
+    assert found
+    return " ".join(linecache.getline(each.file, each.line) + each.message for each in found)

@@ -3,6 +3,7 @@
 import logging
 import warnings
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ from ...lightning.checkpoints import Saved, save_with
 from ...protocol import events as ev
 from ...protocol.state import Totals
 from ...stepping.peers import Peers
+from ...stepping.route import Why
 from ..assembly import among_ranks, compiles, parallelism, seed_rank
 from .data import Epochs, loader_for
 from .trainer import prepare, refuse_keys, trainer_for
@@ -151,7 +153,7 @@ class _Diagnosing(_Configured):
         ):
             return
         rows = self._fit.run.rows
-        if self._verified or guest.fallback or rows.steps >= MOST_DIAGNOSED:
+        if self._verified or guest.step.route.why is Why.FINDING or rows.steps >= MOST_DIAGNOSED:
             trainer.should_stop = True
         elif rows.mode == ev.StepMode.GRAPH:
             guest.verifying = self._verified = True
@@ -171,7 +173,9 @@ def fit(
 
 
 def diagnose(config: Config, module: Any, device: torch.device, control: RunControl) -> None:
-    """Train until the step is replayed and verified, or known to fall back."""
+    """Train until the step is replayed and verified, or known not to be one graph."""
+    # A probe does not see the Trainer's progress, so the watcher's verdict counts too.
+    config = replace(config, graph=replace(config.graph, force=False))
     _train(config, module, device, control, _Diagnosing(config, control), False)
 
 
