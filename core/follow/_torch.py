@@ -22,6 +22,8 @@ saved_tensor_hooks = private("torch._C._autograd", "_top_saved_tensors_default_h
 in_functorch = private("torch._C", "_are_functorch_transforms_active")
 is_tracing = private("torch._C", "_is_tracing")
 keeps_graph = private("torch._C._autograd", "_get_current_graph_task_keep_graph")
+modes_enabled = private("torch._C", "_is_torch_function_mode_enabled")
+MODULE_CALL = "_compiled_call_impl"  # a module calls this attribute, if it has one, in place of `plain_call`
 FUNCTIONS = private("torch._C", "_VariableFunctions")
 # Between autograd.Function and its C++ base, so that an `apply` which was bound earlier passes through it.
 FUNCTION_BASE = private("torch.autograd.function", "_SingleLevelFunction")
@@ -45,6 +47,11 @@ def current_stream_of(device: torch.device) -> Callable[[], int]:
         return int
     get, index = private("torch._C", "_cuda_getCurrentRawStream"), device.index
     return lambda: get(index)
+
+
+def plain_call(module: torch.nn.Module) -> Callable[..., Any]:
+    """Its hooks and its forward."""
+    return module._call_impl
 
 
 def in_forward_ad() -> bool:
@@ -105,6 +112,16 @@ def swap_contents(one: Tensor, other: Tensor) -> None:
 
 def base_of(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
+
+
+def backward_id() -> int:
+    """Of the backward that is running."""
+    return torch._C._current_graph_task_id()
+
+
+def will_run(node: Any) -> bool:
+    """In the backward that is running."""
+    return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
 
 
 def has_hooks(tensor: Tensor) -> bool:

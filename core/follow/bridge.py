@@ -3,6 +3,7 @@
 All else in a backward is real: hooks, custom Functions, accumulation into `.grad`, DDP's reducer.
 """
 
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
@@ -16,7 +17,7 @@ from ..doctor.rules import Verdict
 from ..graphs._torch import version
 from ..graphs.buffers import overlaps_itself
 from ..graphs.undo import storage_id
-from ._torch import keeps_graph, no_function_modes
+from ._torch import backward_id, keeps_graph, no_function_modes, will_run
 from .backward import BackwardGraph, Gradients
 from .delivery import Delivery
 from .observing import CallObserver
@@ -46,13 +47,18 @@ class _Pattern:
     graphs: dict[bool, BackwardGraph] = field(default_factory=dict)  # by `lends`
 
 
-@dataclass
+@dataclass(eq=False)
 class _Group:
     """Outputs that share a node. A node passes even an absent gradient on, which hooks and older nodes would
-    notice, so those that depend on other such inputs get another."""
+    notice, so those that depend on other such inputs get another.
 
-    owners: list[int]
+    If a wider group's node is in the same backward, it does the work of both, so that what they share is
+    differentiated once, with its sums in plain PyTorch's order."""
+
+    owners: list[int]  # its own outputs, then those of the narrower groups
+    outputs: int
     leaves: list[int]
+    wider: "list[_Group]"
     patterns: dict[Hashable, _Pattern] = field(default_factory=dict)
 
 
@@ -78,19 +84,21 @@ class SegmentHistory:
         for mask in reached.values():
             used |= mask
         self.interior = used & self.everything
+        self.absent: set[int] = set()  # tensors from outside that some backward gave no gradient
         self._used_views = {id(each) for at, each in enumerate(marked) if used >> at & 1}
         first = len(self.inner)
         classes = defaultdict(list)
         for at in learning:
             classes[
-                tuple(n for n, each in enumerate(touchy) if each and reached[at] >> first + n & 1)
+                frozenset(n for n, each in enumerate(touchy) if each and reached[at] >> first + n & 1)
             ].append(at)
-        self.groups = [
-            _Group(
-                owners, [n for n in range(len(leaves)) if any(reached[at] >> first + n & 1 for at in owners)]
-            )
-            for owners in classes.values()
-        ]
+        groups: dict[frozenset[int], _Group] = {}
+        for key in sorted(classes, key=len, reverse=True):  # the node that is made first runs last
+            owners = [*classes[key], *(at for other in classes if other < key for at in classes[other])]
+            inputs = [n for n in range(len(leaves)) if any(reached[at] >> first + n & 1 for at in owners)]
+            wider = [group for other, group in groups.items() if other > key]
+            groups[key] = _Group(owners, len(classes[key]), inputs, wider)
+        self.groups = list(groups.values())
         storages = saved.storages()
         self.saved_owners = [at for at, each in enumerate(self.inner) if storage_id(each) in storages]
 
@@ -143,7 +151,11 @@ class Launch:
         self._addresses = [own.data_ptr() for _, own, _ in saved]
         self._copies: list[tuple[Tensor, Tensor, int]] = []
         self._events = history.store.events
-        self._freed: frozenset[Any] = frozenset()
+        self._freed: frozenset[Any] = frozenset()  # by earlier backwards
+        self._freeing: frozenset[Any] = frozenset()
+        self._backward, self._ran = -1, set[_Group]()
+        self._handed: dict[int, Tensor | None] = {}  # gradients that wait for a wider group
+        self.nodes: dict[_Group, weakref.ref[Any]] = {}
         self.unspent = history.everything
         self.overwritten = False
         self.hooks: list[tuple[int, Callable[[Tensor], Any]]] = []  # on outputs that are also used inside
@@ -157,7 +169,7 @@ class Launch:
         ]
         self.owners = owners
         for group in history.groups:
-            for at, output in zip(group.owners, _apply(self, group, *self.inputs_of(group)), strict=True):
+            for at, output in zip(group.owners, _apply(self, group, *self.inputs_of(group)), strict=False):
                 owners[at] = output
         self.owners = []
 
@@ -166,6 +178,19 @@ class Launch:
         return [outside[leaves[n][0]] for n in group.leaves]
 
     def backward(self, group: _Group, grads: Gradients) -> Gradients:
+        if self._backward != (current := backward_id()):
+            self._backward, self._ran, self._handed = current, set(), {}
+            self._freed = self._freeing
+        if len(self.nodes) == 1:
+            return self._differentiate(group, grads)
+        self._ran.add(group)
+        self._handed.update(zip(group.owners, grads, strict=False))
+        nodes = (self.nodes[each]() for each in group.wider if each not in self._ran)
+        if any(node is not None and will_run(node) for node in nodes):
+            return [None] * len(group.leaves)
+        return self._differentiate(group, [self._handed.pop(at, None) for at in group.owners])
+
+    def _differentiate(self, group: _Group, grads: Gradients) -> Gradients:
         history, key = self.history, tuple([None if each is None else each.stride() for each in grads])
         if not any(each is not None for each in key):
             return [None] * len(group.leaves)
@@ -182,7 +207,7 @@ class Launch:
         if not self._freed.isdisjoint(pattern.unpacks):
             raise RuntimeError(_TWICE)
         if not keeps_graph():
-            self._freed = self._freed | pattern.unpacks if self._freed else pattern.unpacks
+            self._freeing = self._freeing | pattern.unpacks if self._freeing else pattern.unpacks
             self.unspent &= ~pattern.reaches
             if not self.unspent:
                 self._saved, self._copies, self._addresses = [], [], []
@@ -261,6 +286,8 @@ class Launch:
             found = _connected(self, found, stand_ins, [*self.inputs_of(group), *grads])
         elif not (self.hooks or wanted or key in group.patterns):
             group.patterns[key] = pattern
+            pairs = zip(group.leaves, found, strict=False)
+            history.absent.update(history.leaves[n][0] for n, grad in pairs if grad is None)
             if pattern.verdict is not None:
                 history.on_eager_backward(pattern.verdict)
         for at, grad in zip(wanted, found[len(group.leaves) :], strict=True):
@@ -272,9 +299,9 @@ class Launch:
 class Bridge(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, launch: Launch, group: _Group, *inputs: Tensor) -> tuple[Tensor, ...]:
-        ctx.launch, ctx.group = launch, group
+        ctx.launch, ctx.group, launch.nodes[group] = launch, group, weakref.ref(ctx)
         ctx.set_materialize_grads(False)
-        return tuple([launch.owners[at] for at in group.owners])
+        return tuple([launch.owners[at] for at in group.owners[: group.outputs]])
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:

@@ -1,6 +1,6 @@
 """Runs a step's Python under a follower, and says what each of its lines costs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from time import perf_counter
 from typing import Any
 
@@ -11,6 +11,7 @@ from ..protocol.codes import finding
 from ..protocol.findings import Finding
 from ..purity.places import fenced
 from .follower import Follower
+from .modules.sealed_modules import SealedModules
 from .payoff import Payoff
 
 REPORTS = (4, 16, 64, 256, 1024)  # the followed calls after which the costs are taken again; then every 4,096
@@ -18,8 +19,9 @@ _EAGER_CALLS = 8  # in a row, before that is called a fallback
 
 
 class FollowedStep:
-    def __init__(self, device: torch.device) -> None:
-        self.follower = Follower(device)
+    def __init__(self, device: torch.device, stream: Any, modules: Iterable[torch.nn.Module]) -> None:
+        self.follower = Follower(device, stream)
+        self.modules = SealedModules(self.follower, modules)
         # The CPU tape stands in for a GPU, so it never steps aside for speed.
         self.payoff = Payoff() if device.type == "cuda" else None
         self.replayed = False  # graphs did most of the last call's ops
@@ -47,12 +49,14 @@ class FollowedStep:
             finding("not-graphed", "Most of this step's ops are in no graph."), effect="eager"
         )
 
-    def __call__(self, run: Callable[[], Any]) -> tuple[Any, bool]:
+    def __call__(self, run: Callable[[], Any], may_watch: bool = True) -> tuple[Any, bool]:
         """The result, and whether the findings or the fallback have changed."""
+        if may_watch and self.modules.due(self.replayed):
+            return self._watch(run), False
         follower, store, was = self.follower, self.follower.store, self.fallback is not None
         store.replayed_ops = store.eager_ops = 0
         follower.interrupted, start = False, perf_counter()
-        with follower:
+        with self.modules.skipping(), follower:
             result = fenced(run)
         if not follower.interrupted:
             self._seconds, self._timed = self._seconds + perf_counter() - start, self._timed + 1
@@ -63,7 +67,15 @@ class FollowedStep:
             self.payoff.followed(follower.interrupted and not self.replayed)
         due = self._calls in REPORTS or self._calls % 4096 == 0 or self._eager_calls == _EAGER_CALLS
         if due := due or (follower.costs.news and self._calls > REPORTS[0]):
-            self.findings = follower.costs.findings()
+            self.findings = follower.costs.findings() + self.modules.findings
             self.seconds = self._seconds / self._timed if self._timed else self.seconds
             self._seconds, self._timed = 0.0, 0
         return result, due or was != (self.fallback is not None)
+
+    def _watch(self, run: Callable[[], Any]) -> Any:
+        self.follower.release()  # or this eager call would need its memory beside the graphs'
+        self.replayed, self.follower.interrupted = False, True
+        if self.payoff is not None:
+            self.payoff.skip()
+        with self.modules.watched():
+            return fenced(run)

@@ -17,6 +17,7 @@ from ..doctor.rules import Verdict
 from ..graphs.undo import storage_id
 from ..purity.places import author_of_file
 from ..stepping.following import active
+from ..stepping.optimizers import GraphedOptimizer
 from . import _torch, handles, interior, recorder, wrappers
 from .arguments import tensors_of
 from .context import AUTOCAST, GRAD, INFERENCE, STREAM, UNUSUAL, context_reader, nothing_unusual, on_stream
@@ -33,6 +34,7 @@ from .sharing import SECOND_ORDER, Sharing
 from .store import GraphStore
 from .stretch import Stretch
 from .unseen import is_unseen
+from .updates import Updates
 
 MOST_CALLS = 20_000  # in one stretch
 MOST_RECORDED = 200_000  # calls in all; then the recordings start over
@@ -61,10 +63,13 @@ _SETTINGS = "ends under other settings of torch than it began with"
 class Follower(TorchFunctionMode):
     """Enter it around each step, on one thread at a time. When it is left, every tensor is real."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, stream: Any = None) -> None:
         super().__init__()
         self.device = device
-        self.store, self.costs = GraphStore(device), Costs()
+        self.store, self.costs = GraphStore(device, stream), Costs()
+        self._updates = Updates(self.store)
+        self._plans: list[Plan] = []
+        self.met_compiled = False
         self.recorded = 0  # calls
         self.interrupted = False  # it has recorded or captured since this was reset
         self.lock = threading.RLock()
@@ -100,10 +105,16 @@ class Follower(TorchFunctionMode):
         if self.recorded > MOST_RECORDED or (self.store.unused and not self.store.has_room()):
             self.forget()
 
-    def forget(self) -> None:
-        """Free the graphs and the recordings."""
+    def release(self) -> None:
+        """Free the graphs and their memory."""
+        for plan in self._plans:
+            plan.release()
         self.store.release()
-        self._roots, self.recorded = {}, 0
+
+    def forget(self) -> None:
+        """The recordings too."""
+        self.release()
+        self._roots, self._plans, self.recorded = {}, [], 0
         self.stretch.start(self._root())
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -115,6 +126,8 @@ class Follower(TorchFunctionMode):
                 if result is not MISS:
                     return result
         elif kind is _QUERY or kind is _AUTOGRAD_QUERY or kind is _GRAD:
+            if kind is _GRAD:
+                self.stretch.disturbed = True
             if Handle not in types:
                 return func(*args, **kwargs) if kwargs else func(*args)
             if kind is _QUERY or (kind is _AUTOGRAD_QUERY and not self.stretch.call.hides_requires_grad):
@@ -160,6 +173,7 @@ class Follower(TorchFunctionMode):
         self, func: Any, kind: CallKind | None, args: Any, kwargs: dict[str, Any], listened: bool
     ) -> Any:
         stretch = self.stretch
+        was_disturbed, stretch.disturbed = stretch.disturbed, True
         if kind is CallKind.BACKWARD:
             return self._backward(func, args, kwargs)
         tensors = tensors_of(args, kwargs)
@@ -167,11 +181,14 @@ class Follower(TorchFunctionMode):
             stretch.real and any(stretch.slot_of(each) is not None for each in tensors)
         )
         if not own and self._needs_no_launch(func, kind, args, kwargs, tensors):
-            stretch.passed += 1
             if func in NUMBER_READS:
                 args = (self._early.on_host(args[0]),)
             self.store.events += func == DATA
-            return func(*args, **kwargs)
+            result = func(*args, **kwargs)
+            if stretch.views is not None and func != DATA and (func in VIEWS or is_slicing(func, args)):
+                stretch.views.append((func, args, kwargs, result))
+                stretch.disturbed = was_disturbed
+            return result
         if kind is CallKind.HOOK:
             used = own and self._is_used(args[0])
             self.split(name_of(func), _HOOK, _HISTORY_WANTED if used else None)
@@ -199,7 +216,6 @@ class Follower(TorchFunctionMode):
             self._cut(eager=_PROFILED)
             return self._run(func, args, kwargs, tensors)
         if not own and func in READ_ONLY and self._is_independent(tensors):
-            stretch.passed += 1
             return self._run(func, args, kwargs, tensors)
         pending, start = stretch.call.depth, perf_counter()
         self._cut()
@@ -329,6 +345,8 @@ class Follower(TorchFunctionMode):
             self.split(name, _ASIDE[what]) if what else self._cut()
         self.store.eager_ops += 3 if what else ops
         self.store.events += bool(what)
+        self.stretch.disturbed = True
+        self.met_compiled |= what == "compiled"
         place = _torch.remove_mode(self) if on_stack else 0
         outer, active.follower = active.follower, None
         try:
@@ -337,6 +355,20 @@ class Follower(TorchFunctionMode):
             active.follower = outer
             if on_stack:
                 _torch.insert_mode(self, place)
+
+    def update(self, optimizer: GraphedOptimizer, attempt: Callable[[], None]) -> None:
+        graphs = self.store.graphs
+        with _torch.no_function_modes():
+            as_graph = self.device.type == "cuda" and not self.context()[UNUSUAL]
+            self._updates.run(optimizer, attempt) if as_graph else attempt()
+        self.interrupted |= graphs != self.store.graphs
+
+    def ready_stretch(self) -> Stretch | None:
+        """The stretch, if its next calls would only be matched."""
+        stretch = self.stretch
+        if not stretch.call.depth:
+            self._start()
+        return None if stretch.real or self._listening or stretch.call.hides_requires_grad else stretch
 
     def casts_cleared(self) -> None:
         stretch = self.stretch
@@ -382,7 +414,8 @@ class Follower(TorchFunctionMode):
     def _run_stretch(self, live: tuple[int, ...], eager: str | None, backward: bool, leaves: bool) -> None:
         stretch, store, start = self.stretch, self.store, perf_counter()
         last = stretch.call
-        plan = last.plans.get(live) or last.plans.setdefault(live, Plan(last, live))
+        if (plan := last.plans.get(live)) is None:
+            self._plans.append(plan := last.plans.setdefault(live, Plan(last, live)))
         if eager is None and _torch.kernel_settings() != self._settings:
             eager = _SETTINGS
         if eager is None and not backward and not plan.views_tried:

@@ -69,7 +69,7 @@ class GraphedStep:
         give_up = lambda cause: self.owner.give_up(cause)  # noqa: E731 (the owner can change)
         self._stalls = StallWatch(subject.device, settings.timeout, self._publish, self._position, give_up)
         self._edits = Edits(subject, self._publish)
-        models = subject.modules()
+        models = self._models = subject.modules()
         parts = [part for top in models for part in top.modules()]
         self._compiled = compiled or any(map(is_compiled, (fn, *subject.roots, *parts)))
         self._ddps = [part for part in parts if isinstance(part, DistributedDataParallel)]
@@ -205,7 +205,7 @@ class GraphedStep:
             if route.replay is not None:
                 return self.sealed.replay(route.replay, call)
             with self._follower_stream():
-                return self._followed(partial(call.apply, self._run_followed))[0]
+                return self._followed(partial(call.apply, self._run_followed), may_watch=False)[0]
 
         try:
             eager = partial(losses, lambda call: call.apply(self._run))
@@ -217,7 +217,7 @@ class GraphedStep:
     def release(self) -> None:
         """Free the graphs. They are captured again when needed."""
         self.sealed.release()
-        self._followed.follower.store.release()
+        self._followed.follower.release()
 
     def expect_changes(self) -> None:
         """The user's code has run. Ranks with no `vote` check their graphs only after that, to spare meetings."""
@@ -233,7 +233,7 @@ class GraphedStep:
         own = Ballot(hash(key), route.way.value, stale is not None, bool(known) and sealed.spot_check_due)
         ballots = self._ballots(own, known)
         if any(each.stale for each in ballots):
-            return self._after_change(next(filter(None, self.peers.gather(stale))))
+            return self._after_change(self.peers.pooled([] if stale is None else [stale])[0])
         route = _agreed(route, ballots)
         if known is None or route.way is not Way.SEALED:
             return route
@@ -321,8 +321,9 @@ class GraphedStep:
             return self._follow(args, kwargs)
         if route.way is Way.FOLLOWED:
             self.route = Route(Way.EAGER, Why.DOES_NOT_PAY)
+            if self._followed.follower.store.graphs:  # or an eager call would need its memory beside theirs
+                self._followed.follower.release()
             if payoff is not None and payoff.aside and not self.fallback:
-                self.release()
                 self._announce()
             with self._follower_stream():
                 return self._run_followed(*args, **kwargs)
@@ -359,7 +360,9 @@ class GraphedStep:
         return result
 
     def _new_follower(self) -> None:
-        self._followed = FollowedStep(self.subject.device)
+        self._followed = FollowedStep(
+            self.subject.device, self.backend.stream, [] if self._compiled else self._models
+        )
         self._followed.follower.store.around_launch = self._stalls
         self._followed.follower.on_capture = self._note_capture
         self._graphs_shown, self._capturing = 0, 0.0

@@ -33,9 +33,9 @@ def _place_of(tensor: Any) -> tuple[Launch, Any, int] | None:
 def add_hook(func: Any, tensor: Tensor, *given: Any, **named: Any) -> Any:
     """`func` is `register_hook` or `retain_grad`."""
     if (place := _place_of(tensor)) is None:
-        if func is Tensor.retain_grad or not isinstance(getattr(tensor.grad_fn, "launch", None), Launch):
+        if func is Tensor.retain_grad or not (tensor.is_leaf or hasattr(tensor.grad_fn, "launch")):
             return func(tensor, *given, **named)
-        # The node runs for its other results too, and then gives this one's hooks None.
+        # A stretch's node runs for its other results too, and then gives this tensor's hooks None.
         hook = (*given, *named.values())[0]
         return func(tensor, lambda grad: None if grad is None else hook(grad))
     launch, _, at = place

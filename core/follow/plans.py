@@ -66,6 +66,10 @@ class Plan:
         finally:
             remember_memory(last, outside)
 
+    def release(self) -> None:
+        self._captures -= min(self._captures, len(self._segments))
+        self._segments = []
+
     def _make_room(self, stretch: Stretch, store: GraphStore) -> str | None:
         self._segments = [each for each in self._segments if each.usable(self._last)]
         if self._launches >= FEW_LAUNCHES * self._captures:

@@ -70,7 +70,7 @@ class RecordedCall:
     refused: dict[Hashable, Verdict] = field(default_factory=dict)  # next calls that no graph can hold
     test: Callable[..., Any] | None = None
     handles: list[Tensor] = field(default_factory=list)
-    skips: dict[int, Any] = field(default_factory=dict)  # over sealed modules, by their id
+    skips: dict[Hashable, Any] = field(default_factory=dict)  # over the sealed modules that are called next
 
     # Of the stretch that ends here.
     unseen_next: Any = None  # the cause, if what follows is out of the follower's sight

@@ -50,6 +50,7 @@ class Segment:
             raise Unfit("changes a tensor in place that backward needs")
         self._delivery = Delivery(last, inner, inputs)
         touchy = [not outside[at].is_leaf or has_hooks(outside[at]) for at, _ in leaves.made]
+        self._touchy = {at for (at, _), each in zip(leaves.made, touchy, strict=True) if each}
         self.history = SegmentHistory(self._delivery, leaves.made, touchy, saved, store)
         self._saved_inputs = [at for at, tensor in inputs.items() if storage_id(tensor) in saved.storages()]
         self._inputs = inputs
@@ -59,6 +60,9 @@ class Segment:
         return fresh and not self.graph.closed
 
     def fits(self, outside: list[Tensor]) -> bool:
+        absent = self.history.absent  # a hook that has come since the capture would be given None
+        if absent and any(has_hooks(outside[at]) for at in absent - self._touchy):
+            return False
         return [outside[at].data_ptr() for at in self._fixed] == self._addresses
 
     @property

@@ -19,10 +19,10 @@ MOST_GRAPHS = 256
 class GraphStore:
     """Each graph has a memory pool of its own, since they are launched in whatever order the Python asks."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, stream: torch.cuda.Stream | None = None) -> None:
         self.device = device
         self._backends: list[Backend] = []
-        self._stream: torch.cuda.Stream | None = None
+        self._stream = stream
         self.around_launch: AbstractContextManager[None] = nullcontext()
         self.generation = 0  # counts the releases
         self.unused = 0  # graphs that nothing will launch again

@@ -17,6 +17,9 @@ from .recording import RecordedCall, Source
 from .wrappers import clear_autocast_cache
 
 
+ViewCall = tuple[Any, Any, Any, Any]  # function, args, kwargs, result
+
+
 def _references(handles: dict[int, Any]) -> Iterable[int]:
     return map(sys.getrefcount, handles.values())
 
@@ -62,6 +65,7 @@ class Stretch:
 
     def __init__(self, root: RecordedCall, device: torch.device) -> None:
         self.device, self.draws = device, Draws(device)
+        self.views: list[ViewCall] | None = None  # those that ran at once, while someone wants to know
         self.start(root)
 
     def start(self, root: RecordedCall) -> None:
@@ -71,7 +75,7 @@ class Stretch:
         self.known: set[int] = set()  # their ids
         self.numbers: list[Any] = []
         self.clears = 0
-        self.passed = 0  # calls that ran ahead of the pending ones
+        self.disturbed = True  # since this was reset, Python has done more than make views and recorded calls
         self.real = False
         self.shadow: RecordedCall | None = None  # an older recording of the same calls with other numbers
         self._results: dict[int, tuple[weakref.ref[Tensor], int]] = {}  # real ones, by id

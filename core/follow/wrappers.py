@@ -24,6 +24,7 @@ clear_autocast_cache = torch.clear_autocast_cache
 _lock = threading.Lock()
 _users = 0
 _replaced: list[tuple[Any, str, Any]] = []
+_made: dict[tuple[Any, str], tuple[Any, Any]] = {}  # each with its wrapper, which guards know by identity
 
 
 def _apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
@@ -79,14 +80,22 @@ def _compiling(switch: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return wrapper
 
 
+def _functions(_: object) -> object:
+    return classmethod(_apply)
+
+
+def _clearing(_: object) -> object:
+    return _clear_casts
+
+
 def install() -> None:
     global _users
     with _lock:
         _users += 1
         if _users > 1:
             return
-        _replace(_torch.FUNCTION_BASE, "apply", lambda _: classmethod(_apply))
-        _replace(torch, "clear_autocast_cache", lambda _: _clear_casts)
+        _replace(_torch.FUNCTION_BASE, "apply", _functions)
+        _replace(torch, "clear_autocast_cache", _clearing)
         _replace(torch.overrides, "has_torch_function", _asks_for_modes)
         for kind in (torch.jit.ScriptFunction, torch.ScriptMethod):
             _replace(kind, "__call__", _scripted)
@@ -105,4 +114,7 @@ def uninstall() -> None:
 
 def _replace(owner: Any, name: str, wrap: Callable[[Any], Any]) -> None:
     _replaced.append((owner, name, vars(owner).get(name, _ABSENT)))
-    setattr(owner, name, wrap(getattr(owner, name)))
+    wrapped = getattr(owner, name)
+    if (made := _made.get((owner, name))) is None or made[0] != wrapped:
+        made = _made[owner, name] = wrapped, wrap(wrapped)
+    setattr(owner, name, made[1])

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 
@@ -23,6 +23,7 @@ class Replayable(Protocol):
 
 class Backend(Protocol):
     memory: int
+    stream: Any  # that it captures on
 
     def capture(
         self, fn: Callable[[], T], generators: Sequence[torch.Generator] = ()

@@ -82,25 +82,25 @@ class CudaBackend:
         self.device = device
         current = torch.cuda.current_stream(device)
         # DDP remembers the stream it was built on, so a caller's own side stream is the one to use.
-        self._stream = torch.cuda.Stream(device) if current == torch.cuda.default_stream(device) else current
+        self.stream = torch.cuda.Stream(device) if current == torch.cuda.default_stream(device) else current
         self._graphs: list[CudaGraph] = []
         self._pool: Any = None
         self._pool_holder: CudaGraph | None = None  # the pool is gone once this is closed
         self.memory = 0
-        weakref.finalize(self, _destroy_with, self._graphs, self._stream.cuda_stream).atexit = False
+        weakref.finalize(self, _destroy_with, self._graphs, self.stream.cuda_stream).atexit = False
 
     @contextmanager
     def on_own_stream(self) -> Iterator[None]:
         caller = torch.cuda.current_stream(self.device)
-        if caller == self._stream:
+        if caller == self.stream:
             yield
             return
-        self._stream.wait_stream(caller)
+        self.stream.wait_stream(caller)
         try:
-            with torch.cuda.stream(self._stream):
+            with torch.cuda.stream(self.stream):
                 yield
         finally:
-            caller.wait_stream(self._stream)
+            caller.wait_stream(self.stream)
 
     def capture(self, fn: Callable[[], T], generators: Sequence[torch.Generator] = ()) -> tuple[CudaGraph, T]:
         if self._pool_holder is None or self._pool_holder.closed:
@@ -110,7 +110,7 @@ class CudaBackend:
         before = torch.cuda.memory_reserved(self.device)
         graph = CudaGraph(self.device, generators)
         before_group_shutdown(destroy_all_graphs)
-        alone = not _graphs_of_stream[self._stream.cuda_stream]
+        alone = not _graphs_of_stream[self.stream.cuda_stream]
         try:
             with self.on_own_stream(), _capture_conditions():
                 outputs = self._record(graph, fn, generators)
@@ -126,7 +126,7 @@ class CudaBackend:
         """Destroy the graphs. Those of other backends on this stream become `closed` too."""
         if self._graphs:
             torch.cuda.synchronize(self.device)
-        _destroy_with(self._graphs, self._stream.cuda_stream)
+        _destroy_with(self._graphs, self.stream.cuda_stream)
         self.memory = 0
 
     def _record(self, graph: CudaGraph, fn: Callable[[], T], generators: Sequence[torch.Generator]) -> T:
@@ -134,7 +134,7 @@ class CudaBackend:
             graph.native.capture_begin(self._pool, capture_error_mode="thread_local")
             outputs = fn()
         except BaseException:
-            torch.cuda.set_stream(self._stream)  # the step may have left another one current
+            torch.cuda.set_stream(self.stream)  # the step may have left another one current
             if torch.cuda.is_current_stream_capturing():  # `capture_begin` can fail before or after that
                 with suppress(RuntimeError):  # it only says that there was a previous error
                     self._end(graph, generators)
@@ -153,7 +153,7 @@ class CudaBackend:
             self._pool_holder = None  # the pinned allocator still records to it, and would refuse it
             self._leave_capture_mode(generators)
             raise
-        _graphs_of_stream[self._stream.cuda_stream].append(graph)
+        _graphs_of_stream[self.stream.cuda_stream].append(graph)
         self._graphs.append(graph)
         self._pool_holder = self._pool_holder or graph
 

@@ -170,6 +170,8 @@ def _as_if_capturing() -> Iterator[None]:
 
 
 class TapeBackend:
+    stream = None
+
     def __init__(self, runs_user_code: bool = True) -> None:
         self.memory, self._runs_user_code = 0, runs_user_code
 

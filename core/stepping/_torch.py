@@ -7,7 +7,10 @@ from torch import Tensor
 from torch.amp import GradScaler
 from torch.nn.parallel import DistributedDataParallel
 
-from ..graphs._torch import MissingInternal
+from ..graphs._torch import MissingInternal, has_step_hooks, private
+
+GLOBAL_PRE_HOOKS: dict[int, Any] = private("torch.optim.optimizer", "_global_optimizer_pre_hooks")
+_GLOBAL_POST_HOOKS: dict[int, Any] = private("torch.optim.optimizer", "_global_optimizer_post_hooks")
 
 
 def _attribute(owner: object, *names: str) -> Any:
@@ -60,3 +63,18 @@ def _drop_accumulator(parameter: Tensor) -> None:
         data = parameter.data
         parameter.data = data.new_empty(0, dtype=torch.half if data.dtype != torch.half else torch.float)
         parameter.data = data
+
+
+def runs_only_torch(optimizer: torch.optim.Optimizer, step: Any) -> bool:
+    """Whether `step` is torch's own, through all its wrappers, with no hook of anyone else's."""
+    shared = (*GLOBAL_PRE_HOOKS.values(), *_GLOBAL_POST_HOOKS.values())
+    if has_step_hooks(optimizer) or any(not _home(hook).startswith(f"{__package__}.") for hook in shared):
+        return False
+    while step is not None and _home(step).startswith("torch."):
+        step = getattr(step, "__wrapped__", None)
+    return step is None
+
+
+def _home(function: Any) -> str:
+    """Unlike `__module__`, `wraps` does not copy this."""
+    return getattr(function, "__globals__", {}).get("__name__", "")

@@ -1,13 +1,17 @@
 """The follower that is active on this thread, for code that it must not follow."""
 
 import threading
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Protocol
+from typing import Any, Protocol
 
 
 class ActiveFollower(Protocol):
     def aside(self, what: str = "", name: str = "", ops: int = 0) -> AbstractContextManager[None]:
         """Launch what is pending, and leave the mode for a while."""
+
+    def update(self, optimizer: Any, attempt: Callable[[], None]) -> None:
+        """Run a stock optimizer's update, or a graph of it. Call it aside."""
 
     def casts_cleared(self) -> None: ...
 

@@ -1,13 +1,14 @@
 """The optimizers of a step: those that it was seen to reach, and any that a later call turns out to use."""
 
 import threading
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ..purity.subject import Subject
+from ._torch import GLOBAL_PRE_HOOKS
 from .optimizers import GraphedOptimizer
 
 MOST_OPTIMIZERS = 16
@@ -22,6 +23,8 @@ class OptimizerSet:
         self._device, self._fixed = subject.device, given is not None
         self.all = list(given or (GraphedOptimizer(each, subject.device) for each in subject.optimizers))
         self._noticed: dict[int, Optimizer] = {}
+        self._thread, own = 0, weakref.ref(self)
+        self._notice = lambda optimizer, *_: (this := own()) and this._note(optimizer)
 
     @contextmanager
     def attached(self) -> Iterator[None]:
@@ -35,14 +38,18 @@ class OptimizerSet:
         if self._fixed or not wanted:
             yield
             return
-        thread = threading.get_ident()
-
-        def notice(optimizer: Optimizer, *_: object) -> None:
-            if threading.get_ident() == thread and all(each.optimizer is not optimizer for each in self.all):
-                self._noticed[id(optimizer)] = optimizer
-
-        with register_optimizer_step_pre_hook(notice):
+        self._thread, hooks = threading.get_ident(), GLOBAL_PRE_HOOKS
+        hooks[-id(self)] = self._notice  # the same key and value each time, since guards see them
+        try:
             yield
+        finally:
+            hooks.pop(-id(self), None)
+
+    def _note(self, optimizer: Optimizer) -> None:
+        if threading.get_ident() == self._thread and all(
+            each.optimizer is not optimizer for each in self.all
+        ):
+            self._noticed[id(optimizer)] = optimizer
 
     def adopt(self, reached: Sequence[Optimizer]) -> bool:
         """Those, and the noticed ones. One that trains the weights of an idle one has replaced it."""

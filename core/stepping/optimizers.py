@@ -24,6 +24,7 @@ from ..graphs.opaque import opaque
 from ..protocol.codes import finding
 from ..protocol.findings import Finding
 from ..purity._torch import without_function_modes
+from ._torch import runs_only_torch
 from .following import active, unfollowed
 from .overrides import overriding
 
@@ -87,6 +88,7 @@ class GraphedOptimizer:
         self.factor = 1.0  # multiplies the groups' float lrs, where `takes_factor`
         self.attempts: list[Tensor | None] = []  # each update of the last call: GradScaler's `found_inf`
         self.ready = True  # False after a call whose skip left some state unmade
+        self.after_update: Callable[[], None] = lambda: None
         self.findings = self._first_findings()
         mark_stepped(optimizer)
 
@@ -122,6 +124,9 @@ class GraphedOptimizer:
     def has_members(self, members: list[object]) -> bool:
         now = self.members()
         return len(now) == len(members) and all(map(is_, now, members))
+
+    def is_primed(self, parameters: list[Tensor]) -> bool:
+        return self._primed.issuperset(map(id, parameters))
 
     @property
     def takes_factor(self) -> bool:
@@ -174,8 +179,13 @@ class GraphedOptimizer:
         with torch.enable_grad():
             loss = None if closure is None else closure()
         is_stock = self._flags is not None or type(self.optimizer) in _UNCAPTURABLE
+        follower = active.follower
         with unfollowed(ops=2) if is_stock else nullcontext():  # a GPU launches a fused update and its count
-            self._attempt(step, kwargs)
+            if follower is not None and self._flags and not kwargs and runs_only_torch(self.optimizer, step):
+                follower.update(self, partial(self._attempt, step, kwargs))
+            else:
+                self._attempt(step, kwargs)
+        self.after_update()
         if active.follower is not None:
             torch.clear_autocast_cache()
         return loss

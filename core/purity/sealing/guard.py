@@ -41,6 +41,7 @@ class Guard:
         self.optimizers: list[torch.optim.Optimizer] = reach.optimizers
         self.scalers: list[torch.amp.GradScaler] = reach.scalers
         self.generators: list[torch.Generator] = reach.generators
+        self.reached = set(reach.seen)  # ids
         self._settings = settings
         self._steady = reach.facts
         self._restless: list[Fact] = []
@@ -53,6 +54,12 @@ class Guard:
 
     def changed(self) -> str:
         """What differs from the watched call, or "" if nothing does."""
+        try:
+            return self._changed()
+        except Exception as error:  # what can no longer be read is not what it was
+            return f"something that the step reads could not be checked ({error!r})"
+
+    def _changed(self) -> str:
         if setting := self._settings.changed():
             return setting
         self._checks += 1

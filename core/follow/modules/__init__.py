@@ -1,0 +1,1 @@
+"""Sealed modules inside a followed step."""

@@ -1,0 +1,199 @@
+"""A jump over the recorded calls of one pure module, in place of its Python."""
+
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from functools import reduce
+from operator import add
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...graphs.nesting import Node, constants, flatten, unflatten
+from ...purity.sealing import Guard
+from ..arguments import tensors_of
+from ..handles import Handle
+from ..matching import MISS, PLAIN
+from ..recording import RecordedCall, Source
+from ..stretch import Stretch, ViewCall
+
+FEWEST_CALLS = 3  # fewer take less time than the guard
+
+_ATOMS = frozenset((type(None), bool, int, float, str, torch.dtype, torch.device, torch.Size))
+
+
+class Unskippable(Exception):
+    pass
+
+
+def signature_of(tensors: Sequence[Tensor], node: Node) -> Hashable | None:
+    """All that a pure module can learn of its arguments without a read. Call it with function modes off."""
+    if any(type(each) not in _ATOMS for each in constants(node)) or any(map(vars, tensors)):
+        return None
+    kinds = [Tensor if type(each) is Handle else type(each) for each in tensors]
+    if not PLAIN.issuperset(kinds):
+        return None
+    ids = list(map(id, tensors))
+    layouts = [(each.shape, each.stride(), each.dtype, each.device, each.requires_grad) for each in tensors]
+    floats = [each.hex() for each in constants(node) if type(each) is float]  # 0.0 equals -0.0
+    return node, *kinds, *layouts, *map(ids.index, ids), *floats
+
+
+class Entry(NamedTuple):
+    """The stretch as it was when the module was called."""
+
+    call: RecordedCall
+    clears: int
+    numbers: int
+    sources: list[Source | None]  # of the arguments; None for one that the stretch had not met
+
+    @classmethod
+    def of(cls, stretch: Stretch, tensors: Sequence[Tensor]) -> "Entry":
+        return cls(stretch.call, stretch.clears, len(stretch.numbers), [_source(stretch, t) for t in tensors])
+
+
+class Skip:
+    """Made at the end of a call whose torch calls all matched. Use it with function modes off.
+
+    A tensor that is no handle is either one of the guard's, or has a place in a table: the arguments, and then
+    the results of the views that ran at once.
+    """
+
+    def __init__(
+        self,
+        stretch: Stretch,
+        entry: Entry,
+        guard: Guard,
+        given: tuple[Any, Sequence[Tensor]],
+        views: Sequence[ViewCall],
+        result: Any,
+    ) -> None:
+        self.end, self._entry, self.taken = stretch.call, entry, 0
+        calls, (arguments, tensors) = self.end.path()[entry.call.depth :], given
+        self._guarded = set(map(id, guard.tensors))
+        if len(calls) < FEWEST_CALLS or not self._guarded.isdisjoint(map(id, tensors)):
+            raise Unskippable
+        self._leaves = [each.is_leaf for each in tensors]
+        places = {id(each): at for at, each in enumerate(tensors)}
+        size, self._views = len(tensors), []
+        for func, args, kwargs, made in views:
+            (base, *others), node = flatten((args, kwargs))
+            if others or base.requires_grad:
+                raise Unskippable
+            self._views.append((func, node, self._find(base, places)))
+            made = tensors_of(made)
+            places |= {id(each): at for at, each in enumerate(made, size) if id(each) not in self._guarded}
+            size += len(made)
+
+        self._new = [self._find(each, places) for each in stretch.outside[entry.call.outside :]]
+        used = {
+            source
+            for call in calls
+            for source in call.sources
+            if -entry.call.outside <= source < entry.call.made
+        }
+        self._met = [
+            (~source, stretch.outside[~source]) for source in used - set(entry.sources) if source < 0
+        ]
+        if len(self._met) < len(used - set(entry.sources)) or any(
+            id(each) not in self._guarded for _, each in self._met
+        ):
+            raise Unskippable
+        draws = [call.draw for call in calls if call.draw]
+        self._draw = reduce(add, draws) if draws else 0
+        self._numbers, self._clears = stretch.numbers[entry.numbers :], stretch.clears
+        self._plan_result(stretch, guard, arguments, result, places)
+
+    def take(self, stretch: Stretch, tensors: list[Tensor]) -> Any:
+        """The module's result, or MISS with nothing changed."""
+        end, entry, outside = self.end, self._entry, stretch.outside
+        if end.listens or end.unseen_next is not None or stretch.clears != entry.clears:
+            return MISS
+        if not self._fit(stretch, tensors) or any(outside[at] is not each for at, each in self._met):
+            return MISS
+        table = list(tensors)
+        for func, node, base in self._views:
+            args, kwargs = unflatten(node, [table[base] if type(base) is int else base])
+            table += tensors_of(func(*args, **kwargs))
+        new = [table[each] if type(each) is int else each for each in self._new]
+        ids = set(map(id, new))
+        if len(ids) < len(new) or not stretch.known.isdisjoint(ids):
+            return MISS
+        if stretch.device.type == "cpu" and not all(each.untyped_storage().resizable() for each in new):
+            return MISS
+        if self._draw and not stretch.draws.take(self._draw):
+            return MISS
+        outside += new
+        stretch.known |= ids
+        stretch.numbers += self._numbers
+        for slot, maker, index in self._made:
+            table.append(stretch.handles.setdefault(slot, maker.handles[index]))
+        if self._clears != entry.clears:
+            torch.clear_autocast_cache()
+        stretch.call, stretch.clears = end, self._clears
+        self.taken += 1
+        return unflatten(self._result, [table[each] if type(each) is int else each for each in self._results])
+
+    def _fit(self, stretch: Stretch, tensors: list[Tensor]) -> bool:
+        for tensor, source, leaf in zip(tensors, self._entry.sources, self._leaves, strict=True):
+            if source is None:
+                met = id(tensor) in stretch.known or id(tensor) in self._guarded
+                if met or type(tensor) is Handle or tensor.is_leaf != leaf:
+                    return False
+            elif tensor is not (stretch.handles.get(source) if source >= 0 else stretch.outside[~source]):
+                return False
+        return True
+
+    def _find(self, tensor: Tensor, places: Mapping[int, int]) -> Any:
+        if id(tensor) not in places and id(tensor) not in self._guarded:
+            raise Unskippable
+        return places.get(id(tensor), tensor)
+
+    def _plan_result(
+        self, stretch: Stretch, guard: Guard, arguments: Any, result: Any, places: dict[int, int]
+    ) -> None:
+        leaves, self._result = flatten(result)
+        own = list(_containers(result))
+        shared = set(map(id, _containers(arguments))) | guard.reached
+        if (
+            any(type(each) not in _ATOMS for each in constants(self._result))
+            or any(map(vars, leaves))
+            or len(set(map(id, own)) - shared) < len(own)
+            or list(map(_form, own)) != list(map(_form, _containers(unflatten(self._result, leaves))))
+        ):
+            raise Unskippable
+        slots = {stretch.slot_of(each) for each in leaves}
+        made = [slot for slot in stretch.live() if slot >= self._entry.call.made]
+        if not slots.issuperset(made):
+            raise Unskippable
+        makers = map(self.end.maker, made)
+        self._made = [
+            (slot, each, slot - each.made + len(each.layouts))
+            for slot, each in zip(made, makers, strict=True)
+        ]
+        # These come last in the table.
+        places |= {id(stretch.handles[slot]): at - len(made) for at, slot in enumerate(made)}
+        self._results = [self._find(each, places) for each in leaves]
+
+
+def _source(stretch: Stretch, tensor: Tensor) -> Source | None:
+    if id(tensor) in stretch.known:
+        return ~next(at for at, each in enumerate(stretch.outside) if each is tensor)
+    return stretch.slot_of(tensor)
+
+
+def _containers(tree: Any) -> Iterator[Any]:
+    """Those whose identity can matter."""
+    if isinstance(tree, Tensor) or type(tree) in _ATOMS:
+        return
+    if not isinstance(tree, tuple) or hasattr(tree, "__dict__"):
+        yield tree
+    parts = tree.values() if isinstance(tree, Mapping) else tree if isinstance(tree, tuple | list) else ()
+    for part in parts or getattr(tree, "__dict__", {}).values():
+        yield from _containers(part)
+
+
+def _form(container: Any) -> Hashable:
+    attributes = getattr(container, "__dict__", {})
+    return type(container), *(
+        (name, type(each), flatten(each)[1]) for name, each in sorted(attributes.items())
+    )

@@ -1,0 +1,155 @@
+"""Followed steps against plain PyTorch and a hand-written graph. Each step reads its loss. Needs a GPU.
+
+python tests/benchmarks/following.py [mlp] [gpt] [compute] [shapes] [memory] [flat]
+"""
+
+import gc
+import itertools
+import statistics
+import sys
+import time
+
+import psutil
+import torch
+
+from cgtop.core import graphed
+from cgtop.core.workloads import GPT, MLP, token_cross_entropy
+
+WARMUP, WINDOWS, WINDOW_SECONDS = (
+    100,
+    5,
+    0.15,
+)  # the warm-up outlasts the first trial of whether following pays
+
+
+class Training:
+    def __init__(self, name, **options):
+        torch.manual_seed(0)
+        with torch.device("cuda"):
+            if name == "mlp":
+                self.model, self.batch = MLP(), (torch.randn(128, 512), torch.randint(16, (128,)))
+            elif name == "compute":
+                self.model = MLP(4096, 4096, 4)
+                self.batch = torch.randn(8192, 4096), torch.randint(16, (8192,))
+            else:
+                self.model, self.batch = GPT(), (torch.randint(256, (16, 128)), torch.randint(256, (16, 128)))
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), 1e-4, fused=True, **options)
+        self.last = None
+
+    def update(self, x, y):
+        self.optimizer.zero_grad()
+        with torch.autocast("cuda", torch.bfloat16):
+            loss = token_cross_entropy(self.model(x), y)
+        loss.backward()
+        self.optimizer.step()
+        return loss
+
+    def step(self, x, y):
+        self.last = self.update(x, y).item()
+
+
+def by_hand(name):
+    training = Training(name, capturable=True)
+    static, graph, stream = (
+        [each.clone() for each in training.batch],
+        torch.cuda.CUDAGraph(),
+        torch.cuda.Stream(),
+    )
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        for _ in range(3):
+            training.update(*static)
+    with torch.cuda.graph(graph, stream=stream):
+        loss = training.update(*static)
+
+    def step(*batch):
+        for buffer, tensor in zip(static, batch, strict=True):
+            buffer.copy_(tensor)
+        graph.replay()
+        training.last = loss.item()
+
+    return step, itertools.repeat(training.batch)
+
+
+def written(name, wrap=lambda step: step):
+    training = Training(name)
+    batches = itertools.repeat(training.batch)
+    if name == "shapes":
+        sizes = ((rows, length) for length in range(128, 0, -1) for rows in range(1, 17))
+        batches = ([each[:rows, :length].contiguous() for each in training.batch] for rows, length in sizes)
+    return wrap(training.step), batches
+
+
+def microseconds(*loops):
+    """The windows take turns, so that a drift of the machine touches each loop alike."""
+    for step, batches in loops:
+        for batch in itertools.islice(batches, WARMUP):
+            step(*batch)
+    times = [[] for _ in loops]
+    for _ in range(WINDOWS):
+        for (step, batches), own in zip(loops, times, strict=True):
+            start, steps = time.perf_counter(), 0
+            while time.perf_counter() - start < WINDOW_SECONDS:
+                step(*next(batches))
+                steps += 1
+            own.append((time.perf_counter() - start) / steps * 1e6)
+    return map(statistics.median, times)
+
+
+def speed(name):
+    followed = written(name, graphed)
+    plain, hand, ours = microseconds(written(name), by_hand(name), followed)
+    return (
+        f"plain {plain:.0f} µs, by hand {hand:.0f}, followed {ours:.0f}: {plain / ours:.1f}x plain's speed, "
+        f"{ours / hand:.2f}x the hand's time; {followed[0].stats}"
+    )
+
+
+def shapes():
+    """Whole runs, with what cgtop tries before it steps aside. The first run only warms the libraries."""
+    seconds = []
+    for wrap in (lambda step: step, lambda step: step, graphed):
+        step, batches = written("shapes", wrap)
+        start = time.perf_counter()
+        for batch in itertools.islice(batches, 400):
+            step(*batch)
+        seconds.append(time.perf_counter() - start)
+    return f"400 steps in {seconds[1]:.2f} s plain and {seconds[2]:.2f} s: {seconds[2] / seconds[1]:.2f}x; {step.stats}"
+
+
+def memory():
+    peaks = []
+    for wrap in (lambda step: step, graphed):
+        gc.collect()
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+        step, batches = written("gpt", wrap)
+        for batch in itertools.islice(batches, WARMUP):
+            step(*batch)
+        peaks.append((torch.cuda.max_memory_allocated() / 2**20, torch.cuda.max_memory_reserved() / 2**20))
+        del step, batches
+    return ", ".join(
+        f"{label} {plain:.0f} MiB plain and {ours:.0f} followed: {ours / plain:.2f}x"
+        for label, plain, ours in zip(("allocated", "reserved"), *peaks, strict=True)
+    )
+
+
+def flat(steps=100_000):
+    step, batches = written("gpt", graphed)
+    seen = []
+    for count in (1000, steps - 1000):
+        for batch in itertools.islice(batches, count):
+            step(*batch)
+        seen.append(
+            f"{torch.cuda.memory_reserved() / 2**20:.0f} and {psutil.Process().memory_info().rss / 2**20:.0f}"
+        )
+    return (
+        f"MiB on the GPU and the host: {seen[0]} after 1,000 steps, {seen[1]} after {steps:,}; {step.stats}"
+    )
+
+
+if __name__ == "__main__":
+    print(torch.cuda.get_device_name(), "torch", torch.__version__)
+    for row in sys.argv[1:] or ["memory", "mlp", "gpt", "compute", "shapes"]:
+        whole = {"shapes": shapes, "memory": memory, "flat": flat}.get(row)
+        print(f"{row}: {whole() if whole else speed(row)}", flush=True)
