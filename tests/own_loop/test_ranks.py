@@ -42,8 +42,8 @@ def test_ranks_match_plain_training_and_obey_at_the_same_step(device, tmp_path):
             else:
                 assert modes[name].count("g") >= 10
                 assert (modes[name][15], modes[name][17], modes[name][-1]) == ("g", "e", "g")
-        assert "`gain[0]` changed" in (fallback := states["one-sided"].mode.fallback)
-        assert fallback.startswith("rank 1: ") == (ranks > 1)
+        (found,) = [each for each in states["one-sided"].findings if "`gain[0]` changed" in each.message]
+        assert (found.effect, found.rank) == ("python", 1 if ranks > 1 else None)
     except AssertionError as error:
         error.add_note("\n".join(report))
         raise

@@ -1,0 +1,62 @@
+"""Steps whose reads cut one backward into several graphs. Their gradients are exact on the CPU."""
+
+import pytest
+import torch
+from own_loops import both_ways
+from torch import nn
+
+CALLS, LATE = 14, 8
+
+
+def two_results_share_their_history(a, b, x, late):
+    (earlier := b(x).tanh()).sum().item()
+    first = a(x).tanh()
+    (second := first * earlier).sum().item()
+    return first * second
+
+
+def three_results_share_a_weight(a, b, x, late):
+    (earlier := b(x).tanh()).sum().item()
+    first, second, third = a(x).tanh(), a(earlier), a(x * 2)
+    second.sum().item()
+    return a(first * second * third)
+
+
+def the_wider_result_goes_unused(a, b, x, late):
+    (earlier := b(x).tanh()).sum().item()
+    first = a(x).tanh()
+    (second := first * earlier).sum().item()
+    return first if late else first * second
+
+
+def an_unused_weight_gets_a_hook(a, b, x, late):
+    used, unused = a(x).tanh(), b(x).tanh()
+    if late:
+        b.weight.register_hook(lambda grad: grad * 2)
+    unused.sum().item()
+    return used
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        two_results_share_their_history,
+        three_results_share_a_weight,
+        the_wider_result_goes_unused,
+        an_unused_weight_gets_a_hook,
+    ],
+)
+def test_gradients_equal_plain_pytorchs(forward, device):
+    def script(wrap):
+        torch.manual_seed(0)
+        layers, gradients = nn.ModuleList([nn.Linear(8, 8), nn.Linear(8, 8)]).to(device), []
+        step = wrap(lambda x, late: forward(*layers, x, late).sin().mean().backward())
+        for call in range(CALLS):
+            layers.zero_grad()
+            if call == LATE + 2:
+                layers[1].bias.register_hook(lambda grad: grad * 2)
+            step(torch.randn(5, 8).to(device), call == LATE)
+            gradients.append([each.grad for each in layers.parameters()])
+        return gradients
+
+    assert both_ways(script, device, warmup=1).followed >= 4
