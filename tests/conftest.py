@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 
@@ -19,6 +20,13 @@ def pytest_runtest_setup(item):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture(autouse=True)
+def no_timed_spot_checks(monkeypatch):
+    """On a slow machine one would fall among the steps that a test counts."""
+    if module := sys.modules.get("cgtop.core.stepping.sealed_step"):
+        monkeypatch.setattr(module, "SPOT_CHECK_SECONDS", (3600.0, 3600.0))
 
 
 @pytest.fixture(autouse=True)

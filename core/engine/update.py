@@ -63,7 +63,8 @@ class Update:
             with unfollowed(ops=1):
                 scaler.unscale([local_part(p.grad) for p in self._updated if p.grad is not None])
         if self._parts.distributed:
-            scalars = self._agreed(scalars)
+            with unfollowed(ops=4):
+                scalars = self._agreed(scalars)
         if self._options.clip_grad_norm is not None:
             norm = nn.utils.clip_grad_norm_(self._updated, self._options.clip_grad_norm)
             scalars["grad_norm"] = getattr(norm, "full_tensor", norm.float)().float()

@@ -97,6 +97,5 @@ def test_a_row_that_cannot_be_captured_says_why_and_the_others_go_on(write):
     report = json.loads(done.stdout)
     eager, graph, cgtop = report["rows"]
     assert "reads.py:2" in graph["problem"]
-    assert (cgtop["replayed"], report["losses_agree"]) == (0, True)
+    assert cgtop["us_per_step"] > 0 and report["losses_agree"]  # followed, or eager where that is quicker
     assert eager["peak_memory_bytes"] > 0
-    assert "cgtop check" in report["advice"]

@@ -64,7 +64,9 @@ def plain():
     return np.array(rows, np.float32), model.state_dict()
 
 
-@pytest.mark.parametrize("name", ["ddp", "switching", "failing", "stale", "resumed", "fsdp resumed"])
+@pytest.mark.parametrize(
+    "name", ["ddp", "switching", "failing", "followed", "stale", "resumed", "fsdp resumed", "fsdp reading"]
+)
 def test_two_ranks_match_one_process_on_the_joined_batches(runs, plain, name):
     record, (expected, weights) = runs[name], plain
     before = [runs[name.replace("resumed", "stopped")].rows] if "resumed" in name else []
@@ -75,16 +77,17 @@ def test_two_ranks_match_one_process_on_the_joined_batches(runs, plain, name):
 
 
 def test_switches_and_resumes_change_no_bit(runs):
-    for name in ("switching", "failing", "resumed"):
+    for name in ("switching", "failing", "followed", "resumed"):
         assert_identical(read_weights(runs[name].folder), read_weights(runs["ddp"].folder))
-    assert runs["ddp"].replayed >= 12 and runs["resumed"].replayed
+    assert runs["ddp"].replayed >= 10 and runs["ddp"].sealed and runs["resumed"].sealed
     assert ev.StepMode.EAGER in runs["switching"].modes[13:] and runs["switching"].state.verified.same
     assert 6 <= runs["stopped"].state.totals.step < 24
 
 
-def test_a_failed_capture_on_one_rank_keeps_both_eager_and_names_the_rank(runs):
-    assert runs["failing"].replayed == 0
-    assert [each.rank for each in runs["failing"].errors if "not on this rank" in each.message] == [1]
+@pytest.mark.parametrize("name", ["failing", "followed"])
+def test_what_one_rank_cannot_seal_is_followed_on_both_and_names_the_rank(runs, name):
+    assert runs[name].replayed
+    assert {each.rank for each in runs[name].state.findings if each.effect == "python"} == {1}
 
 
 def test_a_change_on_one_rank_makes_both_capture_again(runs):

@@ -1,13 +1,22 @@
-"""Every case, through the engine: the right lines, and graph mode ends exactly as eager mode does."""
+"""Every case: `check` names the right lines, and a run ends exactly as a plain loop does."""
+
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from doctoring import cases, errors
+from doctoring import Patient, cases, errors
+from training_tools import train
 
-from cgtop.core import Engine
+from cgtop.core.config.loader import load_config
+from cgtop.core.launch.checking import check
 from cgtop.core.protocol.codes import as_written
-from cgtop.core.protocol.events import Findings, StepMode, Steps
+
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:.*weight_norm.*deprecated"),
+    pytest.mark.parametrize("case", list(cases()), ids=str),
+]
 
 STEPS = 10
 CODES = {
@@ -30,37 +39,33 @@ def short_walk(monkeypatch):
     monkeypatch.setattr("cgtop.core.doctor.forecast.exploring.WALK_STEPS", (12, 24))
 
 
-def train(case, device, mode):
-    model, batches = case.build()
-    engine = Engine(
-        model, torch.optim.SGD(model.parameters(), 0.05), batches, steps=STEPS, mode=mode, device=device
+def test_check_names_the_lines_of_a_case(case, device, tmp_path):
+    path = Path(shutil.copy(case.path, tmp_path / f"{case.path.stem}_{case.name}_{device}.py"))
+    config = tmp_path / "case.yaml"
+    config.write_text(
+        f"model: {path}:{case.name}\ndata: {path}:batches\ndevice: {device}\n"
+        "optimizer: {class_path: torch.optim.SGD, init_args: {lr: 0.05}}\n"
     )
-    engine.start()
-    events = list(engine.events())
-    assert events[-1].status == "finished", events[-1].traceback
-    steps = [event for event in events if isinstance(event, Steps)]
-    reports = [event.findings for event in events if isinstance(event, Findings)]
-    losses = np.concatenate([event.rows[:, 0] for event in steps])
-    findings = [as_written(found) for found in (reports or [()])[-1]]
-    return losses, model.state_dict(), b"".join(event.modes for event in steps), findings
-
-
-@pytest.mark.filterwarnings("ignore:.*weight_norm.*deprecated")
-@pytest.mark.parametrize("case", list(cases()), ids=str)
-def test_a_case_is_diagnosed_and_trains_as_it_does_eagerly(case, device):
-    losses, state, modes, findings = train(case, device, "graph")
-    kind = case.path.stem.partition("_")[0]
+    findings, verified = check(load_config(config, ()))
+    findings, kind = list(map(as_written, findings)), case.path.stem.partition("_")[0]
     found = errors(findings)
     if kind == "clean":
-        assert not found
-        assert modes[-1] == StepMode.GRAPH
+        assert not found and verified.same
         assert case.marks <= {note.line for note in findings}
     else:
         assert case.marks
         assert case.marks <= {one.line for one in found if one.code in CODES[kind]}, findings
         assert {one.code for one in found} <= CODES["loud"] | CODES["silent"], findings
 
-    expected_losses, expected_state, _, _ = train(case, device, "eager")
-    assert len(losses) == STEPS
-    np.testing.assert_array_equal(losses, expected_losses)
-    torch.testing.assert_close(state, expected_state, rtol=0, atol=0)
+
+def test_a_case_trains_as_in_a_plain_loop(case, device):
+    plain = Patient(*case.build(), device).train(STEPS)
+    model, batches = case.build()
+    batches = [[each.to(device) for each in batch] for batch in batches]
+    record = train(model, torch.optim.SGD(model.parameters(), 0.05), batches, steps=STEPS, device=device)
+    rounding = 0 if device == "cpu" else 1e-3  # a GPU's update is fused
+    np.testing.assert_allclose(record.rows[:, 0], [each.item() for each in plain.losses], rtol=rounding)
+    torch.testing.assert_close(model.state_dict(), plain.model.state_dict(), rtol=rounding, atol=rounding)
+    assert all(each.severity == "note" for each in record.state.findings)
+    if case.path.stem.startswith("clean"):
+        assert record.replayed, record.state.findings

@@ -1,19 +1,23 @@
 """The broken demo: `cgtop check` names its faults, and a live run takes their fixes."""
 
+import copy
 import json
 import re
 import shutil
 from pathlib import Path
 
 import pytest
+import torch
 from click.testing import CliRunner
-from doctoring import CASES, errors
+from doctoring import CASES, Patient, load, seed
+from training_tools import train
 
 from cgtop.core.config.loader import load_config
 from cgtop.core.engine.engine import EventQueue
 from cgtop.core.launch.from_config import launch
 from cgtop.core.protocol.commands import Command
-from cgtop.core.protocol.events import Findings, Message, StatusChanged, StepMode, Steps
+from cgtop.core.protocol.events import Captured, Findings, Message, StatusChanged, StepMode, Steps
+from cgtop.core.workloads import RandomRegression
 from cgtop.tui.cli import main
 
 DEMOS = Path(__file__).parents[2] / "demo_configs"
@@ -26,9 +30,13 @@ def demo(tmp_path):
     return tmp_path / "broken.yaml"
 
 
-def fixed(source):
+def fixed(source, count=3):
     """Each fix is the comment above its fault."""
-    return re.sub(r"^( {8})# (.*)\n.*$", r"\1\2", source, flags=re.MULTILINE)
+    return re.sub(r"^( {8})# (.*)\n.*$", r"\1\2", source, count=count, flags=re.MULTILINE)
+
+
+def costly(event):
+    return {each.line for each in event.findings if each.effect and each.line}
 
 
 def check(config, *arguments):
@@ -73,9 +81,27 @@ def test_check_tells_a_bad_config_from_a_failing_step(demo):
     assert "Traceback" not in result.output
 
 
-def test_a_live_run_survives_bad_edits_and_replays_after_a_good_one(demo, device):
+def test_the_demo_is_followed_and_trains_as_in_a_plain_loop(demo, device):
+    def batches():
+        data = RandomRegression(samples=32 * 20)
+        return list(zip(*(each.split(32) for each in data.tensors), strict=True))
+
+    seed()
+    model = load(demo.with_suffix(".py")).Model()
+    plain = Patient(copy.deepcopy(model), batches(), device).train(20)
+    record = train(model, torch.optim.SGD(model.parameters(), 0.05), batches(), steps=20, device=device)
+    torch.testing.assert_close(model.state_dict(), plain.model.state_dict())
+    assert record.followed
+    assert {each.line: each.effect for each in record.state.findings if each.effect} == {
+        15: "python",
+        21: "splits",
+        24: "splits",
+    }
+
+
+def test_a_live_run_survives_bad_edits_and_is_sealed_after_the_last_fix(demo, device):
     source = (code := demo.with_suffix(".py")).read_text()
-    sink, steps = EventQueue(), []
+    sink, steps, findings = EventQueue(), [], []
     driver = launch(load_config(demo, [f"device={device}"]), sink)
 
     def until(kind, holds=lambda event: True):
@@ -84,6 +110,8 @@ def test_a_live_run_survives_bad_edits_and_replays_after_a_good_one(demo, device
             assert not (isinstance(event, StatusChanged) and event.status == "failed"), event.traceback
             if isinstance(event, Steps):
                 steps.append(event)
+            if isinstance(event, Findings):
+                findings.append(event)
             if isinstance(event, kind) and holds(event):
                 return event
 
@@ -93,12 +121,15 @@ def test_a_live_run_survives_bad_edits_and_replays_after_a_good_one(demo, device
 
     driver.start()
     try:
-        until(Findings, lambda event: len(errors(event.findings)) == 3)
+        until(Findings, lambda event: costly(event) == {15, 21, 24})
         recapture(source + "def (\n")
         until(Message, lambda event: "invalid syntax" in event.text)
         recapture(source.replace("y.abs()", "y.absolutely()"))
         until(Message, lambda event: "absolutely" in event.text)
-        assert StepMode.GRAPH not in until(Steps).modes
+        recapture(fixed(source, 1))
+        until(Findings, lambda event: len(costly(event)) == 2)
+        recapture(fixed(source, 2))
+        until(Findings, lambda event: len(costly(event)) == 1)
         counting = (
             'if not hasattr(self, "step"):\n'
             '            self.register_buffer("step", torch.zeros((), device=x.device))\n'
@@ -106,7 +137,10 @@ def test_a_live_run_survives_bad_edits_and_replays_after_a_good_one(demo, device
             "        usable ="
         )
         recapture(fixed(source).replace("usable =", counting))
+        until(Findings, lambda event: not costly(event))
+        until(Captured)
         until(Steps, lambda event: event.modes[-1] == StepMode.GRAPH)
+        assert not costly(findings[-1])
     finally:
         driver.send(Command("stop"))
         driver.join()

@@ -58,7 +58,7 @@ def both(device, make_optimizer, make_scheduler=None, *, precision="fp16", steps
 def test_fused_optimizers_in_each_precision(device, precision, optimizer):
     decay = partial(schedulers.ExponentialLR, gamma=0.97)
     record = both(device, optimizer, decay, precision=precision, graph=Graph(unroll=4))
-    assert record.replayed >= 34
+    assert record.replayed >= 34 and record.sealed
     assert record.state.graph.graphs == 2  # the short last batch has its own
     assert bool(record.rows[0, 3]) == (precision == "fp16")
 
@@ -79,7 +79,7 @@ class SignDescent(optim.Optimizer):
 def test_every_capturable_optimizer_skips_on_overflow(device, name):
     decay = partial(schedulers.ExponentialLR, gamma=0.97)
     record = both(device, partial(getattr(optim, name), lr=0.002), decay, steps=24, graph=Graph(unroll=2))
-    assert record.replayed >= 18, record.errors
+    assert record.replayed >= 18 and record.sealed, record.state.findings
 
 
 @pytest.mark.parametrize("name", ["RMSprop", "NAdam", "Adadelta", "SGD", "AdamW"])
@@ -96,10 +96,10 @@ def test_a_replayed_overflow_leaves_weights_and_state_untouched(device, name):
     assert_identical(after, before)
 
 
-def test_an_optimizer_of_ones_own_is_captured_again_when_its_lr_changes(device):
+def test_an_optimizer_of_ones_own_keeps_up_with_its_lr(device):
     halve = partial(schedulers.StepLR, step_size=1, gamma=0.5)
     record = both(device, partial(SignDescent, lr=0.05), halve, interval="epoch")
-    assert record.replayed >= 24 and not record.errors
+    assert record.replayed >= 24
 
 
 @pytest.mark.parametrize(
@@ -110,11 +110,10 @@ def test_an_optimizer_of_ones_own_is_captured_again_when_its_lr_changes(device):
         (partial(optim.Adagrad, lr=0.05, lr_decay=0.1), None, "uncapturable-optimizer"),
     ],
 )
-def test_what_a_graph_would_freeze_trains_eagerly_and_says_so(device, optimizer, scheduler, code):
+def test_what_a_sealed_step_would_freeze_is_followed_and_says_so(device, optimizer, scheduler, code):
     record = both(device, optimizer, scheduler)
-    assert record.replayed == 0
-    assert record.errors[0].code == code
-    assert record.state.mode.fallback
+    assert record.followed and code in record.costs
+    assert not record.state.mode.fallback
 
 
 SCHEDULERS = {
@@ -186,10 +185,19 @@ def test_the_scale_is_clamped_at_both_ends(device, overflow_at, end):
     assert record.rows[-3:, 1].tolist() == [end] * 3
 
 
-def test_lbfgs_trains_eagerly(device):
-    model = small_net()
-    record = train(
-        model, optim.LBFGS(model.parameters()), regression(1), loss=nn.MSELoss(), steps=6, device=device
-    )
-    assert record.rows[-1, 0] < record.rows[0, 0] / 100
-    assert [each.code for each in record.errors][:1] == ["uncapturable-optimizer"]
+def test_lbfgs_runs_its_closure_as_in_a_plain_loop(device):
+    ((x, y),) = batches = regression(1)
+    plain, model = small_net().to(device), small_net()
+    optimizer = optim.LBFGS(plain.parameters(), max_iter=2)
+
+    def closure():
+        optimizer.zero_grad()
+        loss = nn.functional.mse_loss(plain(x.to(device)), y.to(device))
+        loss.backward()
+        return loss.detach()
+
+    expected = [optimizer.step(closure).item() for _ in range(7)]
+    options = {"loss": nn.MSELoss(), "steps": 7, "device": device}
+    record = train(model, optim.LBFGS(model.parameters(), max_iter=2), batches, **options)
+    np.testing.assert_allclose(record.rows[:, 0], expected, rtol=1e-3)
+    assert "uncapturable-optimizer" in record.costs

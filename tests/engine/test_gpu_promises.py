@@ -70,9 +70,18 @@ class Wide(nn.Sequential):
         return out
 
 
+def in_captures(fault):
+    """A fault that the watched steps showed would keep the step from being captured at all."""
+    return lambda out: torch.cuda.is_current_stream_capturing() and fault(out)
+
+
 @pytest.mark.parametrize(
     ("fault", "times"),
-    [(lambda out: None, 100), (lambda out: out.sum().item(), 20), (lambda out: torch.cuda.synchronize(), 20)],
+    [
+        (lambda out: None, 100),
+        (in_captures(lambda out: out.sum().item()), 20),
+        (in_captures(lambda out: torch.cuda.synchronize()), 20),
+    ],
     ids=["sound", "item", "synchronize"],
 )
 def test_recaptures_and_failed_captures_leave_reserved_memory_flat(fault, times):
@@ -80,7 +89,7 @@ def test_recaptures_and_failed_captures_leave_reserved_memory_flat(fault, times)
     data, graph = [(torch.randn(2048, 1024), torch.randn(2048, 2))], Graph(unroll=2, force=True)
     optimizer = optim.SGD(model.parameters(), lr=1e-3)
     record.run(Engine(model, optimizer, data, loss=nn.MSELoss(), graph=graph, sink=record), "stopped")
-    assert bool(record.replayed) == (times == 100)
+    assert bool(record.of(ev.Captured)) == (times == 100)
     # One leaked pool is over 100 MB.
     assert max(record.reserved[times // 2 :]) <= max(record.reserved[: times // 4]) + (32 << 20), (
         record.reserved

@@ -62,38 +62,33 @@ def test_random_commands_equal_an_all_eager_run_bit_for_bit(device, seed, unroll
 
 
 class FailsToCapture(nn.Sequential):
-    calls = 0
-
     def forward(self, x):
         out = super().forward(x)
-        self.calls += 1
         if capturing(x.device):
-            random.random()
             raise ArithmeticError("not while capturing")
         return out
 
 
-def test_a_failed_capture_names_the_line_and_does_no_harm(device):
+def test_a_failed_capture_names_the_line_and_the_step_is_followed(device):
     _, final = noisy_run(device, steps=30, mode="eager")
-    model, drawn = FailsToCapture(*small_net(noisy=True)), random.getstate()
+    model = FailsToCapture(*small_net(noisy=True))
     record, state = noisy_run(
         device, model=model, steps=30, script={10: ["recapture"]}, graph=Graph(force=True)
     )
     assert_identical(state, final)
-    assert (record.replayed, model.calls, random.getstate()) == (0, 30, drawn)
-    error = next(each for each in record.errors if "not while capturing" in each.message)
-    assert "raise ArithmeticError" in Path(error.file).read_text().splitlines()[error.line - 1]
-    assert record.state.mode.fallback
+    note = next(each for each in record.state.findings if "not while capturing" in each.message)
+    assert "raise ArithmeticError" in Path(note.file).read_text().splitlines()[note.line - 1]
+    assert note.effect == "python" and record.replayed
 
 
-def test_verifying_a_step_with_a_data_dependent_shape_leaves_the_run_alive(device):
+def test_verifying_a_step_with_a_data_dependent_shape_changes_nothing(device):
     def rows(script):
         model = small_net()
         options = {"loss": lambda out, y: (out - y)[y > 0].square().mean(), "device": device, "steps": 20}
         return train(model, optim.SGD(model.parameters(), lr=0.1), regression(), script=script, **options)
 
-    record = rows({6: ["verify"]})
-    assert not record.state.verified.same
+    record = rows({10: ["verify"]})
+    assert record.state.verified.same or not record.state.verified.compared
     np.testing.assert_array_equal(record.rows, rows({}).rows)
 
 
@@ -155,7 +150,7 @@ class Nested(nn.Linear):
         return {"loss": (out - target.y).square().mean() * target.weight, "size": out.abs().mean()}
 
 
-def test_any_nesting_gets_a_graph_for_each_signature_up_to_the_limit(device):
+def test_any_nesting_is_sealed_up_to_the_limit_of_signatures_and_followed_beyond(device):
     def run(**options):
         torch.manual_seed(0)
         model, batches = Nested(8, 2), []
@@ -168,7 +163,7 @@ def test_any_nesting_gets_a_graph_for_each_signature_up_to_the_limit(device):
 
     record = run(graph=Graph(max_graphs=2))
     np.testing.assert_array_equal(record.rows, run(mode="eager").rows)
-    assert record.replayed == 20 and "size" in record.state.totals.latest
+    assert record.replayed > 20 and "size" in record.state.totals.latest
     assert "not-graphed" in [each.code for each in record.state.findings]
 
 

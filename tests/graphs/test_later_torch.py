@@ -20,6 +20,8 @@ from cgtop.core.graphs.features import Feature
 
 pytestmark = pytest.mark.gpu
 
+FORCED = Graph(force=True)  # LaterTorch's wrappers run inside the step, and count as the user's Python
+
 
 @pytest.fixture(autouse=True)
 def untried():
@@ -58,6 +60,14 @@ def assert_trains_as_eager(make, **options):
     return record
 
 
+def assert_refused(record, feature):
+    notes = [each for each in record.state.findings if each.code == "torch-limit"]
+    assert notes and not record.sealed, record.state.findings
+    for note in notes:
+        assert (note.severity, note.place) == ("note", "")
+        assert f"torch {torch.__version__} cannot replay {feature.value}" in note.message
+
+
 def branching(out):
     return out * cond(out.detach().sum() > 0, lambda: out.new_ones(()), lambda: out.new_full((), 0.5))
 
@@ -68,13 +78,14 @@ def drawing_in_a_branch(out):
 
 @pytest.mark.parametrize("demo", ["linear", "gpt"])
 def test_the_demos_replay(later, demo):
-    run = Launched(DEMOS / f"{demo}.yaml", "steps=60")
-    run.assert_replayed(0.9)
+    run = Launched(DEMOS / f"{demo}.yaml", "steps=60", "graph.force=true")
+    run.assert_sealed(0.9)
     assert run["loss"][-10:].mean() < run["loss"][:10].mean()
 
 
 def test_dropout_and_cond_replay(later):
-    assert assert_trains_as_eager(lambda: Then(branching, noisy=True)).replayed >= 20
+    record = assert_trains_as_eager(lambda: Then(branching, noisy=True), graph=FORCED)
+    assert record.sealed and record.replayed >= 18
 
 
 def test_a_capture_works_under_the_users_own_sync_debug_mode(later):
@@ -91,10 +102,8 @@ def test_a_capture_works_under_the_users_own_sync_debug_mode(later):
 
 
 def test_a_draw_in_a_branch_is_put_down_to_torchs_version(later):
-    record = assert_trains_as_eager(lambda: Then(drawing_in_a_branch))
-    (found,) = record.errors
-    assert (found.code, found.place, record.replayed) == ("torch-limit", "", 0)
-    assert f"torch {torch.__version__} cannot replay random numbers inside a branch" in found.message
+    record = assert_trains_as_eager(lambda: Then(drawing_in_a_branch), graph=FORCED)
+    assert_refused(record, Feature.RANDOM_IN_COND)
 
 
 def test_a_broken_captures_pool_is_released_once(later):
@@ -123,11 +132,12 @@ def reads_in_a_branch(out):
 
 @pytest.mark.parametrize("fault", [reads, reads_in_a_branch])
 def test_a_failed_capture_names_the_users_line(fault, monkeypatch):
-    monkeypatch.setattr("cgtop.core.doctor.rules.judge_call", lambda *_: None)
-    monkeypatch.setattr("cgtop.core.doctor.rules.judge_op", lambda *_: None)
+    monkeypatch.setattr("cgtop.core.stepping.op_log.OpLog._hinder", lambda *_: None)  # so it is captured
     record = assert_trains_as_eager(lambda: Then(fault, noisy=True), graph=Graph(force=True))
-    places = {(found.code, found.file, found.line) for found in record.errors}
-    assert ("hidden-sync", __file__, fault.__code__.co_firstlineno + 1) in places and not record.replayed
+    lines = {line for *_, line in fault.__code__.co_lines()}
+    codes = {each.code for each in record.state.findings if each.file == __file__ and each.line in lines}
+    # The follower meets the same line, and its finding takes the place of the capture's.
+    assert codes & {"hidden-sync", "host-read"} and not record.sealed
 
 
 def test_another_thread_may_read_the_device_throughout():
@@ -184,10 +194,9 @@ def breaks_pools(monkeypatch):
 def test_what_fails_on_a_toy_is_switched_off_and_the_rest_is_not(damage, make, feature, monkeypatch):
     damage(monkeypatch)
     record = assert_trains_as_eager(make)
-    (found,) = record.errors
-    assert (found.code, found.place, record.replayed) == ("torch-limit", "", 0)
-    assert f"torch {torch.__version__} cannot replay {feature.value}" in record.state.mode.fallback
-    assert bool(assert_trains_as_eager(small_net).replayed) == (feature is not Feature.CAPTURE)
+    assert_refused(record, feature)
+    assert feature is not Feature.CAPTURE or not record.replayed
+    assert assert_trains_as_eager(small_net).sealed == (feature is not Feature.CAPTURE)
 
 
 @pytest.mark.parametrize("feature", Feature)

@@ -30,6 +30,7 @@ class Launched:
     def __getitem__(self, name):
         return np.concatenate([steps.rows[:, steps.names.index(name)] for steps in self.all(ev.Steps)])
 
-    def assert_replayed(self, share):
+    def assert_sealed(self, share):
+        assert not [each for event in self.all(ev.Findings) for each in event.findings if each.effect]
         modes = b"".join(steps.modes for steps in self.all(ev.Steps))
         assert modes.count(ev.StepMode.GRAPH) > share * len(modes), (modes, self.all(ev.Findings)[-1:])

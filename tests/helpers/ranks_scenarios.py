@@ -38,16 +38,21 @@ def collate_and_meddle(samples, calls=itertools.count()):  # noqa: B008
 
 
 class Model(nn.Module):
-    def __init__(self, breaks_on_rank=None):
+    def __init__(self, breaks_on_rank=None, reads_on_rank=None):
         super().__init__()
         block = nn.Sequential(nn.Linear(8, 16), nn.Tanh())
         self.net = nn.Sequential(block, nn.Linear(16, 2))
         self.breaks = breaks_on_rank is not None and dist.get_rank() == breaks_on_rank
+        self.reads = reads_on_rank is not None and dist.get_rank() == reads_on_rank
+        self.largest = []
 
     def forward(self, x, y):
         if self.breaks and capturing(x.device):
             raise ArithmeticError("not on this rank")
-        return nn.functional.mse_loss(self.net(x), y) + MEDDLING[0] * 0
+        out = self.net(x)
+        if self.reads:
+            self.largest.append(out.max().item())
+        return nn.functional.mse_loss(out, y) + MEDDLING[0] * 0
 
 
 def samples():
@@ -65,6 +70,8 @@ SCENARIOS = {
         {13: ["eager"], 15: ["pause"], 16: ["graph"], 18: ["recapture", "verify"]},
     ),
     "failing": (["parallel=ddp", "model.init_args.breaks_on_rank=1", "graph.force=true"], {}),
+    "followed": (["parallel=ddp", "model.init_args.reads_on_rank=1"], {}),
+    "fsdp reading": (["parallel=fsdp", "model.init_args.reads_on_rank=1"], {}),
     "stale": (["parallel=ddp", "data.collate_fn=ranks_scenarios.collate_and_meddle"], {}),
     "stopped": (["parallel=ddp"], {6: ["stop"]}),
     "resumed": (["parallel=ddp"], {}),

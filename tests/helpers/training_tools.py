@@ -62,8 +62,18 @@ class Record:
         return self.modes.count(ev.StepMode.GRAPH)
 
     @property
-    def errors(self):
-        return [each for each in self.state.findings if each.severity == "error"]
+    def costs(self):
+        """The codes of the findings that cost the step something."""
+        return {each.code for each in self.state.findings if each.effect}
+
+    @property
+    def sealed(self):
+        return ev.StepMode.GRAPH in self.modes[-2:] and not self.costs
+
+    @property
+    def followed(self):
+        """Its Python ran, and graphs did most of the steps' work."""
+        return bool(self.costs) and 2 * self.replayed > len(self.modes)
 
     @property
     def messages(self):

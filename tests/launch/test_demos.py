@@ -20,7 +20,7 @@ def test_the_loss_falls_under_replay(name, device):
     on_gpu = ["optimizer.init_args.lr=30"] if name.startswith("fusion") else []  # to show in 40 steps
     overrides = ON_CPU[name] if device == "cpu" else on_gpu
     run = Launched(DEMOS / f"{name}.yaml", f"device={device}", "steps=40", *overrides)
-    run.assert_replayed(0.8)
+    run.assert_sealed(0.8)
     assert np.isfinite(run["loss"]).all()
     assert run["loss"][-10:].mean() < run["loss"][:10].mean()
 
@@ -58,5 +58,5 @@ def test_finetune_with_a_local_model(tmp_path, device):
         *(f"device={device}", "steps=30", "validate.every=30", "optimizer.init_args.lr=0.01"),
         *(["precision=fp32", "data.batch_size=2"] if device == "cpu" else []),
     )
-    run.assert_replayed(0.7)
+    run.assert_sealed(0.7)
     assert run["loss"][-5:].mean() < run["loss"][:5].mean()

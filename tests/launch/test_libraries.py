@@ -14,7 +14,7 @@ PROJECT = Path(__file__).parent / "project"
 
 def both_modes(config, *overrides):
     graph, eager = (Launched(PROJECT / config, *overrides, f"mode={mode}") for mode in ("graph", "eager"))
-    graph.assert_replayed(0.9)
+    graph.assert_sealed(0.9)
     assert graph["loss"][-10:].mean() < graph["loss"][:10].mean()
     return graph, eager
 

@@ -75,7 +75,7 @@ def close(actual, expected):
 def agree(run, plain):
     for name, values in plain.seen.items():
         close(run[name], values)
-    run.assert_replayed(0.5)
+    run.assert_sealed(0.5)
 
 
 def test_a_step_functions_other_scalars_are_metrics(train, device):
@@ -218,7 +218,7 @@ def test_padding_leaves_two_graphs_and_the_same_losses(train, device):
     data = "{class_path: pieces.py:sequences, batch_size: 2, collate_fn: pieces.py:collate_sequences, pad: 8}"
     run = train("model=pieces.py:NextToken", "loss=null", f"data={data}", "steps=60")
     agree(run, Plain(device, pieces.NextToken).run(batches, 60))
-    run.assert_replayed(0.9)
+    run.assert_sealed(0.9)
     assert max(capture.graphs for capture in run.all(ev.Captured)) == 2
 
 
@@ -232,4 +232,4 @@ def test_channels_last_and_tf32_reach_the_step(train, device, on, request):
     assert {*run["images"], *run["weights"], *run["tf32"]} == {on}
     plain = Plain(device, pieces.convolutions, loss=F.cross_entropy).run(list(DataLoader(pieces.images(), 8)))
     np.testing.assert_allclose(run["loss"], plain.seen["loss"], rtol=0.02)
-    run.assert_replayed(0.5)
+    run.assert_sealed(0.5)
