@@ -16,7 +16,7 @@ from ..protocol.state import RunState
 from ..stepping.failure import TrainingError
 from ..stepping.route import Why
 from .assembly import begin
-from .forecast_step import ForecastStep
+from .forecast_step import ForecastStep, LightningForecastStep
 from .from_config import assembled, is_lightning
 
 MOST_ROUNDS = 300  # enough for a loss scale to fall from its ceiling to its floor
@@ -30,8 +30,8 @@ def check(config: Config) -> tuple[list[Finding], Verified | None]:
 
     def job() -> Status:
         control = driver.new_control(wants_graph=True)
-        control.step_class = ForecastStep
         device, model = begin(config, control)
+        control.step_class = LightningForecastStep if is_lightning(model) else ForecastStep
         with working_on(device):
             if is_lightning(model):
                 from .lightning.fit import diagnose

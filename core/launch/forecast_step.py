@@ -1,6 +1,6 @@
 """The step of `cgtop check`: it is probed, and then captured as one graph or not at all."""
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable
 from contextlib import nullcontext
 from functools import cached_property, partial
 from typing import Any
@@ -17,6 +17,12 @@ from ..stepping.replay import StepArguments
 from ..stepping.route import Route, Way, Why
 from ..stepping.signatures import refusal
 
+_KEPT_STATE = (
+    "Lightning's hooks may read it, so the step's Python must keep running. Use "
+    "self.log(..., on_epoch=True), keep the value in a buffer, or return it and collect it in "
+    "on_train_batch_end."
+)
+
 
 class ForecastStep(GraphedStep):
     """Make it a RunControl's `step_class`, with `graph.force`: it is sealed on the forecast's word.
@@ -29,10 +35,7 @@ class ForecastStep(GraphedStep):
         self._warm: set[Hashable] = set()  # signatures that have run, so that their lazy state exists
         self._examined: set[Hashable] = set()
         super().__init__(*args, **kwargs)
-
-    def review(self, findings: Sequence[Finding]) -> Sequence[Finding]:
-        """For a driver that judges the doctor's findings in its own way."""
-        return findings
+        self.sealed.judges_ops = False
 
     @cached_property
     def _doctor(self) -> Doctor:
@@ -67,9 +70,14 @@ class ForecastStep(GraphedStep):
         self._enter("diagnosing")
         self.interrupted, probe = True, call.copied()
         self._forecast += [one for each in self.optimizers for one in each.findings]
-        self._forecast += self.review(self._doctor.examine(partial(probe.apply, self._run), probe.leaves))
+        self._forecast += map(
+            self._reviewed, self._doctor.examine(partial(probe.apply, self._run), probe.leaves)
+        )
         self._examined.add(call.signature)
         self._announce()
+
+    def _reviewed(self, found: Finding) -> Finding:
+        return found
 
     def _announce(self) -> None:
         met = [*self._standing, *self.sealed.reasons, *self._notes.values()]
@@ -77,6 +85,14 @@ class ForecastStep(GraphedStep):
         self.findings = errors_first(_one_a_place([*self._forecast, *met]))
         self.fallback = next((each.headline for each in self.findings if each.severity == "error"), "")
         self.owner.announce()
+
+
+class LightningForecastStep(ForecastStep):
+    def _reviewed(self, found: Finding) -> Finding:
+        """Python state that stops changing is an error here: an epoch's hooks often read what a step kept."""
+        if found.keeps_state:
+            return replace(found, severity="error", code="host-state", fix=_KEPT_STATE)
+        return found
 
 
 def _one_a_place(findings: Iterable[Finding]) -> Iterable[Finding]:

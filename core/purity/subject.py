@@ -27,7 +27,6 @@ class Subject:
     optimizers: tuple[Optimizer, ...] = ()
     placed_by_user: bool = False
     opaque: tuple[object, ...] = ()  # objects whose state the driver answers for, in a sealed call
-    followed: frozenset[str] = frozenset()  # libraries' properties that the driver guards by itself
 
     def inventory(self, *, glance: bool = False) -> Inventory:
         return Inventory((*self.roots, *self.optimizers), glance=glance)

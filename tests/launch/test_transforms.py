@@ -54,7 +54,7 @@ def run(tmp_path):
 def test_each_combination_replays_and_matches_eager(run, parallel, compiled, float8):
     overrides = (f"parallel={parallel}", f"compile={compiled}", f"float8={float8}")
     record, eager = run(*overrides, script={12: ["recapture"]}), run(*overrides, "mode=eager")
-    assert record.replayed >= 17, record.state.findings
+    assert record.replayed >= 17 and record.sealed, record.state.findings
     np.testing.assert_array_equal(record.rows, eager.rows)
     np.testing.assert_allclose(record.rows[0], run("mode=eager", "steps=1").rows[0], rtol=0.1)
     assert record.rows[-5:, 0].mean() < 0.9 * record.rows[:5, 0].mean()
@@ -72,7 +72,7 @@ def test_a_sharded_fp16_run_resumes_and_matches_an_unsharded_one(run, device, op
     torch.testing.assert_close(
         read_weights(second.folder), read_weights(expected.folder), rtol=1e-2, atol=1e-3
     )
-    assert expected.state.totals.skipped and bool(second.replayed) == (device == "cuda"), second.errors
+    assert expected.state.totals.skipped and second.sealed == (device == "cuda"), second.state.findings
 
 
 @pytest.mark.gpu
@@ -86,7 +86,7 @@ def test_the_cpu_emulates_float8_ignores_compile_and_says_both(run):
     record = run(*overrides)
     for words in ("converted 1 of 2", "left 1 (64×4)", "emulated", "ignores `compile`"):
         assert words in record.messages
-    assert record.replayed == 5
+    assert record.replayed == 5 and record.sealed, record.state.findings
     np.testing.assert_array_equal(record.rows, run(*overrides, "mode=eager").rows)
     assert not np.array_equal(record.rows, run("device=cpu", "steps=8").rows)
 

@@ -157,7 +157,7 @@ def may_call(function: Any) -> bool:
     name, owner = function.__name__, owner_of(function)
     if owner is None:
         module = str(getattr(function, "__module__", None) or "")
-        if module in _PURE_MODULES or name in ("maketrans", "_dtensor__new__"):
+        if module in _PURE_MODULES or name in ("maketrans", "_dtensor__new__", "_make_wrapper_subclass"):
             return True
         if getattr(torch._C._VariableFunctions, name, None) is function:
             return name not in _TORCH_READS
