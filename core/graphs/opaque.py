@@ -1,7 +1,8 @@
 """Host code of cgtop's own inside a step, which the doctor trusts and the CPU tape calls again as it is."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 from torch import Tensor
 
@@ -24,8 +25,15 @@ def opaque(fn: Callable[[], object], uses: Sequence[Tensor] = ()) -> None:
         recorder.add(fn)
         getattr(dispatch_mode(), "note_use", lambda tensors: None)(uses)
         return
+    with own_ops():
+        fn()
+
+
+@contextmanager
+def own_ops() -> Iterator[None]:
+    """The ops inside are cgtop's. They are not judged, and may differ between a call and its capture."""
     outer, _thread.inside = in_opaque(), True
     try:
-        fn()
+        yield
     finally:
         _thread.inside = outer

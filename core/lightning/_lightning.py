@@ -74,7 +74,9 @@ class Internals:
         calls = import_module(f"{self.package.__name__}.trainer.call")
         self._call_hook = calls._call_lightning_module_hook
         optimization = os.path.join(os.path.dirname(self.package.loops.__file__), "optimization", "")
-        self.loop_files = (optimization, calls._call_lightning_module_hook.__code__.co_filename)
+        # `log` inspects a signature, which would make the guard look at everything.
+        signatures = import_module(f"{self.package.__name__}.utilities.signature_utils")
+        self.loop_files = (optimization, str(calls.__file__), str(signatures.__file__))
         self.takes_batch_idx = "batch_idx" in loop._build_kwargs(OrderedDict(), None, 0)
 
     def progresses(self) -> tuple[Any, ...]:

@@ -13,6 +13,7 @@ from ..stepping.overrides import overriding
 from ._lightning import Internals
 from .metrics import is_postponed
 from .postponed import Postponed, uncompiled
+from .watching import unwatched
 
 _READS = (
     "This line reads the Trainer's logged metrics, which change from step to step.",
@@ -47,7 +48,7 @@ class Logs:
         postponed = self._postponed
         if postponed.catching_up or not _can_wait(value) or options.get("enable_graph"):
             postponed.catch_up(*_LOGS_AT_ONCE)
-            self._log(name, value, *positional, **options)
+            unwatched(self._log, name, value, *positional, **options)
             return
         batch_size = options.pop("batch_size", None)
         log = partial(self._deliver, self._internals.hook, name, (positional, options))
@@ -84,7 +85,7 @@ class Logs:
             if isinstance(value, Tensor):
                 self._guest.defer(self._show, name, value)
         if not self._guest.is_rehearsal:
-            store(hook, name, value, **options)
+            unwatched(store, hook, name, value, **options)
 
     def _show(self, name: str, value: Any) -> None:
         rows = self._guest.run.rows

@@ -9,6 +9,7 @@ import torch
 
 from ..control.guest import GuestStep
 from ..purity.places import frames_inside, site_of
+from .watching import unwatched
 
 
 def uncompiled(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -50,7 +51,7 @@ class Postponed:
         waiting, self._waiting, self._done, self.catching_up = self._waiting, [], self._added, True
         try:
             for work in waiting:
-                work()
+                unwatched(work)
         finally:
             self.catching_up = False
 

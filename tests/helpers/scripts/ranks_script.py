@@ -73,7 +73,10 @@ def lightning(*callbacks):
         def training_step(self, batch, batch_idx):
             loss = self.loss(batch)
             self.log("train_loss", loss, sync_dist=True)
-            return loss * 2 if rank == ranks - 1 and batch_idx == 50 else loss  # one rank leaves its path
+            return loss * 2 if self.doubled else loss
+
+        def on_train_batch_start(self, batch, batch_idx):
+            self.doubled = rank == ranks - 1 and batch_idx == 50  # one rank leaves its path
 
     options = {
         "strategy": "ddp",
