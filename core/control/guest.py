@@ -8,7 +8,9 @@ import torch
 from torch.amp import GradScaler
 
 from ..config.schema import Graph
+from ..graphs.backend import capturing
 from ..graphs.nesting import first_foreign
+from ..graphs.opaque import own_ops
 from ..protocol.codes import finding
 from ..protocol.findings import Finding
 from ..purity.subject import Subject
@@ -18,7 +20,7 @@ from ..stepping.overrides import overriding
 from ..stepping.parallel import FSDP_ON_TAPE, Parallel
 from ..stepping.peers import Peers
 from ..stepping.route import Ballot, Way
-from .results import Deferred, StepResult
+from .results import Deferred, StepResult, parts_of, uncopyable
 from .run_control import RunControl
 
 _CUT = (
@@ -162,11 +164,17 @@ class GuestStep:
         updated = frozenset(id(each.optimizer) for each in self.optimizers if each.attempts)
         if overflows := [one for each in self.optimizers for one in each.attempts if one is not None]:
             metrics["skipped"] = sum(overflows[1:], overflows[0]).clamp(max=1)
-        outcome = StepResult(device, result, self._deferred, metrics, updated, switches)
-        if foreign := first_foreign(outcome.node):
-            message = (
-                f"The step gives back a {type(foreign.value).__name__}, which a replay cannot make anew."
-            )
+        with own_ops():
+            outcome = StepResult(device, result, self._deferred, metrics, updated, switches)
+        if self.is_watched and not capturing(device):
+            self._judge_result(result, outcome)
+        return outcome.leaves, outcome
+
+    def _judge_result(self, result: object, outcome: StepResult) -> None:
+        foreign = first_foreign(outcome.node)
+        if what := f"a {type(foreign.value).__name__}" if foreign else uncopyable(result):
+            message = f"The step gives back {what}, which a replay cannot make anew."
             fix = "Return tensors, in any nesting of tuples, lists, mappings and dataclasses."
             self.object_to_sealing(finding("unsupported", message, fix=fix))
-        return outcome.leaves, outcome
+        else:
+            self.step.sealed.returned = list(parts_of(result))

@@ -1,13 +1,19 @@
 """What one call of a step leaves for the host: results, metrics, and calls put off until after it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import is_dataclass
+from itertools import combinations
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..graphs.nesting import Constant, flatten, unflatten
-from ..stepping.following import active
+from ..graphs.backend import capturing
+from ..graphs.buffers import span_of
+from ..graphs.nesting import Constant, Node, constants, flatten, unflatten
+from ..graphs.undo import storage_id
+from ..stepping.replay import is_marked
 
 
 class Deferred(NamedTuple):
@@ -33,13 +39,21 @@ class StepResult(Constant):
         self.updated, self.switches = updated, switches
         self._fns, self._names = [each.fn for each in deferred], tuple(metrics)
         leaves, self.node = flatten((result, *((each.args, each.kwargs) for each in deferred)))
-        self.learns = any(leaf.requires_grad for leaf in flatten(result)[0])
+        returned, node = flatten(result)
+        self.learns = any(leaf.requires_grad for leaf in returned)
         self.leaves = [leaf.detach() for leaf in (*leaves, *metrics.values())]
         self._packed: Tensor | None = None
-        self._own = active.follower is not None  # copies cost nothing inside a followed graph
+        self._own = not capturing(device)  # the step's Python has made this very result, for one call
+        count = self._count = len(returned)
         if self._own:
-            self.leaves[: len(leaves)] = [leaf.clone() for leaf in self.leaves[: len(leaves)]]
+            cut = [new if _has_history(old) else old for old, new in zip(returned, self.leaves, strict=False)]
+            self._result = unflatten(node, cut) if self.learns and _can_be_rebuilt(returned, node) else result
+            self._calls_node = flatten((None, *((each.args, each.kwargs) for each in deferred)))[1]
+            # What is put off must see today's values. Copies cost nothing inside a followed graph.
+            self.leaves[count:] = [leaf.clone() for leaf in self.leaves[count:]]
             return
+        places = [_place_of(leaf) for leaf in returned]
+        self._twins = [(at, places.index(each)) for at, each in enumerate(places) if places.index(each) < at]
         # Scalars share one tensor, so that a single copy keeps them all from the next replay.
         scalars = [
             index
@@ -50,13 +64,70 @@ class StepResult(Constant):
         self._places = {} if self._packed is None else {index: at for at, index in enumerate(scalars)}
 
     def deliver(self) -> tuple[Any, dict[str, Tensor]]:
-        """Make the deferred calls. Gives copies of the result and the metrics, which stay valid."""
-        rest = iter(self.leaves if self._own else self._copies())
-        result, *calls = unflatten(self.node, rest)
+        """Make the deferred calls. Gives the result and the metrics, which no replay will overwrite."""
+        rest = iter(self.leaves[self._count :] if self._own else self._copies())
+        result, *calls = unflatten(self._calls_node if self._own else self.node, rest)
         for fn, (args, kwargs) in zip(self._fns, calls, strict=True):
             fn(*args, **kwargs)
-        return result, dict(zip(self._names, rest, strict=True))
+        return self._result if self._own else result, dict(zip(self._names, rest, strict=True))
 
     def _copies(self) -> list[Tensor]:
         scalars, places = () if self._packed is None else self._packed.clone().unbind(), self._places
-        return [scalars[places[at]] if at in places else leaf.clone() for at, leaf in enumerate(self.leaves)]
+        copies = [
+            scalars[places[at]] if at in places else leaf.clone() for at, leaf in enumerate(self.leaves)
+        ]
+        for at, first in self._twins:
+            copies[at] = copies[first]
+        return copies
+
+
+def uncopyable(result: object) -> str:
+    """What in a result a replay cannot make anew, in words; empty if it can make all of it."""
+    leaves, node = flatten(result)
+    for value in constants(node):
+        if isinstance(value, FunctionType | torch.nn.Module):  # it may have been made in the call
+            return f"a {type(value).__name__}"
+    if not _can_be_rebuilt(leaves, node):
+        return "a container that is more than its items"
+    if any(map(is_marked, leaves)):
+        return "a tensor with attributes of its own"
+    places = {_place_of(leaf): leaf for leaf in leaves if type(leaf) is Tensor and leaf.numel()}
+    if any(_overlap(*pair) for pair in combinations(places.values(), 2)):
+        return "two views of the same memory"
+    return ""
+
+
+def parts_of(result: object) -> Iterator[object]:
+    """Its tensors, and the containers in it that can be changed. Only for one that is not `uncopyable`."""
+    if isinstance(result, Tensor | list | Mapping) or (is_dataclass(result) and not isinstance(result, type)):
+        yield result
+    inner = (
+        result.values() if isinstance(result, Mapping) else result if isinstance(result, tuple | list) else ()
+    )
+    for each in getattr(result, "__dict__", {}).values() if is_dataclass(type(result)) else inner:
+        yield from parts_of(each)
+
+
+def _has_history(tensor: Tensor) -> bool:
+    return tensor.requires_grad and not isinstance(tensor, torch.nn.Parameter)
+
+
+def _can_be_rebuilt(leaves: list[Tensor], node: Node) -> bool:
+    try:
+        return _kinds(flatten(unflatten(node, leaves))[1]) == _kinds(node)
+    except Exception:  # the class is the user's, and may take anything
+        return False
+
+
+def _kinds(node: Node) -> object:
+    return node.kind, node.children and [_kinds(child) for child in node.children]
+
+
+def _place_of(tensor: Tensor) -> object:
+    return storage_id(tensor), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+def _overlap(one: Tensor, other: Tensor) -> bool:
+    first, second = sorted((one, other), key=Tensor.data_ptr)
+    end = first.data_ptr() + span_of(first) * first.element_size()
+    return storage_id(one) == storage_id(other) and second.data_ptr() < end

@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from types import FunctionType, NoneType
 from typing import Any, NamedTuple
@@ -32,6 +33,10 @@ class Foreign:
         self.value = value
 
 
+class _NegativeZero:
+    """It equals 0.0, and yet gives other results."""
+
+
 class Node(NamedTuple):
     kind: type
     keys: Hashable = None  # a constant's value; a mapping's or dataclass's names
@@ -52,7 +57,8 @@ def _flatten(tree: Any, leaves: list[Tensor], room: int) -> Node:
         leaves.append(tree)
         return _TENSOR
     if isinstance(tree, _CONSTANT):
-        return Node(type(tree), tree)
+        negative_zero = isinstance(tree, float) and tree == 0 and math.copysign(1, tree) < 0
+        return Node(_NegativeZero if negative_zero else type(tree), tree)
     if not room:
         raise ValueError(f"a batch may be nested {MAX_DEPTH} deep at most")
     keys: Hashable = None
@@ -61,7 +67,8 @@ def _flatten(tree: Any, leaves: list[Tensor], room: int) -> Node:
     elif isinstance(tree, Mapping):
         keys, values = tuple(tree.keys()), tree.values()
     elif dataclasses.is_dataclass(tree):
-        names = tuple(field.name for field in dataclasses.fields(tree))
+        fields = (field.name for field in dataclasses.fields(tree))
+        names = tuple(dict.fromkeys((*fields, *getattr(tree, "__dict__", ()))))  # more may have been set
         keys, values = names, [getattr(tree, name) for name in names]
     else:
         return Node(Foreign, Foreign(tree))

@@ -16,6 +16,12 @@ from .gradients import LentGradients
 from .op_log import OpLog
 
 
+def is_marked(tensor: Tensor) -> bool:
+    """Whether it carries something that a copy of its values would not. Torch's own marks are private."""
+    own = vars(tensor)
+    return (bool(own) and any(not name.startswith("_") for name in own)) or tensor.is_conj()
+
+
 class StepArguments(NamedTuple):
     """Arguments, taken apart. Calls with equal signatures can share a graph."""
 
@@ -26,7 +32,9 @@ class StepArguments(NamedTuple):
     @classmethod
     def of(cls, args: tuple[Any, ...], kwargs: dict[str, Any], variant: Hashable = None) -> "StepArguments":
         leaves, node = flatten((args, kwargs))
-        kinds = [(t.shape, t.dtype, t.device, t.requires_grad, t.stride(), type(t)) for t in leaves]
+        kinds = [
+            (t.shape, t.dtype, t.device, t.requires_grad, t.stride(), type(t), is_marked(t)) for t in leaves
+        ]
         ids = list(map(id, leaves))
         repeats = len(set(ids)) < len(ids) and tuple(map(ids.index, ids))
         return cls(leaves, node, (node, tuple(kinds), repeats, variant))
@@ -66,7 +74,7 @@ class Writes:
         self._written |= {_memory(local_part(each)) for each in reached.changed} - {0}
 
     def loses_one(self, call: StepArguments) -> bool:
-        """A copy of an argument does not see a write through another view of its memory, nor pass its own on."""
+        """An argument's copy sees no write through another view of its memory, nor passes its own on."""
         memories = [_memory(call.leaves[at]) for at in self._places]
         if not self._written.isdisjoint(memories):
             return True

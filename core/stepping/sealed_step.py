@@ -1,4 +1,4 @@
-"""Sealing a whole call: watch real calls, capture those that are shown to be pure, and guard what they read."""
+"""Sealing a whole call: watch real calls, capture those shown to be pure, and guard what they read."""
 
 import gc
 import time
@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from msgspec.structs import replace
 from torch import Tensor
+from torch.nn import Parameter
 
 from ..config.schema import Graph
 from ..doctor.explain import explain
@@ -28,6 +29,7 @@ from .peers import Peers
 from .replay import Reached, Replay, StepArguments, Writes
 from .signatures import Sealable
 from .staleness import Staleness
+from .steadiness import noting_changes
 
 STRIKES = 2  # watched calls in a row that are not pure; the first may only have made something that lasts
 MOST_WATCHED = 400  # with no verdict, as when a loss scale has far to fall before the first update
@@ -40,6 +42,15 @@ _SPLIT_SCALER = "GradScaler's `unscale_`, `step` and `update` are partly inside 
 def _as_finding(impurity: Impurity) -> Finding:
     message = f"{impurity.message[:1].upper()}{impurity.message[1:]}".rstrip(".") + "."
     return Site(impurity.file, impurity.line).finding(_CODES[impurity.kind], message, fix=impurity.fix)
+
+
+def _named_in(call: StepArguments, guard: Guard | None) -> set[int]:
+    """The arguments that the step could know again, by `is` or as a dict's key."""
+    return set() if guard is None else guard.reached.intersection(map(id, call.leaves))
+
+
+def _gradients_of(call: StepArguments) -> list[int]:
+    return [id(each.grad) for each in call.leaves if each.is_leaf]
 
 
 class SealedStep:
@@ -69,7 +80,9 @@ class SealedStep:
         self.staleness = Staleness(optimizers)
         self.reasons: list[Finding] = []
         self.objections: list[Finding] = []  # the driver's, from inside the call that is being watched
+        self.returned: Sequence[object] = ()  # by that call: the tensors and containers that a replay copies
         self.ran_backward: bool | None = None  # in the call that has just run, if that was looked at
+        self.judges_ops = True  # False: someone else has found that one graph can hold them
         self.graphs = 0
         self.scalers: Sequence[torch.amp.GradScaler] = ()  # enabled ones; a driver that knows them says so
         self._reached_optimizers: Sequence[torch.optim.Optimizer] = ()
@@ -129,14 +142,18 @@ class SealedStep:
         known = self._sealable.get(key)
         stages, self.objections = [stages_of(each) for each in self.scalers], []
         grads = [each.grad is not None and storage_id(local_part(each.grad)) for each in self._parameters]
-        with rehearsing(), log:
+        given = _gradients_of(call)
+        with noting_changes(self._optimizers) as changes, rehearsing(), log:
             result, verdict = fenced(self._watcher, args, kwargs, key)
         log.comparable &= branches_taken() == branched and not self._compiled
         self.ran_backward, self._watched = log.ran_backward, self._watched + 1
         guard = verdict if isinstance(verdict, Guard) else None
         impurities = [] if isinstance(verdict, Guard) or self._settings.force else verdict
-        against = [*log.obstacles.values(), *self.objections]
+        against = [*(log.obstacles.values() if self.judges_ops else ()), *self.objections]
         against += [_as_finding(each) for each in impurities if each.kind != "unsettled"]
+        returned, self.returned = self.returned, ()
+        if not against and not impurities and not self._settings.force:  # those name a line, and these cannot
+            against += changes + self._lost_in_copies(call, given, returned, guard)
         against += [one for each in self._optimizers for one in each.findings if one.severity == "error"]
         if stages != [stages_of(each) for each in self.scalers]:
             against.append(
@@ -168,7 +185,8 @@ class SealedStep:
             added_to = [
                 each for each, grad in zip(self._parameters, grads, strict=True) if grad in log.written
             ]
-            self._sealable[key] = Sealable(guard, log, reached, Writes(call, reached, log), added_to)
+            writes, named = Writes(call, reached, log), _named_in(call, guard)
+            self._sealable[key] = Sealable(guard, log, reached, writes, added_to, named)
         if known is not None:
             self._watched, self._spot_check = 0, time.monotonic() + SPOT_CHECK_SECONDS[1]
         return result
@@ -205,7 +223,7 @@ class SealedStep:
                 )
             ]
         else:
-            errors = [] if log is None else list(log.obstacles.values())
+            errors = list(log.obstacles.values()) if log is not None and self.judges_ops else []
             if log is not None and not self._settings.force and (difference := known.log.difference(log)):
                 errors.append(
                     finding("replay-differs", f"The capture launched {difference}, so it is not trusted.")
@@ -231,6 +249,9 @@ class SealedStep:
             fix = "Pass a clone, if they need not be shared."
         elif not self._keeps_grads:
             return None
+        elif known.named != _named_in(call, known.guard):
+            message = "An argument is at times a tensor that the step also reaches by another name."
+            fix = "Pass a clone, if the step need not tell them apart."
         elif (lent and lent.kept()) or (self._peers.size == 1 and any_held(known.added_to, lent)):
             message = "The script keeps a gradient, which a replay would not leave as plain PyTorch does."
             fix = "Keep `grad.clone()`, or a number computed from it."
@@ -247,6 +268,28 @@ class SealedStep:
             self._last = replay
         return replay(call)
 
+    def _lost_in_copies(
+        self, call: StepArguments, given: list[int], returned: Sequence[object], guard: Guard | None
+    ) -> list[Finding]:
+        """A replay works on copies of the arguments, and gives copies of its results."""
+        if given != _gradients_of(call):
+            message = "The step leaves a gradient on one of its arguments."
+            return [finding("unsupported", message, fix="Give `x.detach().requires_grad_()` the gradient.")]
+        state = [*call.leaves, *self._tensors(guard)] if returned else []
+        state += [each.grad for each in state if each.is_leaf and each.grad is not None]
+        memory = {storage_id(local_part(each)) for each in state}
+        if any(
+            storage_id(local_part(each)) in memory
+            if isinstance(each, Tensor)
+            else guard is not None and id(each) in guard.reached
+            for each in returned
+        ):
+            message = (
+                "The step gives back an argument, a gradient or something that it keeps, or a view of one."
+            )
+            return [finding("unsupported", message, fix="Return a copy of it.")]
+        return []
+
     def _reaches_nothing_new(self, guard: Guard | None) -> bool:
         """The gradients and scalers that count must be known before the call that is judged."""
         scalers = self.scalers
@@ -262,7 +305,12 @@ class SealedStep:
     def _learning(self, guard: Guard | None) -> list[Tensor]:
         """The tensors whose `.grad` outlives a call."""
         found = self._tensors(guard) if self._keeps_grads else []
-        return [each for each in found if each.requires_grad and each.is_leaf]
+        # A frozen weight may be thawed inside the call, or be given a gradient by hand.
+        return [
+            each
+            for each in found
+            if each.is_leaf and (each.requires_grad or isinstance(each, Parameter) or each.grad is not None)
+        ]
 
     def _tensors(self, guard: Guard | None) -> list[Tensor]:
         if guard is None:

@@ -11,7 +11,7 @@ from ..protocol.codes import finding
 from ..protocol.findings import Finding
 from ..purity.sealing import Guard
 from .op_log import OpLog
-from .replay import Reached, Replay, Writes
+from .replay import Reached, Replay, Writes, is_marked
 
 
 @dataclass
@@ -23,6 +23,7 @@ class Sealable:
     reached: Reached
     writes: Writes
     added_to: list[Tensor]  # parameters whose `.grad` it changes in place
+    named: set[int]  # ids of the arguments that it also reaches by a name
     replays: dict[Hashable, Replay] = field(
         default_factory=dict
     )  # by variant: other ranks' batches may differ
@@ -52,6 +53,9 @@ def refusal(node: Node, leaves: Sequence[Tensor], device: torch.device) -> Findi
         fix = "Pass it detached, or compute it inside the step."
     elif odd := next((type(leaf) for leaf in leaves if type(leaf) not in (Tensor, torch.nn.Parameter)), None):
         problem, fix = f"holds a {odd.__name__}, which a static buffer is not", "Pass plain tensors."
+    elif any(map(is_marked, leaves)):
+        problem = "holds a tensor with attributes of its own or a lazy conjugate, which its copy would lack"
+        fix = "Pass the attributes as arguments, and call resolve_conj() on a conjugate."
     else:
         return None
     return finding("unsupported", f"The batch {problem}.", fix=fix)

@@ -57,6 +57,7 @@ class Trace:
     reads: dict[tuple[str, Place], None] = field(default_factory=dict)
     lines: list[tuple[Line, Place]] = field(default_factory=list)
     displaced: bool = False
+    fault: str = ""  # of the tracer itself, which has then missed something
 
     def covers(self, other: "Trace") -> bool:
         return (
@@ -119,12 +120,26 @@ class Tracer:
                     sys.setprofile(None)
                 self._base = None
         self.trace.displaced = tracer is not on_call or profiler is not self._on_c_call
+        self._safely(self._finish)
+        return result
+
+    def _finish(self) -> None:
         self.trace.handed.drop_temporaries()
         for original, scope in self._rewritten.items():
             self._note_dynamo_guards(original, scope)
-        return result
+
+    def _safely(self, work: Callable[..., Any], *args: Any) -> Any:
+        """An exception in a hook would be raised in the line that is being watched."""
+        try:
+            return None if self.trace.fault else work(*args)
+        except Exception as error:
+            self.trace.fault = repr(error)
+            return None
 
     def _call(self, frame: FrameType, event: str, arg: object) -> Any:
+        return self._safely(self._enter, frame)
+
+    def _enter(self, frame: FrameType) -> Any:
         if self._hidden:
             return None
         code, caller = frame.f_code, frame.f_back
@@ -181,7 +196,7 @@ class Tracer:
 
     def _line(self, frame: FrameType, event: str, arg: object) -> Any:
         if event == "line" and (line := self._readings[id(frame.f_code)].lines.get(frame.f_lineno)):
-            self._note(line, frame, frame.f_lineno)
+            self._safely(self._note, line, frame, frame.f_lineno)
         return self._on_line
 
     def _note(self, line: Line, frame: FrameType, number: int | None) -> None:
@@ -269,8 +284,10 @@ class Tracer:
             self.trace.wide[key] = self._place(frame)
 
     def _c_call(self, frame: FrameType, event: str, function: Any) -> None:
-        if event != "c_call" or frame.f_trace is not self._on_line:
-            return
+        if event == "c_call" and frame.f_trace is self._on_line:
+            self._safely(self._note_c_call, frame, function)
+
+    def _note_c_call(self, frame: FrameType, function: Any) -> None:
         if id(function) in _REFLECTORS:
             operands = self._readings[id(frame.f_code)].reflections.get(frame.f_lasti, [])
             self._reflect(_REFLECTORS[id(function)], operands, frame)

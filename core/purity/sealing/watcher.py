@@ -63,14 +63,38 @@ class Watcher:
             return self._fn(*args, **kwargs), [self._blinded(holder)]
         given: Roots = [*((f"args[{at}]", one) for at, one in enumerate(args)), *kwargs.items()]
         last = self._last_of_kind.get(kind, self._last)
-        before = self._reach(last, [*given, *self._found, *last.handed.objects()]) if last else None
-        settings = Settings(_torch.SETTINGS | _modes(self._device))
+        fault = ""
+        try:
+            before = self._reach(last, [*given, *self._found, *last.handed.objects()]) if last else None
+            settings = Settings(_torch.SETTINGS | _modes(self._device))
+            # Were it freed, a tensor that is given new memory twice could be back at its old address.
+            memory = _memory_of(before.tensors if before else ())
+        except Exception as error:
+            fault = repr(error)
+        if fault:
+            return self._fn(*args, **kwargs), [self._failed(fault)]
         tracer = Tracer(self._trusted, self._opaque, before.callbacks if before else ())
         result = tracer.run(self._fn, args, kwargs)
+        del memory
+        if tracer.trace.fault:
+            return result, [self._failed(tracer.trace.fault)]
         trace = self._last = self._last_of_kind[kind] = tracer.trace
         if trace.displaced:
             return result, [self._blinded("debugger or profiler")]
+        try:
+            return result, self._verdict(trace, last, before, settings, given, kind)
+        except Exception as error:
+            return result, [self._failed(repr(error))]
 
+    def _verdict(
+        self,
+        trace: Trace,
+        last: Trace | None,
+        before: Reach | None,
+        settings: Settings,
+        given: Roots,
+        kind: Hashable,
+    ) -> Guard | list[Impurity]:
         kept = trace.handed.also_in(last.handed) if last else []
         after = self._reach(trace, [*_objects_in(given), *self._found, *kept])
         strays = _stray_closures(trace, after)
@@ -78,9 +102,7 @@ class Watcher:
         settled = last is not None and last.covers(trace) and not strays
         self._unsettled[kind] = 0 if settled else self._unsettled[kind] + 1
         if not settled and self._unsettled[kind] < MOST_UNSETTLED:
-            return result, [
-                Impurity("unsettled", "it ran code that it had not run before", "", *self._place())
-            ]
+            return [Impurity("unsettled", "it ran code that it had not run before", "", *self._place())]
 
         impurities = self._judge(trace, last, before, after, settings)
         if not impurities and not settled:
@@ -89,7 +111,7 @@ class Watcher:
                 Impurity("reads", message, "Make the step do the same on each call.", *self._place())
             ]
         stance = {"compiler stance": _torch.compiler_stance} if trace.compiled else {}
-        return result, impurities or Guard(after, Settings(_torch.SETTINGS | stance))
+        return impurities or Guard(after, Settings(_torch.SETTINGS | stance))
 
     def _reach(self, trace: Trace, roots: Roots) -> Reach:
         reach = Reach(trace, self._device, self._opaque)
@@ -120,6 +142,10 @@ class Watcher:
         code = getattr(inspect.unwrap(self._fn), "__code__", None)
         return Place(code.co_filename, code.co_firstlineno) if code else Place()
 
+    def _failed(self, fault: str) -> Impurity:
+        message = f"cgtop could not watch the call ({fault})"
+        return Impurity("calls", message, "Training is not affected. Please report this.", *self._place())
+
     def _blinded(self, holder: str) -> Impurity:
         message = f"a {holder} has Python's tracing hook, so the call cannot be watched"
         return Impurity("calls", message, f"Run without the {holder}.", *self._place())
@@ -133,6 +159,12 @@ def _modes(device: torch.device) -> dict[str, Callable[[], object]]:
         "autocast": partial(torch.is_autocast_enabled, device.type),
         "autocast dtype": partial(torch.get_autocast_dtype, device.type),
     }
+
+
+def _memory_of(tensors: Iterable[Tensor]) -> list[torch.UntypedStorage]:
+    with _torch.without_function_modes():
+        dense = (each for each in tensors if each.layout is torch.strided and not each.is_nested)
+        return [each.untyped_storage() for each in dense]
 
 
 def _objects_in(given: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, object]]:
