@@ -116,16 +116,6 @@ def base_of(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
-def backward_id() -> int:
-    """Of the backward that is running."""
-    return torch._C._current_graph_task_id()
-
-
-def will_run(node: Any) -> bool:
-    """In the backward that is running."""
-    return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
-
-
 def has_hooks(tensor: Tensor) -> bool:
     return bool(tensor._backward_hooks or getattr(tensor, "_post_accumulate_grad_hooks", None))
 

@@ -67,9 +67,10 @@ def formula_for(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> For
             return lambda k, *given: _SECOND[name](k, given[at].float()).to(dtype)
     if dtype not in _WIDE or any(each.dtype != dtype for each in tensors):
         return None
-    if name in ("lerp", "lerp_") and len(args) == 3 and len(tensors) == 2 and not kwargs:
-        return lambda k, x, y, _: func(x, y, k)
     learns = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
+    if name in ("lerp", "lerp_") and len(args) == 3 and len(tensors) == 2 and not kwargs:
+        # Its backward takes a Python number from 1 in double precision.
+        return None if learns else lambda k, x, y, _: func(x, y, k)
     if len(kwargs) != 1 or len(tensors) != len(args) or learns or (name, *kwargs) not in _KEYWORD:
         return None
     if tensors[0].is_cuda:

@@ -121,9 +121,18 @@ def hooks_added_to_a_module_a_weight_and_the_optimizer(loop):
     @instead(loop)
     def halfway():
         loop.net[2].register_forward_hook(lambda module, given, out: loop.seen.append(out.detach()))
-        loop.net[4].register_full_backward_hook(lambda module, given, out: loop.seen.append(out[0]))
         loop.net[0].weight.register_hook(lambda grad: grad / (1 + loop.call))
         loop.optimizer.register_step_post_hook(lambda *_: loop.seen.append(loop.call))
+
+
+@case(None)
+def a_modules_backward_hook(loop):
+    loop.net[4].register_full_backward_hook(lambda module, given, out: loop.seen.append(out[0]))
+
+
+@case(None)
+def a_blend_that_learns_by_a_changing_weight(loop):
+    loop.loss = lambda x, y: F.mse_loss(loop.net(x).lerp(y, 1 / (3 + loop.call)), y)
 
 
 @case("sealed")
