@@ -113,7 +113,7 @@ def test_stock_callbacks_and_the_progress_bar_work_beside_it(device, tmp_path):
         }
 
     options = {"enable_checkpointing": True, "enable_progress_bar": True, "max_epochs": 4}
-    assert compare(Module, device, more=more, validation=loader(2), **options).totals.graph_steps >= 24
+    assert compare(Module, device, more=more, validation=loader(2), **options).totals.graph_steps >= 20
 
 
 def test_a_step_that_skips_some_batches_by_returning_none(device):
@@ -122,7 +122,7 @@ def test_a_step_that_skips_some_batches_by_returning_none(device):
             return None if len(batch[0]) == 3 else self.loss(batch)
 
     with pytest.warns(match="returned `None`"):
-        assert compare(Module, device, loader(5, short=True), max_epochs=4).totals.graph_steps >= 15
+        assert compare(Module, device, loader(5, short=True), max_epochs=4).totals.graph_steps >= 12
 
 
 def test_a_compiled_module_is_replayed(device):

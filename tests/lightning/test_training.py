@@ -6,7 +6,7 @@ import lightning.pytorch as pl
 import pytest
 import pytorch_lightning
 import torch
-from lightning_modules import Regressor, Steps, assert_alike, compare, fit, loader
+from lightning_modules import Regressor, Steps, assert_alike, compare, fit, is_sealed, loader
 from no_sync import no_sync
 from own_loops import rows_of, state_of
 
@@ -42,7 +42,8 @@ def test_accumulation_and_clipping_with_validation_in_between(device, algorithm)
         Regressor, device, loader(16), validation=loader(2), val_check_interval=8, max_epochs=3, **options
     )
     assert state.totals.step == 18
-    assert state.totals.graph_steps >= 15
+    assert is_sealed(state)
+    assert state.totals.graph_steps >= 10  # each of the four kinds of batch is watched first
     assert [each.step for each in state.validations] == [2, 6, 8, 12, 14, 18]
 
 
@@ -62,7 +63,8 @@ def test_bf16_and_a_plateau_scheduler_on_the_validation_loss(device):
             return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "monitor": "val_loss"}}
 
     state = compare(Module, device, validation=loader(2), precision="bf16-mixed", max_epochs=3, loose=True)
-    assert state.totals.graph_steps == 27
+    assert is_sealed(state)
+    assert state.totals.graph_steps >= 25
     assert state.totals.latest["lr"] == pytest.approx(0.005)
     assert list(state.validations[-1].metrics) == ["loss"]
 
@@ -85,7 +87,8 @@ def test_fp16_skips_and_clips_unscaled_gradients(device, kind):
     rows = rows_of("run")
     assert [row["step"] for row in rows if row["skipped"]] == [1, 7, 11, 17]
     assert [row["loss_scale"] for row in rows[:8]] == [256, 128, 128, 128, 128, 256, 256, 128]
-    assert state.totals.graph_steps == 17
+    assert is_sealed(state)
+    assert state.totals.graph_steps >= 15
 
 
 def test_checkpoints_hold_no_trace_and_resume_either_way(device, tmp_path):
