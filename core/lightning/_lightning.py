@@ -141,6 +141,11 @@ class Internals:
 
         stack.enter_context(overriding(vars(results), log=partial(log, results.log), metrics=told))
 
+    @property
+    def has_results(self) -> bool:
+        """Until then, the Trainer's metrics are read without a look at the results."""
+        return bool(self._results)
+
     def log_again(self, hook: str, name: str, value: Tensor, batch_size: Any) -> bool:
         """Store a float32 scalar under a name that `self.log` has taken before, with the same options.
 

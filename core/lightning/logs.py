@@ -46,7 +46,8 @@ class Logs:
     @uncompiled  # as Lightning's own is
     def _add(self, name: str, value: Any, *positional: Any, **options: Any) -> None:
         postponed = self._postponed
-        if postponed.catching_up or not _can_wait(value) or options.get("enable_graph"):
+        can_wait = _can_wait(value) and self._internals.has_results and not options.get("enable_graph")
+        if postponed.catching_up or not can_wait:
             postponed.catch_up(*_LOGS_AT_ONCE)
             unwatched(self._log, name, value, *positional, **options)
             return

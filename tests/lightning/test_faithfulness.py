@@ -219,12 +219,12 @@ def test_a_callback_that_counts_inside_the_step_is_followed(device):
     assert "calls += 1" in followed_for(compare(Regressor, device, more=lambda: {"callbacks": [Counter()]}))
 
 
-def test_a_step_that_reads_the_validation_loss_is_followed(device):
+def test_a_step_that_reads_the_validation_loss_sees_each_new_one(device):
     class Module(Regressor):
         def training_step(self, batch, batch_idx):
             return self.loss(batch) * self.trainer.callback_metrics.get("val_loss", 1.0)
 
-    assert "callback_metrics" in followed_for(compare(Module, device, validation=loader(2)))
+    assert compare(Module, device, validation=loader(2)).totals.graph_steps >= 10
 
 
 def test_what_a_step_logs_is_seen_at_once_and_counted_once_though_verified(device):
