@@ -46,6 +46,7 @@ _ALONE = frozenset(
     (
         "get_ident",
         "allocate_lock",
+        "unwrap_if_dead",  # by a custom Function, which the follower sees next
         "_autocast_supported_devices",
         "_autograd",
         "_group_tensors_by_device_and_dtype",

@@ -255,9 +255,9 @@ def test_a_python_counter_in_the_result_is_not_frozen(device):
         @wrap
         def step(x):
             calls[0] += 1
-            return model(x).sum(), calls[0]
+            return model(x).sum().detach(), calls[0]
 
-        return [step(x) for x, _ in batches(device, 10)]
+        return [(step(x), log(loss=0)) for x, _ in batches(device, 10)]
 
     assert_followed(state := compare(script, device), 4)
     assert any("calls" in each.message for each in state.findings)

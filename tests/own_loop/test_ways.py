@@ -142,7 +142,7 @@ def test_a_spot_check_is_a_real_step_and_finds_what_a_blind_guard_missed(device,
         for index, (x, y) in enumerate(batches(device, 16)):
             if index == 7:
                 bends[0] = changes
-                clock[0] += 1000
+                clock[0] += 1e6
             losses.append(step(x, y))
         return losses
 
