@@ -283,7 +283,7 @@ def test_a_torchmetrics_value_inside_the_step_is_followed(device, look):
             self.log("running", look(self.errors, batch[1] + 1, batch[1]))
             return self.loss(batch)
 
-    assert "torchmetrics value" in followed_for(compare(Module, device))
+    assert "lambda errors" in followed_for(compare(Module, device))
 
 
 def test_a_metric_of_the_users_own_is_updated_before_the_weights_are(device):
