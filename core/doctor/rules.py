@@ -56,7 +56,9 @@ _CALLS = {"__repr__": _PRINT, "__format__": _PRINT, "__bool__": _TEST, "tolist":
 _CALLS |= dict.fromkeys(("numpy", "__array__", "__dlpack__"), DOWNLOAD)
 
 # The sizes of their results are in their second argument, which they read without an op.
-_HOST_ARGUMENTS = frozenset((PACK_SEQUENCE, "tensor_split"))
+_HOST_ARGUMENTS = frozenset(
+    (PACK_SEQUENCE, "tensor_split", "_pad_packed_sequence", "lstm", "gru", "rnn_tanh", "rnn_relu")
+)
 
 # The CPU kernels of these check their arguments' values. The CUDA ones do not.
 _CHECKED_ON_CPU_ONLY = frozenset(("one_hot", "quantile", "nanquantile"))
@@ -98,7 +100,8 @@ def judge_call(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], is_host
     """For a torch function, as the user calls it."""
     if name in _CALLS and not is_host(args[0]):
         return _CALLS[name]
-    if name in _HOST_ARGUMENTS and isinstance(given := (*args, None)[1], Tensor) and not is_host(given):
+    given = (*args, None, None)[1] if name in _HOST_ARGUMENTS else None
+    if isinstance(given, Tensor) and not (given.is_floating_point() or is_host(given)):  # sizes, not a state
         return Verdict("dynamic-shape", _SIZED, "Pad to a fixed size, and mask.")
     if name in MAKERS:
         source = source_of(name, args, kwargs)

@@ -344,7 +344,7 @@ class Follower(TorchFunctionMode):
             self._stop_listening()
             self.split(name, _ASIDE[what]) if what else self._cut()
         self.store.eager_ops += 3 if what else ops
-        self.store.events += bool(what)
+        self.store.events += bool(what or ops)
         self.stretch.disturbed = True
         self.met_compiled |= what == "compiled"
         place = _torch.remove_mode(self) if on_stack else 0

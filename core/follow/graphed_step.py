@@ -166,6 +166,7 @@ class GraphedStep:
         if edited or self.sealed.reasons or self._notes:
             self.sealed.unseal(())
             self.sealed.staleness.pardon()
+            self.sealed.unfollowable = None
             self._new_follower()
             self._notes, self._warmup_left = {}, max(self._warmup_left, self._warmup if edited else 0)
             self._announce()
@@ -205,7 +206,7 @@ class GraphedStep:
             if route.replay is not None:
                 return self.sealed.replay(route.replay, call)
             with self._follower_stream():
-                return self._followed(partial(call.apply, self._run_followed), may_watch=False)[0]
+                return self._followed(partial(call.apply, self._run_in_place), may_watch=False)[0]
 
         try:
             eager = partial(losses, lambda call: call.apply(self._run))
@@ -299,7 +300,8 @@ class GraphedStep:
         return Route(Way.WATCHED, Why.NEW_SIGNATURE)
 
     def _with_python(self, why: Why) -> Route:
-        if self._sharded:  # FSDP frees and gathers its weights around each module, where no graph can follow
+        # FSDP frees and gathers its weights around each module, where no graph can follow.
+        if self._sharded or self.sealed.unfollowable:
             return Route(Way.EAGER, why)
         return Route(Way.FOLLOWED, why)
 
@@ -326,7 +328,7 @@ class GraphedStep:
             if payoff is not None and payoff.aside and not self.fallback:
                 self._announce()
             with self._follower_stream():
-                return self._run_followed(*args, **kwargs)
+                return self._run_in_place(*args, **kwargs)
         if payoff is not None:
             payoff.skip()
         if route.way is Way.EAGER:
@@ -346,7 +348,7 @@ class GraphedStep:
     def _follow(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         followed = self._followed
         with self._follower_stream():
-            result, news = followed(partial(self._run_followed, *args, **kwargs))
+            result, news = followed(partial(self._run_in_place, *args, **kwargs))
         self.mode = StepMode.GRAPH if followed.replayed else StepMode.EAGER
         self.interrupted |= followed.follower.interrupted
         store = followed.follower.store
@@ -380,6 +382,7 @@ class GraphedStep:
         found = [*followed.findings, *(each for each in python if each.place not in lines)]
         found += [one for each in self.optimizers for one in each.findings if one.severity == "note"]
         cause = python[0] if python and self._sharded else followed.fallback
+        cause = (python and self.sealed.unfollowable) or cause
         found += [cause] if cause is not None and cause not in found else []
         self.findings, self.fallback = dearest_first(found), "" if cause is None else cause.headline
         self.owner.announce()
@@ -418,7 +421,7 @@ class GraphedStep:
         with self.backend.on_own_stream(), self._optimizers.attached():
             return self._fn(*args, **kwargs)
 
-    def _run_followed(self, *args: Any, **kwargs: Any) -> Any:
+    def _run_in_place(self, *args: Any, **kwargs: Any) -> Any:
         with self._optimizers.attached():
             return self._fn(*args, **kwargs)
 

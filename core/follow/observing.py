@@ -11,7 +11,7 @@ from ..doctor import rules
 from ..doctor._torch import running_node
 from ..doctor.rules import Verdict
 from ..graphs._torch import TorchDispatchMode, is_higher_order, tree_map_only
-from ..graphs.undo import storage_id, written_by
+from ..graphs.undo import run_counting, storage_id, written_by
 from .arguments import tensors_of
 
 _UNKNOWN_OP = Verdict("unsupported", "is not one of torch's own ops, and may do more than a graph can repeat")
@@ -46,7 +46,7 @@ class CallObserver(TorchDispatchMode):
         given = tensors_of(args, kwargs)
         if self.verdict is None and func.namespace == "aten":
             self.verdict = self._judge(func, args, kwargs, given)
-        result = func(*args, **kwargs)
+        result = run_counting(func, args, kwargs)
         made = tensors_of(result)
         if not all(map(is_dense, made)):
             self.verdict = self.verdict or _NOT_DENSE

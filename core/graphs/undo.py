@@ -18,6 +18,7 @@ from ._torch import (
     is_higher_order,
     schema,
     tree_leaves,
+    version,
     without_dispatch_modes,
 )
 from ._triton import Launch, launches_through
@@ -48,6 +49,16 @@ def _written_arguments(op: Any) -> tuple[tuple[int, str], ...]:
 def written_by(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Tensor]:
     for position, name in _written_arguments(op):
         yield from tensors_in(args[position] if position < len(args) else kwargs.get(name))
+
+
+def run_counting(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """For a dispatch mode, under which a foreach op may leave the versions of what it writes as they were."""
+    if not op.__name__.startswith("_foreach_"):
+        return op(*args, **kwargs)
+    written = [(each, version(each)) for each in written_by(op, args, kwargs) if not each.is_inference()]
+    result = op(*args, **kwargs)
+    torch.autograd.graph.increment_version([each for each, before in written if version(each) == before])
+    return result
 
 
 def is_collective(op: Any) -> bool:

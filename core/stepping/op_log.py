@@ -1,7 +1,8 @@
 """The ATen ops of one whole call: whether one graph could hold them, and whether a capture launched the same."""
 
 import sys
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import nullcontext
 from itertools import zip_longest
 from typing import Any
 
@@ -30,9 +31,9 @@ _NO_WORK = frozenset(
 class OpLog(TorchDispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, around_op: Callable[[], Any] = nullcontext) -> None:
         super().__init__()
-        self._device = device
+        self._device, self._around_op = device, around_op
         self.ops: list[Hashable] = []
         self.obstacles: dict[tuple[str, int], Finding] = {}  # by place
         self.read: set[int] = set()  # storages
@@ -52,7 +53,8 @@ class OpLog(TorchDispatchMode):
             return NotImplemented  # the subclass turns the op into plain ones, which come back here
         if not (in_fake_mode() or is_higher_order(func) or func.namespace == "profiler"):
             self._note(func, args, kwargs)
-        return func(*args, **kwargs)
+        with self._around_op():
+            return func(*args, **kwargs)
 
     def note_use(self, tensors: Sequence[Tensor]) -> None:
         self.read.update(map(storage_id, tensors))

@@ -36,6 +36,7 @@ MOST_WATCHED = 400  # with no verdict, as when a loss scale has far to fall befo
 SPOT_CHECK_SECONDS = (10.0, 60.0)  # before the first, and between later ones
 
 _CODES = {"changes": "host-state", "reads": "host-state", "calls": "side-effect", "too-large": "unexamined"}
+_EXACT_TYPE = "This line asks for a tensor's exact class, which is another while the step is followed."
 _SPLIT_SCALER = "GradScaler's `unscale_`, `step` and `update` are partly inside the graphed function."
 
 
@@ -83,6 +84,7 @@ class SealedStep:
         self.returned: Sequence[object] = ()  # by that call: the tensors and containers that a replay copies
         self.ran_backward: bool | None = None  # in the call that has just run, if that was looked at
         self.judges_ops = True  # False: someone else has found that one graph can hold them
+        self.unfollowable: Finding | None = None  # what a watched call has shown against following
         self.graphs = 0
         self.scalers: Sequence[torch.amp.GradScaler] = ()  # enabled ones; a driver that knows them says so
         self._reached_optimizers: Sequence[torch.optim.Optimizer] = ()
@@ -135,7 +137,7 @@ class SealedStep:
         """Run the call for real. If it is pure, its signature is sealable from then on."""
         key, log, built, branched = (
             self.key_of(call),
-            OpLog(self.subject.device),
+            OpLog(self.subject.device, self._backend.in_order()),
             compilations(),
             branches_taken(),
         )
@@ -145,6 +147,9 @@ class SealedStep:
         given = _gradients_of(call)
         with noting_changes(self._optimizers) as changes, rehearsing(), log:
             result, verdict = fenced(self._watcher, args, kwargs, key)
+        if place := self._watcher.type_check:
+            note = Site(*place).finding("unsupported", _EXACT_TYPE, fix="Use isinstance(x, torch.Tensor).")
+            self.unfollowable = replace(note, severity="note", effect="eager")
         log.comparable &= branches_taken() == branched and not self._compiled
         self.ran_backward, self._watched = log.ran_backward, self._watched + 1
         guard = verdict if isinstance(verdict, Guard) else None

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
 from ..graphs.nesting import Node, first_foreign
 from ..protocol.codes import finding
@@ -33,11 +34,15 @@ class Sealable:
 def too_many(max_graphs: int) -> Finding:
     return finding(
         "not-graphed",
-        f"The batches have more than {max_graphs} signatures (shapes, dtypes and values that are not tensors). "
-        "Only that many are sealed, and the others are followed.",
-        fix="Pad to fewer lengths (data.pad), pass changing numbers as tensors, leave strings out of the batch, "
-        "or raise graph.max_graphs.",
+        f"The batches have more than {max_graphs} signatures (shapes, dtypes and values that are not "
+        "tensors). Only that many are sealed, and the others are followed.",
+        fix="Pad to fewer lengths (data.pad), pass changing numbers as tensors, leave strings out of the "
+        "batch, or raise graph.max_graphs.",
     )
+
+
+def _holds_packed(node: Node) -> bool:
+    return issubclass(node.kind, PackedSequence) or any(map(_holds_packed, node.children or ()))
 
 
 def refusal(node: Node, leaves: Sequence[Tensor], device: torch.device) -> Finding | None:
@@ -53,6 +58,8 @@ def refusal(node: Node, leaves: Sequence[Tensor], device: torch.device) -> Findi
         fix = "Pass it detached, or compute it inside the step."
     elif odd := next((type(leaf) for leaf in leaves if type(leaf) not in (Tensor, torch.nn.Parameter)), None):
         problem, fix = f"holds a {odd.__name__}, which a static buffer is not", "Pass plain tensors."
+    elif device.type == "cpu" and _holds_packed(node):  # on a GPU, its batch sizes are on another device
+        problem, fix = "holds a PackedSequence, whose lengths decide what is launched", "Pad, and mask."
     elif any(map(is_marked, leaves)):
         problem = "holds a tensor with attributes of its own or a lazy conjugate, which its copy would lack"
         fix = "Pass the attributes as arguments, and call resolve_conj() on a conjugate."

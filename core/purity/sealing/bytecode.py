@@ -42,6 +42,12 @@ class Line:
     reflects: bool = False  # reads attributes that cannot be told, of an object that cannot be told
     mutates: bool = False
 
+    def compares_tensor_type(self) -> bool:
+        """As `type(x) is torch.Tensor` does."""
+        names = [(chain.start, *chain.attributes) for chain in self.chains]
+        asks = ("type",) in names or "__class__" in self.loose.union(each[-1] for each in names)
+        return asks and any(each[-1] == "Tensor" for each in names)
+
     def names(self) -> set[str]:
         named = self.loose | self.globals | self.cells
         for chain in self.chains:

@@ -79,6 +79,7 @@ _TORCH_READS = frozenset(
     {
         *("numpy", "tolist", "data_ptr", "const_data_ptr", "untyped_storage", "apply_", "map_", "map2_"),
         *("from_file", "frombuffer", "_use_count", "_get_sequence_nr", "_get_current_stream"),
+        "tensor_split",  # it reads a tensor of indices with no op to show for it
     }
 )
 _NUMPY_EFFECTS = frozenset({"tofile", "dump", "resize", "setflags"})

@@ -28,6 +28,8 @@ from .tracing import Trace, instance_dict
 MOST_ITEMS = 10_000
 MOST_BYTES = 65_536
 MOST_FACTS = 200_000
+# Once a call is known to be impure, walking on only finds more to say. A library can lead to all there is.
+MOST_FACTS_IF_IMPURE, MOST_OBSTACLES = 20_000, 64
 
 _CACHED = type(functools.cache(len))
 _VIEWS: tuple[type, ...] = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
@@ -64,6 +66,7 @@ class Reach:
         self.generators: list[torch.Generator] = []
         self.codes: set[types.CodeType] = set()
         self.callbacks: set[types.CodeType] = set()  # held as data, so that ignored code may call them
+        self.cut_short = False
         self.seen: dict[int, object] = {}
         self._trace, self._device, self._opaque = trace, device, opaque
         self._queue: deque[tuple[Any, Path]] = deque()
@@ -107,8 +110,11 @@ class Reach:
     def _drain(self) -> None:
         while self._queue:
             value, path = self._queue.popleft()
-            if len(self.facts) > MOST_FACTS:
+            impure = self.obstacles or self._trace.calls or self._trace.reads
+            if len(self.facts) > MOST_FACTS and not impure:
                 self.obstacles.append(Obstacle("too-large", path, f"more than {MOST_FACTS:,} objects"))
+            elif impure and (len(self.seen) > MOST_FACTS_IF_IMPURE or len(self.obstacles) > MOST_OBSTACLES):
+                self.cut_short = True
                 self._queue.clear()
             else:
                 self._visit(value, path)

@@ -56,6 +56,7 @@ class Trace:
     calls: dict[tuple[str, Place], None] = field(default_factory=dict)
     reads: dict[tuple[str, Place], None] = field(default_factory=dict)
     lines: list[tuple[Line, Place]] = field(default_factory=list)
+    type_check: Place | None = None  # a line of the user's that asks for a tensor's exact class
     displaced: bool = False
     fault: str = ""  # of the tracer itself, which has then missed something
 
@@ -191,6 +192,10 @@ class Tracer:
     def _meet(self, frame: FrameType) -> None:
         code = frame.f_code
         self._readings[id(code)] = _reading(code, code.co_filename)
+        if author_of_file(code.co_filename) == "user":
+            for number, line in self._readings[id(code)].lines.items():
+                if number and line.compares_tensor_type():
+                    self.trace.type_check = Place(code.co_filename, number)
         self.trace.codes.add(code)
         self.trace.made.update(inner for inner in code.co_consts if isinstance(inner, CodeType))
 

@@ -42,6 +42,7 @@ TRUSTED = (
         "torch/amp/grad_scaler.py",
         "The caller guards a GradScaler, whose state is on the device.",
         "scale unscale_ step update",
+        guards="_scale _growth_tracker _enabled _growth_factor _backoff_factor _growth_interval",
     ),
     Trust(
         "torch/amp/autocast_mode.py",

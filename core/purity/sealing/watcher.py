@@ -47,6 +47,7 @@ class Watcher:
         named = (*(() if owner is None else (owner,)), *roots, fn)
         self._roots: Roots = [(getattr(one, "__name__", type(one).__name__), one) for one in named]
         self._last: Trace | None = None
+        self.type_check: Place | None = None  # see Trace
         self._found: Roots = []
         self._last_of_kind: dict[Hashable, Trace] = {}
         self._unsettled: Counter[Hashable] = Counter()
@@ -76,6 +77,7 @@ class Watcher:
         tracer = Tracer(self._trusted, self._opaque, before.callbacks if before else ())
         result = tracer.run(self._fn, args, kwargs)
         del memory
+        self.type_check = self.type_check or tracer.trace.type_check
         if tracer.trace.fault:
             return result, [self._failed(tracer.trace.fault)]
         trace = self._last = self._last_of_kind[kind] = tracer.trace
@@ -97,7 +99,7 @@ class Watcher:
     ) -> Guard | list[Impurity]:
         kept = trace.handed.also_in(last.handed) if last else []
         after = self._reach(trace, [*_objects_in(given), *self._found, *kept])
-        strays = _stray_closures(trace, after)
+        strays = [] if after.cut_short else _stray_closures(trace, after)
         self._found += strays
         settled = last is not None and last.covers(trace) and not strays
         self._unsettled[kind] = 0 if settled else self._unsettled[kind] + 1
@@ -105,6 +107,8 @@ class Watcher:
             return [Impurity("unsettled", "it ran code that it had not run before", "", *self._place())]
 
         impurities = self._judge(trace, last, before, after, settings)
+        if not impurities and before is not None and before.cut_short:  # it may have missed a change
+            return [Impurity("unsettled", "the call before it was not pure", "", *self._place())]
         if not impurities and not settled:
             message = f"it took a new path on each of {MOST_UNSETTLED} calls"
             impurities = [
