@@ -62,8 +62,8 @@ def test_calls_that_keep_changing_step_aside_untimed():
 def test_a_step_that_steps_aside_says_so_and_trains_the_same(monkeypatch, capsys):
     now, start = [0.0], followed_step.FollowedStep.__init__
 
-    def with_a_clock(self, device):
-        start(self, device)
+    def with_a_clock(self, *args, **kwargs):
+        start(self, *args, **kwargs)
         self.payoff = Payoff(lambda: now[0])
 
     monkeypatch.setattr(followed_step.FollowedStep, "__init__", with_a_clock)
