@@ -222,9 +222,11 @@ class Follower(TorchFunctionMode):
         if func in NUMBER_READS:
             args = (self._early.on_host(args[0]),)
         try:
-            return (
-                self._run(func, args, kwargs, tensors) if kind is not CallKind.READ else func(*args, **kwargs)
-            )
+            if kind is None:
+                return self._run(func, args, kwargs, tensors)
+            if kind is not CallKind.READ:
+                self._count_eager(tensors, ops=0)
+            return func(*args, **kwargs)
         finally:
             if pending or verdict.code == "dynamic-shape":
                 self.costs.split(name_of(func), verdict, perf_counter() - start)
@@ -300,11 +302,11 @@ class Follower(TorchFunctionMode):
         self._count_eager(tensors)
         return func(*args, **kwargs)
 
-    def _count_eager(self, tensors: Sequence[Tensor]) -> None:
+    def _count_eager(self, tensors: Sequence[Tensor], ops: int = 1) -> None:
         context = self.context()
         with _torch.no_function_modes():
             learning = [each for each in tensors if each.requires_grad] if context[GRAD] else []
-        self.store.eager_ops += 3 if learning else 1  # backward takes about two ops for each
+        self.store.eager_ops += 3 * ops if learning else ops  # backward takes about two ops for each
         self.store.events += 1
         self._sharing.used(set(map(id, learning)))
         if context[AUTOCAST]:

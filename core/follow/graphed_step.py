@@ -334,7 +334,8 @@ class GraphedStep:
         if route.way is Way.EAGER:
             if self._warmup_left == 1 and refusal(call.node, call.leaves, self.subject.device):
                 return self.sealed.glance(args, kwargs)
-            return self._run(*args, **kwargs)
+            with self._follower_stream():
+                return self._run_in_place(*args, **kwargs)
         self.interrupted = True
         result = self.sealed.watch(call, args, kwargs)
         if self.sealed.reasons:
@@ -384,7 +385,7 @@ class GraphedStep:
         cause = python[0] if python and self._sharded else followed.fallback
         cause = (python and self.sealed.unfollowable) or cause
         found += [cause] if cause is not None and cause not in found else []
-        self.findings, self.fallback = dearest_first(found), "" if cause is None else cause.headline
+        self.findings, self.fallback = dearest_first(list(dict.fromkeys(found))), "" if cause is None else cause.headline
         self.owner.announce()
 
     def _replay(self, replay: Replay, call: StepArguments, steps: int = 1) -> Any:
@@ -426,8 +427,9 @@ class GraphedStep:
             return self._fn(*args, **kwargs)
 
     def _follower_stream(self) -> AbstractContextManager[None]:
-        """Only DDP needs the stream that a whole call is captured on."""
-        return self.backend.on_own_stream() if self._ddps else nullcontext()
+        """Autograd nodes that outlive a call, as DDP's do, must be made on the stream of a whole call's capture."""
+        lasting = self._ddps or self._sharded or self._settings.force
+        return self.backend.on_own_stream() if lasting else nullcontext()
 
     def _run_rows(self, block: Tensor, *constants: Hashable) -> Any:
         results = [flatten(self._run(row, *constants)) for row in block.unbind()]

@@ -11,32 +11,9 @@ _SEEN_MODULES = frozenset(
     f"torch._C._{name}" for name in ("nn", "fft", "linalg", "special", "nested", "sparse")
 )
 _HOST_ONLY_MODULES = frozenset(
-    (
-        *(
-            "builtins",
-            "math",
-            "cmath",
-            "sys",
-            "time",
-            "datetime",
-            "posix",
-            "numpy",
-            "itertools",
-            "collections",
-        ),
-        *(
-            "_operator",
-            "_functools",
-            "_collections",
-            "_abc",
-            "_weakref",
-            "_contextvars",
-            "_random",
-            "_bisect",
-        ),
-        *("_heapq", "_sre", "re", "_io", "_json", "_struct", "_string", "_warnings", "_codecs", "_imp", "gc"),
-        *("_typing", "_stat", "unicodedata", "marshal", "_hashlib", "_sha2", "_sha512"),
-    )
+    "builtins math cmath sys time datetime posix numpy itertools collections _operator _functools _collections "  # noqa: SIM905
+    "_abc _weakref _contextvars _random _bisect _heapq _sre re _io _json _struct _string _warnings _codecs _imp gc "
+    "_typing _stat unicodedata marshal _hashlib _sha2 _sha512".split()
 )
 _UNSEEN_METHODS = frozenset(("as_subclass", "_make_subclass", "_make_wrapper_subclass"))
 _ASKING = ("is_", "_is_", "get_", "_get_", "_has_", "_len_", "_are_", "_cuda_get", "_cuda_is", "_log_api")
@@ -49,6 +26,7 @@ _ALONE = frozenset(
         "unwrap_if_dead",  # by a custom Function, which the follower sees next
         "_autocast_supported_devices",
         "_autograd",
+        "set_eval_frame",  # by `torch.compiler.disable`; compiled calls are noticed in `wrappers`
         "_group_tensors_by_device_and_dtype",
     )
 )

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from operator import attrgetter
+from itertools import chain, compress, repeat
+from operator import attrgetter, is_not
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -20,7 +21,7 @@ STEADY = 3  # eager updates that left the same memory in use, before a capture
 PATIENCE, LOOKS_EVERY = 16, 128  # after that many misses in a row, it looks only now and then
 
 _SCALER_INPUTS = ("found_inf", "grad_scale")
-_FORM = attrgetter("shape", "dtype")
+_GRAD, _FORM = attrgetter("grad"), attrgetter("nbytes", "dtype")
 
 
 @dataclass
@@ -101,14 +102,14 @@ class Updates:
 
 def _key(optimizer: GraphedOptimizer, inputs: dict[str, Any]) -> tuple[object, list[Tensor]]:
     """All that the update's kernels are given, or None; and the weights that have a gradient."""
-    groups = [
-        [each for each in group["params"] if each.grad is not None]
-        for group in optimizer.optimizer.param_groups
-    ]
-    weights = [each for group in groups for each in group]
-    grads: list[Any] = [each.grad for each in weights]
+    groups = [group["params"] for group in optimizer.optimizer.param_groups]
+    weights = list(chain.from_iterable(groups))
+    grads: list[Any] = list(map(_GRAD, weights))
+    learning = list(map(is_not, grads, repeat(None)))
+    if not all(learning):
+        weights, grads = list(compress(weights, learning)), list(compress(grads, learning))
     state = optimizer.optimizer.state
-    tensors = [*weights, *grads, *[one for each in weights for one in state.get(each, {}).values()]]
+    tensors = [*weights, *grads, *chain.from_iterable(map(dict.values, map(state.get, weights, repeat({}))))]
     if not weights or not {Tensor, torch.nn.Parameter}.issuperset(map(type, [*tensors, *inputs.values()])):
         return None, weights
     try:
@@ -116,4 +117,4 @@ def _key(optimizer: GraphedOptimizer, inputs: dict[str, Any]) -> tuple[object, l
     except RuntimeError:  # a sparse gradient
         return None, weights
     forms = list(map(_FORM, [*weights, *inputs.values()]))
-    return (memory, forms, list(map(len, groups)), list(inputs), optimizer.frozen()), weights
+    return (memory, forms, list(map(len, groups)), learning, list(inputs), optimizer.frozen()), weights

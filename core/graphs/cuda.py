@@ -5,7 +5,7 @@ import warnings
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any, TypeVar
 
 import torch
@@ -101,6 +101,20 @@ class CudaBackend:
                 yield
         finally:
             caller.wait_stream(self.stream)
+
+    def in_order(self) -> Callable[[], AbstractContextManager[None]]:
+        caller = torch.cuda.current_stream(self.device)
+
+        @contextmanager
+        def around_op() -> Iterator[None]:
+            joins = caller != self.stream and torch.cuda.current_stream(self.device) == self.stream
+            if joins:
+                self.stream.wait_stream(caller)
+            yield
+            if joins:
+                caller.wait_stream(self.stream)
+
+        return around_op
 
     def capture(self, fn: Callable[[], T], generators: Sequence[torch.Generator] = ()) -> tuple[CudaGraph, T]:
         if self._pool_holder is None or self._pool_holder.closed:

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any, TypeVar
 
@@ -190,6 +190,9 @@ class TapeBackend:
     @contextmanager
     def on_own_stream(self) -> Iterator[None]:
         yield
+
+    def in_order(self) -> Callable[[], AbstractContextManager[None]]:
+        return nullcontext
 
     def release(self) -> None:
         self.memory = 0

@@ -198,7 +198,7 @@ class SealedStep:
 
     def glance(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run a call that cannot be sealed, and note only whether it runs a backward."""
-        with OpLog(self.subject.device) as log:
+        with OpLog(self.subject.device, self._backend.in_order()) as log:
             result = self._run(*args, **kwargs)
         self.ran_backward = log.ran_backward
         return result

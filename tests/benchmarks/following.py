@@ -8,18 +8,17 @@ import itertools
 import statistics
 import sys
 import time
+from unittest.mock import patch
 
 import psutil
 import torch
 
 from cgtop.core import graphed
+from cgtop.core.follow.modules import sealed_modules
 from cgtop.core.workloads import GPT, MLP, token_cross_entropy
 
-WARMUP, WINDOWS, WINDOW_SECONDS = (
-    100,
-    5,
-    0.15,
-)  # the warm-up outlasts the first trial of whether following pays
+WARMUP = 130  # outlasts the first trial of whether following pays
+WINDOWS, WINDOW_SECONDS = 5, 0.15
 
 
 class Training:
@@ -75,7 +74,7 @@ def written(name, wrap=lambda step: step):
     training = Training(name)
     batches = itertools.repeat(training.batch)
     if name == "shapes":
-        sizes = ((rows, length) for length in range(128, 0, -1) for rows in range(1, 17))
+        sizes = ((rows, length) for length in range(128, 0, -1) for rows in range(13, 17))
         batches = ([each[:rows, :length].contiguous() for each in training.batch] for rows, length in sizes)
     return wrap(training.step), batches
 
@@ -97,24 +96,31 @@ def microseconds(*loops):
 
 
 def speed(name):
-    followed = written(name, graphed)
-    plain, hand, ours = microseconds(written(name), by_hand(name), followed)
-    return (
-        f"plain {plain:.0f} µs, by hand {hand:.0f}, followed {ours:.0f}: {plain / ours:.1f}x plain's speed, "
-        f"{ours / hand:.2f}x the hand's time; {followed[0].stats}"
+    """The second followed loop has all its Python run: no module of it is sealed."""
+    ours = written(name, graphed)
+    with patch.object(sealed_modules, "FIRST_WATCH", 10**9):
+        unsealed = written(name, graphed)
+        unsealed[0](*next(unsealed[1]))
+    plain, hand, *times = microseconds(written(name), by_hand(name), ours, unsealed)
+    rows = (
+        f"{label} {each:.0f} ({plain / each:.2f}x plain's speed, {each / hand:.2f}x the hand's time)"
+        for label, each in zip(("followed", "with no module sealed"), times, strict=True)
     )
+    return f"plain {plain:.0f} µs, by hand {hand:.0f}, {', '.join(rows)}; {ours[0].stats}"
 
 
 def shapes():
-    """Whole runs, with what cgtop tries before it steps aside. The first run only warms the libraries."""
+    """The first 100 steps hold what cgtop tries before it steps aside. The first run warms the libraries."""
     seconds = []
     for wrap in (lambda step: step, lambda step: step, graphed):
         step, batches = written("shapes", wrap)
-        start = time.perf_counter()
-        for batch in itertools.islice(batches, 400):
-            step(*batch)
-        seconds.append(time.perf_counter() - start)
-    return f"400 steps in {seconds[1]:.2f} s plain and {seconds[2]:.2f} s: {seconds[2] / seconds[1]:.2f}x; {step.stats}"
+        for count in (100, 100):
+            start = time.perf_counter()
+            for batch in itertools.islice(batches, count):
+                step(*batch)
+            seconds.append(time.perf_counter() - start)
+    first, later = (ours / plain for plain, ours in zip(seconds[2:4], seconds[4:], strict=True))
+    return f"{first:.2f}x plain's time in the first 100 steps, {later:.2f}x in the next 100; {step.stats}"
 
 
 def memory():

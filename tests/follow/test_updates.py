@@ -90,4 +90,4 @@ def test_a_hook_for_all_optimizers_sees_every_update(eager_updates):
         for handle in handles:
             handle.remove()
     assert sum(calls) == 2 * (STEPS - CHANGE)
-    assert False in eager_updates
+    assert len(eager_updates) < CHANGE and not eager_updates[-1]

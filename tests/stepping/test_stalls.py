@@ -114,6 +114,8 @@ def test_graphs_that_hold_collectives_are_freed_before_their_group(monkeypatch):
             return doubled
 
         assert [step(torch.full((), n, device="cuda")).item() for n in range(8)] == list(range(0, 16, 2))
+        graphs.clear()  # of a toy's
+        step(torch.full((), 0, device="cuda"))
         assert graphs and not any(graph.closed for graph in graphs)
     finally:
         dist.destroy_process_group()
