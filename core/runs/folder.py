@@ -55,7 +55,7 @@ def find_run(run: str) -> Path:
     if matches:
         raise BadRequest(f"`{run}` could be any of {', '.join(matches)}")
     if remote := re.fullmatch(r"([^/:]+):(.+)", run):
-        raise BadRequest(f"only `attach` and `ctl` take HOST:RUN. Run this command on {remote[1]}.")
+        raise BadRequest(f"this command does not take HOST:RUN. Run it on {remote[1]}.")
     close = difflib.get_close_matches(run, names, 1)
     advice = f"Did you mean `{close[0]}`?" if close else "`cgtop ls` lists the runs."
     raise BadRequest(f"there is no run `{run}` in {runs_home()}. {advice}")

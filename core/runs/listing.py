@@ -33,6 +33,10 @@ class RunEntry:
     settings: dict[str, Any] | None = field(default=None, hash=False)  # the config, by dotted key
     remote: str = ""  # the name by which ssh reached it
 
+    @property
+    def ended(self) -> bool:
+        return self.status in ENDED
+
 
 def _number(text: str) -> float | None:
     with suppress(ValueError):
@@ -98,7 +102,7 @@ class Lister:
 
 
 def in_usual_order(entries: list[RunEntry]) -> list[RunEntry]:
-    return sorted(entries, key=lambda e: -e.updated if e.status in ENDED else float("-inf"))
+    return sorted(entries, key=lambda e: -e.updated if e.ended else float("-inf"))
 
 
 def list_runs(*, thorough: bool = True) -> list[RunEntry]:
@@ -108,7 +112,7 @@ def list_runs(*, thorough: bool = True) -> list[RunEntry]:
 def default_run() -> Path:
     """The run that is meant when none is named: the only live one or, with none live, the newest."""
     entries = list_runs(thorough=False)
-    live = [entry.name for entry in entries if entry.status not in ENDED]
+    live = [entry.name for entry in entries if not entry.ended]
     if len(live) > 1:
         raise BadRequest(f"several runs are live. Name one of {', '.join(live)}")
     if not entries:

@@ -21,6 +21,8 @@ _COMMANDS = {
     "demo": "demo",
     "attach": "attach",
     "ls": "ls",
+    "show": "show",
+    "compare": "show",
     "ctl": "ctl",
     "logs": "logs",
     "export": "export",
@@ -30,9 +32,22 @@ _COMMANDS = {
     "schema": "editors",
     "completion": "editors",
 }
-_INTERNAL = {"host": "run", "relay": "attach"}
+_INTERNAL = {"host": "run", "relay": "attach", "hosts": "ls", "answer": "answer"}
 _TRAINING = ("run", "demo", "host")
 _OWN_OPTIONS = ("-h", "--help", "--version")
+_LIST_FLAGS = ("--json", "--reverse")
+_LIST_OPTIONS = ("--ssh", "--remote-command", "--sort", "--filter")
+
+
+def _names_hosts(args: list[str]) -> bool:
+    """Whether the first word that is not one of the list's options is HOST:."""
+    words = iter(args)
+    for word in words:
+        if word in _LIST_OPTIONS:
+            next(words, None)
+        elif word not in _LIST_FLAGS and word.partition("=")[0] not in _LIST_OPTIONS:
+            return word.endswith(":") and not os.path.exists(word)
+    return False
 
 
 class _Commands(click.Group):
@@ -47,7 +62,9 @@ class _Commands(click.Group):
         given = list(args)
         if args[:1] == ["help"]:
             args = [*args[1:2], "--help"]
-        if args and args[0] not in (*_COMMANDS, *_INTERNAL, *_OWN_OPTIONS):
+        if _names_hosts(args):
+            args = ["hosts", *args]
+        elif args and args[0] not in (*_COMMANDS, *_INTERNAL, *_OWN_OPTIONS):
             close = difflib.get_close_matches(args[0], _COMMANDS, 1)
             if close and args[0].isalpha() and not os.path.exists(args[0]) and not ctx.resilient_parsing:
                 ctx.fail(f"`{args[0]}` is neither a command nor a file. Did you mean `{close[0]}`?")
@@ -80,7 +97,7 @@ class _Commands(click.Group):
 @click.group(
     cls=_Commands,
     invoke_without_command=True,
-    subcommand_metavar="CONFIG [KEY=VALUE]... | COMMAND [ARGS]...",
+    subcommand_metavar="CONFIG [KEY=VALUE]... | HOST:... | COMMAND [ARGS]...",
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="cgtop", message="cgtop %(version)s")
@@ -96,7 +113,9 @@ def main(ctx: click.Context) -> None:
       cgtop model.yaml --headless --resume  train in the foreground, from the last checkpoint
       cgtop check model.yaml                say which line keeps the step from being captured
       cgtop attach gpu17:big                watch a run on another machine
-      cgtop                                 pick a run to watch
+      cgtop compare model model-2           see what differed, and which run did better
+      cgtop gpu1: gpu2:                     see the runs and GPUs of several machines
+      cgtop                                 pick a run to watch, or several to overlay
 
     Runs live under $CGTOP_HOME (default ~/.local/state/cgtop). Exit status: 0 done, 1 the run failed or
     `check` found an error, 2 bad usage or config.
@@ -104,6 +123,6 @@ def main(ctx: click.Context) -> None:
     if ctx.invoked_subcommand not in _TRAINING:
         signals.release()
     if ctx.invoked_subcommand is None:
-        from .attach import choose
+        from .attach import choose_here
 
-        ctx.exit(choose())
+        ctx.exit(choose_here())

@@ -1,12 +1,13 @@
 """`cgtop attach`, bare `cgtop`, and the far end of a remote attach."""
 
 import os
-import re
 import shlex
 import stat
 import sys
 import time
-from contextlib import closing
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, closing
+from functools import partial
 from typing import TYPE_CHECKING
 
 import click
@@ -15,38 +16,50 @@ from .options import complete_run, has_terminal, headless_option, json_option, s
 
 if TYPE_CHECKING:
     from ...core.runs.feed import Feed
-
-_REMOTE = re.compile(r"(?P<host>(?:[^/:@\[]*@)?\[[^]/]+\]|[^/:]+):(?P<run>.*)", re.DOTALL)
+    from ...core.runs.sifting import Sieve
+    from ..dashboard.app import Departure
 
 
 def open_feed(target: str, ssh: str, remote_command: str) -> "Feed":
     """For RUN, HOST:RUN, HOST: or nothing at all."""
-    from ...core.runs.folder import find_run
-    from ...core.runs.listing import default_run
+    from ...core.runs.ssh.connection import split_target
+
+    return _feed_on(*split_target(target), ssh, remote_command)
+
+
+def _feed_on(host: str, run: str, ssh: str, remote_command: str) -> "Feed":
     from ...core.runs.local import LocalFeed
     from ...core.runs.ssh.remote import RemoteFeed
-    from ..text import plain
+    from .targets import folder_of, say
 
-    if (remote := _REMOTE.fullmatch(target)) and not os.path.isdir(target):
-        return RemoteFeed(
-            re.sub(r"[][]", "", remote["host"]),
-            remote["run"],
-            ssh=ssh,
-            remote_command=remote_command,
-            show=lambda said: click.echo(plain(said), err=True),
-        )
-    return LocalFeed(find_run(target) if target else default_run())
+    if host:
+        return RemoteFeed(host, run, ssh=ssh, remote_command=remote_command, show=say)
+    return LocalFeed(folder_of(run))
 
 
 def show_dashboard(feed: "Feed", target: str) -> int:
-    from ..dashboard.app import run_dashboard
+    return _show_all({target: lambda: feed})
+
+
+def _show_all(openers: Mapping[str, Callable[[], "Feed"]]) -> int:
+    """By the name that a command would take. The exit status is the worst of the runs'."""
+    with ExitStack() as stack:
+        feeds = [stack.enter_context(closing(opener())) for opener in openers.values()]
+
+        from ..dashboard.app import run_dashboard
+
+        first = run_dashboard(*feeds)
+    departures = zip((first, *first.others), openers, strict=False)
+    status = max([_say_farewell(each, target, alone=len(feeds) == 1) for each, target in departures])
+    return 128 + first.signal if first.signal else status
+
+
+def _say_farewell(outcome: "Departure", target: str, alone: bool) -> int:
     from ..printing.lines import closing_line, exit_status, failure
     from ..text import one_line
 
-    with closing(feed):
-        outcome = run_dashboard(feed)
     state, link, target = outcome.state, outcome.link, shlex.quote(one_line(target))
-    status = exit_status(state.status)
+    status, subject = exit_status(state.status), "The run" if alone else target
     if state.ended and not state.status.bad_config:
         click.echo(closing_line(state))
     if state.status.status == "failed":
@@ -54,15 +67,15 @@ def show_dashboard(feed: "Feed", target: str) -> int:
     elif state.ended:
         pass
     elif link.state == "ended":
-        click.echo(one_line(link.detail or "the run was lost"), err=True)
+        click.echo(one_line(link.detail or f"{subject} was lost"), err=True)
         status = 1
     elif outcome.stopping:
-        click.echo(f"The run is stopping.\n  Watch it: cgtop attach {target}")
+        click.echo(f"{subject} is stopping.\n  Watch it: cgtop attach {target}")
     else:
         click.echo(
-            f"The run goes on.\n  Watch it: cgtop attach {target}\n  Stop it:  cgtop ctl {target} stop"
+            f"{subject} goes on.\n  Watch it: cgtop attach {target}\n  Stop it:  cgtop ctl {target} stop"
         )
-    return 128 + outcome.signal if outcome.signal else status
+    return status
 
 
 def _print_lines(feed: "Feed", as_json: bool) -> int:
@@ -91,29 +104,48 @@ def _output_status(gone: bool) -> int:
     return int(gone and not stat.S_ISFIFO(mode) and not stat.S_ISSOCK(mode))
 
 
-def choose() -> int:
-    from ...core.runs.listing import list_runs
-    from ...core.runs.local import LocalFeed
+def choose_here() -> int:
+    from ...core.runs.folder import all_folders
+    from ...core.runs.sifting import Sieve
+    from .targets import HERE
+
+    if has_terminal() and all_folders():
+        return choose([HERE], Sieve(), "", "")
+
     from ...core.system.gpus import all_gpus
-    from .ls import gpu_lines, run_table
+    from ..printing.tables import gpu_line
+    from .lists import print_here
 
-    if not (entries := list_runs()) or not has_terminal():
-        click.echo("\n".join([*gpu_lines(all_gpus()[0]), *run_table(entries)]))
-        return 0
-
-    from ..dashboard.picker import pick_run
-
-    entry = pick_run(list_runs, all_gpus)
-    return show_dashboard(LocalFeed(entry.folder), entry.name) if entry else 0
+    for gpu in all_gpus()[0]:
+        click.echo(gpu_line(gpu))
+    return print_here(Sieve(), as_json=False)
 
 
-@click.command(short_help="Watch a run, here or on another machine.")
-@click.argument("target", default="", metavar="[RUN | HOST:[RUN]]", shell_complete=complete_run)
+def choose(targets: Sequence[str], sieve: "Sieve", ssh: str, remote_command: str) -> int:
+    """The picker for these hosts, and then the dashboard of what is picked."""
+    from ..printing.tables import target
+    from .targets import hosts_of, watching
+
+    hosts = hosts_of(targets)
+    if any(start for starts in hosts.values() for start in starts):
+        raise click.UsageError("give hosts alone, as in `cgtop gpu1: gpu2:`. `cgtop attach` takes HOST:RUN.")
+    with watching(list(hosts), ssh, remote_command) as watchers:
+        from ..dashboard.picker import pick_runs  # while the hosts are being asked
+
+        picked = pick_runs(watchers, sieve)
+    openers = {
+        target(run): partial(_feed_on, run.remote, str(run.folder), ssh, remote_command) for run in picked
+    }
+    return _show_all(openers) if picked else 0
+
+
+@click.command(short_help="Watch a run or overlay several, here or on other machines.")
+@click.argument("targets", nargs=-1, metavar="[RUN | HOST:[RUN]]...", shell_complete=complete_run)
 @headless_option
 @json_option
 @ssh_options
-def attach(target: str, headless: bool, as_json: bool, ssh: str, remote_command: str) -> None:
-    """Watch a live, finished or crashed run.
+def attach(targets: tuple[str, ...], headless: bool, as_json: bool, ssh: str, remote_command: str) -> None:
+    """Watch a live, finished or crashed run. Several runs are drawn over each other.
 
     RUN is a name, a unique prefix or a run folder. Left out, it is the only live run or, with none live,
     the newest. HOST is anything that ssh accepts; the dashboard is drawn here.
@@ -121,19 +153,23 @@ def attach(target: str, headless: bool, as_json: bool, ssh: str, remote_command:
     \b
     Examples:
       cgtop attach linear
+      cgtop attach linear linear-2 gpu17:linear
       cgtop attach gpu17:linear --remote-command '~/project/.venv/bin/cgtop'
       cgtop attach me@gpu17: --ssh 'ssh -J bastion' --json
     """
     if headless or as_json or not has_terminal():
-        sys.exit(_print_lines(open_feed(target, ssh, remote_command), as_json))
-    if not target:
-        from ...core.protocol.events import ENDED
+        if len(targets) > 1:
+            raise click.UsageError(
+                "only the dashboard overlays runs, and it needs a terminal. `cgtop compare` prints a table."
+            )
+        sys.exit(_print_lines(open_feed("".join(targets), ssh, remote_command), as_json))
+    if not any(targets):
         from ...core.runs.listing import default_run, list_runs
 
-        if sum(entry.status not in ENDED for entry in list_runs()) > 1:
-            sys.exit(choose())
-        target = default_run().name
-    sys.exit(show_dashboard(open_feed(target, ssh, remote_command), target))
+        if sum(not entry.ended for entry in list_runs(thorough=False)) > 1:
+            sys.exit(choose_here())
+        targets = (default_run().name,)
+    sys.exit(_show_all({each: partial(open_feed, each, ssh, remote_command) for each in targets}))
 
 
 @click.command(hidden=True)

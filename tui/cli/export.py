@@ -2,14 +2,17 @@
 
 import codecs
 import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TextIO, cast
 
 import click
 
 from ...core.runs.errors import BadRequest, RunError
 from . import stdout
-from .options import run_argument
+from .options import run_argument, ssh_options
 
 _BY_SUFFIX = {".jsonl": "jsonl", ".pt": "weights", ".pth": "weights"}
 _DEFAULT_ENDINGS = {"weights": ".pt", "tensorboard": "-tensorboard"}
@@ -29,8 +32,9 @@ _DEFAULT_ENDINGS = {"weights": ".pt", "tensorboard": "-tensorboard"}
     type=click.Path(path_type=Path, readable=False),
     help="Default: standard output; RUN-tensorboard/ for tensorboard; RUN.pt for weights.",
 )
-def export(run: str, kind: str | None, output: Path | None) -> None:
-    """Write one row for each step of RUN, or the weights of its latest checkpoint.
+@ssh_options
+def export(run: str, kind: str | None, output: Path | None, ssh: str, remote_command: str) -> None:
+    """Write one row for each step of RUN, or the weights of its latest checkpoint. RUN may be HOST:RUN.
 
     \b
     Examples:
@@ -39,36 +43,55 @@ def export(run: str, kind: str | None, output: Path | None) -> None:
       cgtop export linear --format weights --output linear.pt
     """
     from ...core.runs.folder import find_run
+    from ...core.runs.ssh.asking import fetch_run, remote_weights
+    from .targets import route_of
 
-    folder = find_run(run)
     kind = kind or _BY_SUFFIX.get(output.suffix if output else "", "csv")
     if output == Path("-"):
         if kind not in ("csv", "jsonl"):
             raise BadRequest(f"--format {kind} cannot go to standard output. Give --output a path.")
         output = None
+    route, run = route_of(run, ssh, remote_command)
+    if route and kind == "weights":
+        with remote_weights(route, run) as (name, chunks), _writing(name, kind, output) as path:
+            _save_weights(chunks, cast(Path, path))
+        return
+    with ExitStack() as stack:
+        folder = (
+            fetch_run(route, run, Path(stack.enter_context(TemporaryDirectory()))) if route else find_run(run)
+        )
+        path = stack.enter_context(_writing(folder.name, kind, output, folder))
+        if path and kind == "weights":
+            _say(f"wrote the weights of step {write_weights(folder, path):,} to {path}")
+        else:
+            _export_steps(folder, kind, path)
+
+
+@contextmanager
+def _writing(name: str, kind: str, output: Path | None, folder: Path | None = None) -> Iterator[Path | None]:
+    """Where the export goes; None is standard output."""
     if not output and kind in _DEFAULT_ENDINGS:
-        output = Path(folder.name + _DEFAULT_ENDINGS[kind])
+        output = Path(name + _DEFAULT_ENDINGS[kind])
     try:
         if output:
             _refuse_a_runs_file(output, folder)
-        if output and kind == "weights":
-            _export_weights(folder, output)
-        else:
-            _export_steps(folder, kind, output)
+        if output and kind == "weights" and (output.is_dir() or not output.parent.is_dir()):
+            raise RunError(f"cannot write {output}: give the path of a file in a folder that exists")
+        yield output
     except BrokenPipeError:
         raise
     except OSError as error:
         raise RunError(f"cannot write {output or 'the export'}: {error.strerror or error}") from None
 
 
-def _refuse_a_runs_file(output: Path, exported: Path) -> None:
+def _refuse_a_runs_file(output: Path, exported: Path | None) -> None:
     from ...core.runs.folder import is_run, runs_home
     from ...core.runs.removing import removed_home
 
     target = Path(os.path.realpath(output))
     homes = (runs_home().resolve(), removed_home().resolve())
     for folder in target.parents:
-        if folder == exported.resolve() or (folder.parent in homes and is_run(folder)):
+        if (exported and folder == exported.resolve()) or (folder.parent in homes and is_run(folder)):
             if target.is_file():
                 raise BadRequest(
                     f"{output} is a file of the run `{folder.name}` itself. Export to another path."
@@ -95,21 +118,26 @@ def _export_steps(folder: Path, kind: str, output: Path | None) -> None:
         _say(f"warning: {record.gaps}")
 
 
-def _export_weights(folder: Path, output: Path) -> None:
-    if output.is_dir() or not output.parent.is_dir():
-        raise RunError(f"cannot write {output}: give the path of a file in a folder that exists")
+def _save_weights(chunks: Iterator[bytes], output: Path) -> None:
+    from ...core.runs.replacing import replacing
 
+    with replacing(output) as file:
+        file.writelines(chunks)
+    _say(f"wrote the weights to {output}")
+
+
+def write_weights(folder: Path, output: Path) -> int:
+    """Returns their step."""
     from ...core.engine.checkpoints import export_weights
 
     try:
-        step = export_weights(folder, output)
+        return export_weights(folder, output)
     except OSError as error:
         if error.errno:  # the system's refusal; without a number, it says why there are no weights
             raise
         raise RunError(str(error)) from None
     except RuntimeError as error:
         raise RunError(f"cannot export the weights to {output}: {error}") from None
-    _say(f"wrote the weights of step {step:,} to {output}")
 
 
 def _say(line: str) -> None:

@@ -1,13 +1,14 @@
 """`cgtop logs`."""
 
+import select
 import sys
-import time
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
 from . import stdout
-from .options import run_argument
+from .options import run_argument, ssh_options
 
 if TYPE_CHECKING:
     from ...core.protocol.events import Event
@@ -16,13 +17,29 @@ if TYPE_CHECKING:
 @click.command(short_help="Print a run's events and output.")
 @run_argument
 @click.option("-f", "--follow", is_flag=True, help="Go on printing until the run ends; exit 1 if it fails.")
-def logs(run: str, follow: bool) -> None:
-    """Print RUN's events, what its code printed, and the traceback if it failed."""
-    from ...core.protocol.events import ENDED, Setup, Started, StatusChanged
+@ssh_options
+def logs(run: str, follow: bool, ssh: str, remote_command: str) -> None:
+    """Print RUN's events, what its code printed, and the traceback if it failed. RUN may be HOST:RUN."""
     from ...core.runs.folder import find_run
+    from ...core.runs.ssh.asking import RemoteLog
+    from ..text import plain
+    from .targets import route_of
+
+    route, run = route_of(run, ssh, remote_command)
+    if not route:
+        sys.exit(_print_log(find_run(run), follow))
+    log = RemoteLog(route, run, follow)
+    for line in log.lines():
+        stdout.echo(plain(line))
+    sys.exit(int(log.run_failed))
+
+
+def _print_log(folder: Path, follow: bool) -> int:
+    from ...core.protocol.events import ENDED, Setup, Started, StatusChanged
     from ...core.runs.journal_reader import JournalReader, final_state, is_over
 
-    folder = find_run(run)
+    reader_gone = select.poll()
+    reader_gone.register(1, 0)  # as when ssh hangs up: a quiet run would keep this process for days
     reader, status, on_tape = JournalReader(folder), "starting", False
     while True:
         over = is_over(folder)
@@ -35,8 +52,9 @@ def logs(run: str, follow: bool) -> None:
             _print_event(end := final_state(folder).status, on_tape)
             status = end.status
         if over or not follow:
-            sys.exit(1 if follow and status == "failed" else 0)
-        time.sleep(0.2)
+            return int(follow and status == "failed")
+        if reader_gone.poll(200):
+            return 0
 
 
 def _print_event(event: "Event", on_tape: bool) -> None:

@@ -34,6 +34,20 @@ def training_options(command: F) -> F:
     return command
 
 
+def list_options(command: F) -> F:
+    orders = click.Choice(["best", "last", "loss", "speed", "step", "name", "updated"])
+    words = "Only runs that match every word: a part of the name, status or host, or KEY=VALUE."
+    for option in (
+        click.option("--filter", "query", default="", metavar="WORDS", help=words),
+        click.option("--reverse", is_flag=True, help="Turn the order round."),
+        click.option(
+            "--sort", "order", type=orders, help="The best first. `best` and `last` are validation."
+        ),
+    ):
+        command = option(command)
+    return command
+
+
 def ssh_options(command: F) -> F:
     for flag, default, help_text in (
         ("--remote-command", "cgtop", "How the remote shell starts cgtop."),
