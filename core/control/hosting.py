@@ -10,6 +10,7 @@ from ..runs.errors import BadRequest
 from ..runs.folder import runs_home
 from ..runs.serving.host import RunHost
 from ..runs.serving.prints import PrintCopy
+from ..runs.serving.recorder import Recorder
 from ..stepping.peers import rank
 from .run_control import RunControl
 from .termination import Termination
@@ -17,10 +18,17 @@ from .termination import Termination
 
 class Hosting:
     def __init__(
-        self, name: str | None, on_fatal_signal: Callable[[], None], *, wants_graph: bool = True
+        self,
+        name: str | None,
+        on_fatal_signal: Callable[[], None],
+        *,
+        wants_graph: bool = True,
+        config: object = None,
     ) -> None:
-        """`on_fatal_signal` is to end the run, with `report_end` and `close`."""
-        self.host = host = _open_host(name)
+        """`on_fatal_signal` is to end the run, with `report_end` and `close`. `config` is recorded."""
+        script = getattr(sys.modules["__main__"], "__file__", "")
+        self.host = host = _open_host(name, script)
+        self._recorder = None if host is None else Recorder(host, sys.orig_argv, script, config)
         self.control = control = RunControl(host, wants_graph=wants_graph)
         self.termination = Termination(host, control.report_steps, on_fatal_signal)
         control.on_attend = self.termination.obey
@@ -38,7 +46,8 @@ class Hosting:
         """After a fatal signal, it does not return."""
         self._stop_copying()
         try:
-            if self.host is not None:
+            if self.host is not None and self._recorder is not None:
+                self._recorder.finish()
                 self.host.close()
         finally:
             self.termination.end()
@@ -48,11 +57,10 @@ class Hosting:
             copy.stop()
 
 
-def _open_host(name: str | None) -> RunHost | None:
+def _open_host(name: str | None, script: str) -> RunHost | None:
     """Only the first rank has one. A name that is taken gets a number, so that no run is overwritten."""
     if rank():
         return None
-    script = getattr(sys.modules["__main__"], "__file__", "")
     free = name
     for number in count(2):
         try:

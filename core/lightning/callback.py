@@ -16,6 +16,7 @@ from ..stepping.failure import TrainingError
 from . import checkpoints
 from ._lightning import Internals
 from .batch_step import BatchStep
+from .hyperparameters import config_of
 from .shortcuts import take_shortcuts
 from .validation import Validations
 
@@ -145,7 +146,9 @@ class GraphCallback(lightning.pytorch.Callback):
 
     def _open(self, trainer: Any) -> Fit:
         Internals(trainer)  # a Lightning that will not do leaves no run behind
-        hosting = Hosting(self._name, lambda: self._close(None), wants_graph=self._wants_graph)
+        hosting = Hosting(
+            self._name, lambda: self._close(None), wants_graph=self._wants_graph, config=config_of(trainer)
+        )
         try:
             fit = Fit(trainer, hosting.control, self._settings)
         except BaseException:

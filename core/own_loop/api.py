@@ -1,7 +1,7 @@
 """`graphed` and `watch`: replay, the doctor and the dashboard for a loop that the user wrote."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, ParamSpec, TypeVar, overload
 
@@ -77,13 +77,18 @@ def graphed(
 
 @contextmanager
 def watch(
-    name: str | None = None, *, steps: float | None = None, checkpoint: Callable[[], object] | None = None
+    name: str | None = None,
+    *,
+    steps: float | None = None,
+    checkpoint: Callable[[], object] | None = None,
+    config: Mapping[Any, Any] | None = None,
 ) -> Iterator[Run]:
     """Publish the training inside as a run to attach to. `stop` leaves the block between two steps.
 
     `steps` is the total, for the progress bar. `checkpoint` is called when a viewer asks for one.
+    `config` is recorded, for `cgtop show` and to tell this run from others.
     """
-    run = Run(name, steps, checkpoint)
+    run = Run(name, steps, checkpoint, config)
     try:
         yield run
     except BaseException as error:

@@ -16,8 +16,9 @@ from typing import Any
 
 from ..protocol.frames import valid_text
 
-MOST_VALUES = 5_000
-MOST_CHARACTERS = 200_000
+_MOST_VALUES = 5_000
+_MOST_CHARACTERS = 200_000
+_MOST_KEYS = 1_000  # of one mapping
 _LONGEST_LIST = 100
 _LONGEST_TEXT = 1_000
 _DEEPEST = 12
@@ -56,7 +57,7 @@ def _fields(value: Any) -> Mapping[Any, Any] | None:
 
 class _Copier:
     def __init__(self) -> None:
-        self._values, self._characters = MOST_VALUES, MOST_CHARACTERS
+        self._values, self._characters = _MOST_VALUES, _MOST_CHARACTERS
 
     def copy(self, value: Any, parents: tuple[int, ...]) -> Any:
         self._values -= 1
@@ -108,7 +109,7 @@ class _Copier:
     def _mapping(self, fields: Mapping[Any, Any], parents: tuple[int, ...]) -> dict[str, Any]:
         copies: dict[str, Any] = {}
         nested = []
-        for key, value in islice(fields.items(), MOST_VALUES):
+        for key, value in islice(fields.items(), _MOST_KEYS):
             if self._full:
                 break
             name = self._text(str(key))
