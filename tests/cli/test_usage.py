@@ -31,7 +31,7 @@ def test_version_and_help():
         (["ctl", "a", "lr"], "needs a finite value"),
         (["ctl", "a", "lr", "nan"], "needs a finite value"),
         (["ctl", "a", "lr", "-1"], "needs a finite value"),
-        (["logs", "box:a"], "Run this command on box"),
+        (["rm", "box:a"], "Run it on box"),
         (["ctl", "a", "pause", "3"], "takes no value"),
         (["ctl", "a", "fly"], "'fly' is not one of"),
         (["demo", "linaer"], "Did you mean `linear`?"),

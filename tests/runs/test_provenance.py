@@ -65,9 +65,10 @@ def test_a_config_run_records_itself_however_it_starts(shell, cgtop_home):
 
 
 def test_several_ranks_make_one_record_and_need_no_git(shell):
-    shell.env["PATH"] = str(shell.folder)
     command = [shell.scripted(steps=20), "devices=2", "parallel=ddp"]
-    assert shell.run(*command).returncode == 0
+    for rank in "10":
+        shell.env |= {"PATH": str(shell.folder), "RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": "2"}
+        assert shell.run(*command).returncode == 0
     run = shown("a")
     assert (run["command"], run["config"]["devices"], run["git"]) == (["cgtop", *command], 2, None)
 

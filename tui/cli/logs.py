@@ -1,7 +1,9 @@
 """`cgtop logs`."""
 
 import select
+import signal
 import sys
+from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -29,8 +31,13 @@ def logs(run: str, follow: bool, ssh: str, remote_command: str) -> None:
     if not route:
         sys.exit(_print_log(find_run(run), follow))
     log = RemoteLog(route, run, follow)
-    for line in log.lines():
-        stdout.echo(plain(line))
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that ssh ends too
+    try:
+        with closing(log.lines()) as lines:
+            for line in lines:
+                stdout.echo(plain(line))
+    finally:
+        signal.signal(signal.SIGTERM, before)
     sys.exit(int(log.run_failed))
 
 

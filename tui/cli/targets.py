@@ -12,7 +12,7 @@ from ...core.runs.errors import BadRequest
 from ...core.runs.folder import find_run
 from ...core.runs.listing import default_run
 from ...core.runs.ssh.asking import remote_state
-from ...core.runs.ssh.connection import Route, split_target
+from ...core.runs.ssh.connection import SshRoute, split_target
 from ...core.runs.ssh.hosts import RemoteWatcher
 from ...core.runs.watching import HostWatcher, LocalWatcher
 from ..text import plain
@@ -24,10 +24,10 @@ def say(text: str) -> None:
     click.echo(plain(text), err=True)
 
 
-def route_of(target: str, ssh: str, remote_command: str) -> tuple[Route | None, str]:
+def route_of(target: str, ssh: str, remote_command: str) -> tuple[SshRoute | None, str]:
     """The route is None for a run on this machine. On it, ssh may ask for a passphrase."""
     host, run = split_target(target)
-    return Route(host, ssh, remote_command, say) if host else None, run
+    return SshRoute(host, ssh, remote_command, say) if host else None, run
 
 
 def folder_of(run: str) -> Path:
@@ -61,7 +61,7 @@ def watching(
     hosts: Sequence[str], ssh: str, remote_command: str, *, once: bool = False, may_prompt: bool = False
 ) -> Iterator[list[HostWatcher]]:
     def watcher(host: str) -> HostWatcher:
-        route = Route(host, ssh, remote_command, say if may_prompt else None)
+        route = SshRoute(host, ssh, remote_command, say if may_prompt else None)
         return RemoteWatcher(route) if host else LocalWatcher(once=once)
 
     with ExitStack() as stack:

@@ -3,7 +3,7 @@
 import codecs
 import json
 import shlex
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path, PurePosixPath
@@ -16,7 +16,7 @@ from ..errors import BadRequest, RunError
 from ..folder import JOURNAL, is_name
 from ..summary import SUMMARY, Summary, write_summary
 from .answers import MARK, Heading
-from .connection import Route, SshProcess
+from .connection import SshRoute, SshProcess
 
 # For commands that print no mark of their own. Any shell can run it.
 ECHO, ECHOED = "echo cgtop-output-follows", b"cgtop-output-follows\n"
@@ -50,7 +50,7 @@ def _first_line(chunks: Iterator[bytes]) -> tuple[bytes, Iterator[bytes]]:
 
 
 @contextmanager
-def _answer(route: Route, question: str, run: str) -> Iterator[tuple[Heading, Iterator[bytes]]]:
+def _answer(route: SshRoute, question: str, run: str) -> Iterator[tuple[Heading, Iterator[bytes]]]:
     with SshProcess(route, route.cgtop("answer", "--about", question, "--", run)) as process:
         await_answer(process)
         line, rest = _first_line(_whole(process))
@@ -61,7 +61,7 @@ def _answer(route: Route, question: str, run: str) -> Iterator[tuple[Heading, It
         yield heading, rest
 
 
-def remote_state(route: Route, run: str) -> tuple[str, RunState]:
+def remote_state(route: SshRoute, run: str) -> tuple[str, RunState]:
     """The run's name, and its state without the charts and the log."""
     try:
         with _answer(route, "state", run) as (heading, chunks):
@@ -74,7 +74,7 @@ def remote_state(route: Route, run: str) -> tuple[str, RunState]:
         return folder.name, state
 
 
-def _relayed_state(route: Route, run: str) -> tuple[PurePosixPath, RunState]:
+def _relayed_state(route: SshRoute, run: str) -> tuple[PurePosixPath, RunState]:
     state, decoder, folder, whole = RunState(), Decoder(), "", False
     with SshProcess(route, route.cgtop("relay", "--", run)) as process:
         process.skip_to(PREAMBLE)
@@ -97,7 +97,7 @@ def _file_name(name: str) -> str:
     return name if is_name(name) else "run"
 
 
-def fetch_run(route: Route, run: str, parent: Path) -> Path:
+def fetch_run(route: SshRoute, run: str, parent: Path) -> Path:
     """A run folder in `parent`, with a copy of the journal."""
     try:
         with _answer(route, "journal", run) as (heading, chunks):
@@ -124,13 +124,15 @@ def _store_run(folder: Path, summary: Summary, journal: Iterator[bytes]) -> Path
 
 
 @contextmanager
-def remote_weights(route: Route, run: str) -> Iterator[tuple[str, Iterator[bytes]]]:
+def remote_weights(route: SshRoute, run: str, best: bool = False) -> Iterator[tuple[str, Iterator[bytes]]]:
     """The run's name, and the file that `export --format weights` writes on its host."""
     try:
-        with _answer(route, "weights", run) as (heading, chunks):
+        with _answer(route, "best" if best else "weights", run) as (heading, chunks):
             yield _file_name(heading.name), chunks
             return
     except OlderHost:
+        if best:
+            raise RunError("that host's cgtop is too old to keep a best checkpoint. Update it.") from None
         folder, _ = _relayed_state(route, run)
     export = (
         f'{route.cgtop("export", "--format", "weights")} --output "$d/w.pt" -- {shlex.quote(str(folder))}'
@@ -144,12 +146,12 @@ def remote_weights(route: Route, run: str) -> Iterator[tuple[str, Iterator[bytes
 class RemoteLog:
     """What `cgtop logs` prints on the host. The text may hold control characters."""
 
-    def __init__(self, route: Route, run: str, follow: bool) -> None:
+    def __init__(self, route: SshRoute, run: str, follow: bool) -> None:
         self._route, self._follow = route, follow
         self._command = f"{ECHO} && {route.cgtop('logs', *['--follow'] * follow, '--', run)}"
         self.run_failed = False  # known once `lines` has ended, and only when following
 
-    def lines(self) -> Iterator[str]:
+    def lines(self) -> Generator[str, None, None]:
         decode, rest = codecs.getincrementaldecoder("utf-8")("backslashreplace").decode, ""
         with SshProcess(self._route, self._command) as process:
             process.skip_to(ECHOED)

@@ -30,7 +30,7 @@ def split_target(target: str) -> tuple[str, str]:
 
 
 @dataclass(frozen=True)
-class Route:
+class SshRoute:
     """How to reach a host's cgtop."""
 
     host: str
@@ -47,7 +47,7 @@ class Route:
 class SshProcess:
     """Runs shell text on the host. Its standard input stays open until this is closed."""
 
-    def __init__(self, route: Route, command: str) -> None:
+    def __init__(self, route: SshRoute, command: str) -> None:
         try:
             ssh = shlex.split(route.ssh) or ["ssh"]
         except ValueError as error:

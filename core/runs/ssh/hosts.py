@@ -17,7 +17,7 @@ from ..errors import RunError
 from ..listing import RunEntry, in_usual_order
 from ..watching import HostReport
 from .asking import ECHO, ECHOED, OlderHost, await_answer
-from .connection import Route, SshProcess
+from .connection import SshRoute, SshProcess
 
 SLOW_SECONDS = 5.0  # a host says something every two
 _GIVE_UP = 30.0  # seconds of silence, after which a new connection is tried
@@ -39,7 +39,7 @@ class _Survey(msgspec.Struct):
 
 
 class RemoteWatcher:
-    def __init__(self, route: Route) -> None:
+    def __init__(self, route: SshRoute) -> None:
         self._route, self._report = route, HostReport(route.host)
         self._waiting_since: float | None = time.monotonic()
         self._closed = threading.Event()
