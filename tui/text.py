@@ -10,6 +10,8 @@ _COLOUR_CODE = re.compile(r"\x1b\[[0-9;:]*m")
 # C0 and C1 controls but for newline, line separators, overrides of text direction and lone surrogates.
 _UNPRINTABLE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
+HANDLED = "handled for you"
+
 
 def plain(text: str) -> str:
     """Text that cannot act on a terminal: colour codes go, other controls are spelled out, newlines stay."""
@@ -78,9 +80,19 @@ def size(value: float) -> str:
     return f"{round(value, 1):,g} TB"
 
 
+def is_handled(finding: Finding) -> bool:
+    """Whether it only tells of something that cgtop does by itself, and so asks nothing of the user."""
+    return finding.code == "cured"
+
+
+def verdict(finding: Finding) -> str:
+    """error [host-read]"""
+    return HANDLED if is_handled(finding) else f"{finding.severity} [{finding.code}]"
+
+
 def tally(findings: tuple[Finding, ...]) -> str:
     """2 errors, 1 note"""
-    kinds = [finding.severity for finding in findings]
+    kinds = [finding.severity for finding in findings if not is_handled(finding)]
     return ", ".join(counted(kinds.count(kind), kind) for kind in ("error", "note") if kind in kinds)
 
 
@@ -167,4 +179,4 @@ def _setup(setup: ev.Setup) -> str:
 def _finding(finding: Finding) -> str:
     place = f"{finding.place}: " if finding.place else ""
     rank = "" if finding.rank is None else f" on rank {finding.rank}"
-    return f"{place}{finding.severity} [{finding.code}]{rank}: {finding.message}"
+    return f"{place}{verdict(finding)}{rank}: {finding.message}"

@@ -131,6 +131,19 @@ class Series:
         start -= bool(start and firsts[start - 1] + self.records["count"][start - 1] > first)
         return Series(self.names, self.records[start:stop])
 
+    def only(self, name: str) -> "Series":
+        """One metric, in the buckets where it was reported."""
+        if name not in self.names:
+            return Series.empty()
+        index = self.names.index(name)
+        known = self.records["finite"][:, index] | self.records["bad"][:, index] > 0
+        records = np.empty(len(self), _record(1))
+        for field in ("first", "count", "modes"):
+            records[field] = self.records[field]
+        for field in ("low", "high", "mean", "finite", "bad"):
+            records[field][:, 0] = self.records[field][:, index]
+        return Series((name,), records if known.all() else records[known])
+
     def in_buckets_of(self, width: int) -> "Series":
         """Sorted by step, and joined into buckets that end on multiples of `width`."""
         records = self.records[np.argsort(self.records["first"], kind="stable")]

@@ -8,18 +8,17 @@ import scripted_run as runs
 from scripted_run import EAGER
 
 from cgtop.core.protocol import events as ev
+from cgtop.tui.dashboard.board import Board
 from cgtop.tui.dashboard.panels.overview import overview
-from cgtop.tui.dashboard.view import View
 
 MILLION = 1_000_000
 
 
 def screen(script, size=(80, 22), span=None):
-    view = View(script.link, script.clock)
-    for event in script.poll():
-        view.apply(event)
-    view.span = span
-    return ["".join(part.text for part in row) for row in overview(view, *size)]
+    board = Board([script], script.clock)
+    board.receive()
+    board.viewport.span = span
+    return ["".join(part.text for part in row) for row in overview(board, *size)]
 
 
 def chart(rows):

@@ -5,6 +5,7 @@ from piloting import piloted, watching
 from scripted_run import EAGER
 
 from cgtop.core.protocol import events as ev
+from cgtop.core.protocol.codes import finding
 from cgtop.core.protocol.state import Reset
 from cgtop.core.runs.feed import Link
 
@@ -252,6 +253,15 @@ async def test_findings_are_browsed_errors_first_and_clear_after_a_fix():
         script.train(10)
         assert "found nothing" in user.look() and "GRAPH" in top(user.text)
         assert "Not captured" not in await user.press("escape")
+
+
+@piloted
+async def test_what_cgtop_handles_by_itself_does_not_read_as_a_fault():
+    cured = finding("cured", "On a GPU, cgtop runs SGD fused.", fix="Leave it out.", file="a.py", line=1)
+    async with watching(runs.trained().add(ev.Findings, 3, (cured,))) as user:
+        screens = [user.text, await user.press("d")]
+        assert "a.py:1: handled for you: On a GPU" in screens[0] and "nothing to fix" in screens[1]
+        assert not any(word in text for text in screens for word in ("note", "cured", "Leave it out"))
 
 
 @piloted

@@ -12,20 +12,13 @@ from rich.cells import cell_len
 
 from cgtop.core.protocol import events as ev
 from cgtop.core.protocol.findings import Finding, StackFrame
-from cgtop.tui.dashboard import pages
-from cgtop.tui.dashboard.controls import Controls
-from cgtop.tui.dashboard.view import View
+from cgtop.tui.dashboard.board import Board
+from cgtop.tui.dashboard.pages import sheets
+from cgtop.tui.dashboard.pages.charts import MetricsPage, Overview
+from cgtop.tui.dashboard.pages.page import Quit
 
 ODD = "[/x] x[idx] \x1b[2J\x1b]0;title\x07\r\n模型\t\x9b"
-PAGES = [
-    pages.Overview,
-    pages.FindingsPage,
-    pages.OutputPage,
-    pages.Profile,
-    pages.Gauges,
-    pages.Help,
-    pages.Quit,
-]
+SHEETS = [sheets.FindingsPage, sheets.OutputPage, sheets.Profile, sheets.Gauges, sheets.Help, sheets.About]
 
 
 def odd_everywhere():
@@ -35,47 +28,57 @@ def odd_everywhere():
     script.add(ev.Findings, 9, (finding,)).add(ev.ModeChanged, 9, "graph", ODD).add(ev.Phase, ODD, ODD)
     script.add(ev.Profiled, 9, "graph", 1, 1.0, 1, None, (ev.Kernel(ODD, 1.0, 1),), ODD)
     script.add(ev.Machine, (ev.Gpu(0, name=ODD),), ODD).add(ev.Validated, 9, {ODD: 1.0})
+    script.add(ev.Provenance, (ODD,), ODD, {ODD: ODD}, ev.Git(ODD), {ODD: ODD}, {ODD: ODD})
     return script.add(ev.Verified, 9, False, ODD).add(ev.Message, ODD, "error").add(ev.Output, ODD)
 
 
-def draw_every_page(script, size, metric=0, log=None):
-    view = View(script.link, script.clock)
-    controls = Controls(script, view)
-    controls.receive()
-    view.next_metric(metric)
+def draw_every_page(scripts, size, metric=0, log=None, cursor=False, by_time=False):
+    board = Board(scripts, scripts[0].clock)
+    board.by_time = by_time
+    board.receive()
+    board.next_metric(metric)
     if log is not None:
-        view.log_axes[view.metric] = log
-    for page in PAGES:
-        rows = ["".join(part.text for part in row) for row in page(view, controls).draw(*size)]
+        board.log_axes[board.metric] = log
+    if cursor:
+        board.viewport.move(-1)
+        board.jump(forward=False)
+    board.ask_for_detail()
+    board.receive()
+    board.view.hush()
+    for page in (Overview, MetricsPage, *SHEETS, Quit):
+        rows = ["".join(part.text for part in row) for row in page(board, {}).draw(*size)]
         assert all(row.isprintable() for row in rows)
         if size[0] >= 20 and size[1] >= 5:
             assert len(rows) == size[1] and {cell_len(row) for row in rows[:-1]} == {size[0]}
             assert rows[-1].rstrip().endswith(("quit", "back", "stay")) and cell_len(rows[-1]) <= size[0]
             # A frame that was cut short means that the panels did not add up.
             assert (
-                page is pages.Quit
-                or "".join(rows).count("╭") == "".join(rows).count("╯")
-                or page is pages.Gauges
+                page is Quit or "".join(rows).count("╭") == "".join(rows).count("╯") or page is sheets.Gauges
             )
 
 
 @piloted
 async def test_markup_stays_text_and_controls_never_reach_the_terminal():
     async with watching(odd_everywhere()) as user:
-        for key in ("tab", "e", "d", "o", "p", "g"):
+        for key in ("tab", "e", "d", "o", "p", "g", "i", "a"):
             text = await user.press(key)
             assert text.replace("\n", "").isprintable()
             assert text.count(r"[/x] x[idx] \x1b[2J") >= 2
 
 
+KINDS = [runs.Script, runs.starting, runs.built, runs.fallen_back, odd_everywhere]
+
+
 @settings(max_examples=60, deadline=None, derandomize=True, database=None)
 @given(
-    st.sampled_from([runs.Script, runs.starting, runs.built, runs.fallen_back, odd_everywhere]),
+    st.lists(st.sampled_from(KINDS), min_size=1, max_size=3),
     st.tuples(st.integers(1, 130), st.integers(1, 45))
     | st.sampled_from([(20, 5), (50, 12), (50, 16), (400, 100)]),
+    st.booleans(),
+    st.booleans(),
 )
-def test_every_page_fits_any_terminal(script, size):
-    draw_every_page(script(), size)
+def test_every_page_fits_any_terminal(scripts, size, cursor, by_time):
+    draw_every_page([script() for script in scripts], size, cursor=cursor, by_time=by_time)
 
 
 @pytest.mark.filterwarnings("error")
@@ -85,11 +88,13 @@ def test_every_page_fits_any_terminal(script, size):
     st.floats(),
     st.integers(0, 3),
     st.sampled_from([None, True, False]),
+    st.booleans(),
+    st.booleans(),
 )
-def test_any_numbers_can_be_drawn(values, other, metric, log):
+def test_any_numbers_can_be_drawn(values, other, metric, log, cursor, compared):
     script = runs.built().steps(loss=values, loss_scale=values, lr=values, skipped=np.array(values) > 0)
     script.add(ev.Validated, 1, {"loss": other}).add(ev.Timing, 1, "graph", other, other, other, other)
-    draw_every_page(script, (110, 34), metric, log)
+    draw_every_page([script, runs.fallen_back()][: 1 + compared], (110, 34), metric, log, cursor)
 
 
 @piloted
@@ -119,7 +124,17 @@ async def test_the_terminal_keeps_its_own_background_and_palette():
 @piloted
 async def test_mashed_keys_leave_the_dashboard_working():
     script = runs.fallen_back().add(ev.Phase, "capturing")
-    keys = [*"mrcvpedogl0hjk+-?x ", "tab", "escape", "up", "down", "pagedown", "end", "enter"]
+    keys = [
+        *"mrcvpedogl0hjk+-?x ainNfsz[]12",
+        "tab",
+        "escape",
+        "up",
+        "down",
+        "pagedown",
+        "end",
+        "enter",
+        "left",
+    ]
     async with watching(script, (80, 24)) as user:
         await user.press(*random.Random(0).choices(keys, k=50))
         assert "Not captured" in await user.press("escape")

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import scripted_run as runs
-from piloting import assert_snapshot, piloted, watching
+from piloting import assert_snapshot, comparing, piloted, watching
 
 from cgtop.core.protocol import events as ev
 from cgtop.core.runs.feed import Link
@@ -60,6 +60,17 @@ CASES = {
     "traceback": (crashed, NARROW, ["o"]),
     "help": (runs.trained, NARROW, ["question_mark"]),
     "quit": (runs.trained, NARROW, ["q"]),
+    "about": (lambda: runs.recorded(runs.trained(), seed=3), NARROW, ["i"]),
+    "lr": (runs.trained, NARROW, [*"L3e"]),
+}
+AT_BOTH_SIZES = {
+    "cursor": (lambda: [validated()], [*":20k", "enter", "right"]),
+    "single_steps": (lambda: [runs.trained()], [*"ffnnz"]),
+    "by_time": (lambda: [runs.trained()], [*"xs"]),
+    "many_metrics": (lambda: [runs.with_many_metrics()], []),
+    "all_metrics": (lambda: [runs.with_many_metrics()], ["a", "down"]),
+    "compared": (runs.sweep, []),
+    "compared_eight": (lambda: runs.sweep(8), ["3", "tab", "x", "left", "shift+left", "shift+left"]),
 }
 
 
@@ -71,12 +82,22 @@ async def test_screen(name):
         assert_snapshot(name, await user.press(*keys))
 
 
+@pytest.mark.parametrize("size", [NARROW, WIDE], ids=["narrow", "wide"])
+@pytest.mark.parametrize("name", AT_BOTH_SIZES)
+@piloted
+async def test_screen_without_colour(name, size, monkeypatch):
+    monkeypatch.setenv("NO_COLOR", "1")
+    scripts, keys = AT_BOTH_SIZES[name]
+    async with comparing(scripts(), size) as user:
+        assert_snapshot(f"{name}_{size[0]}", await user.press(*keys))
+
+
 @piloted
 async def test_ascii_fallback(monkeypatch):
     monkeypatch.setenv("CGTOP_ASCII", "1")
     async with watching(runs.trained(runs.built("naïve 模型")), NARROW) as user:
         assert_snapshot("ascii", user.text)
-        for key in "?dgoq":
+        for key in "?dgoiaz":
             assert (await user.press(key)).isascii()
 
 

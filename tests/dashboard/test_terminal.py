@@ -24,7 +24,7 @@ from cgtop.tui.dashboard.app import Dashboard
 script = scripted_run.trained()
 events = script.poll()
 script.poll = lambda: [events.pop(0) for _ in events[:2]]
-Dashboard(script, script.clock).take_terminal()
+Dashboard(script, clock=script.clock).take_terminal()
 """
 
 
@@ -103,3 +103,47 @@ def test_mashing_and_resizing_in_an_ascii_locale():
         terminal.type("qql")
         assert terminal.wait() == 0 and terminal.restored
         assert terminal.written.isascii() and b"left running True signal None" in terminal.written
+
+
+ALERTING = """
+import sys, numpy, scripted_run
+from cgtop.core.protocol import events as ev
+from cgtop.core.protocol.state import RunState
+from cgtop.tui.dashboard.app import run_dashboard
+script, past = scripted_run.built("a\\x07\\x1b]2;b").steps(loss=[numpy.nan]), RunState()
+for event in script.steps(loss=numpy.ones(500)).add(ev.Stalled, 9, 30).add(ev.Stalled, 9, 40, over=True).poll():
+    past.apply(event)
+script._events = past.replay()
+news = [
+    lambda: script.steps(loss=[numpy.nan, numpy.nan], after=100),
+    lambda: script.add(ev.Stalled, 503, 30),
+    lambda: script.add(ev.StatusChanged, "failed", "out of memory"),
+]
+script.send = lambda command: news.pop(0)()
+run_dashboard(script)
+"""
+
+
+def test_bell_and_title_tell_of_news_but_not_of_history_and_the_title_is_given_back():
+    name = r"a\x07\x1b]2;b"
+    with Terminal(sys.executable, "-c", ALERTING, cwd=HELPERS) as terminal:
+
+        def await_title(title):
+            while f"\x1b]2;{title}\x1b\\".encode() != re.findall(rb"\x1b]2;.*?\x1b\\", terminal.written)[-1]:
+                assert terminal.process.poll() is None
+                terminal.read()
+
+        def bells():
+            return re.sub(rb"\x1b]22;\w+\a", b"", terminal.written).count(b"\a")  # Textual sets the pointer
+
+        terminal.expect("not finite")
+        await_title(f"cgtop {name}")
+        assert bells() == 0
+        for rings, (key, word) in enumerate(zip("crm", ("NaN", "STALLED", "FAILED"), strict=True), 1):
+            terminal.type(key)
+            await_title(f"{word}: {name} - cgtop")
+            assert bells() == rings
+        terminal.type("l")
+        await_title(f"cgtop {name}")
+        terminal.type("q")
+        assert terminal.wait() == 0 and terminal.restored

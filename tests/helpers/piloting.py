@@ -35,6 +35,10 @@ class User:
 
     async def press(self, *keys):
         await self.pilot.press(*keys)
+        async with asyncio.timeout(30):
+            while getattr(self.app, "board", None) and self.app.board.waiting:  # for a journal's answer
+                await asyncio.sleep(0.005)
+                self.app.tick()
         return self.text
 
     def look(self):
@@ -56,7 +60,11 @@ async def using(app, size=(120, 36)):
 
 
 def watching(script, size=(120, 36)):
-    return using(Dashboard(script, script.clock), size)
+    return comparing([script], size)
+
+
+def comparing(scripts, size=(120, 36)):
+    return using(Dashboard(*scripts, clock=scripts[0].clock), size)
 
 
 def assert_snapshot(name, text):

@@ -1,10 +1,16 @@
 """Made-up runs for the dashboard's tests: a Feed, a clock, and the events to fill it with."""
 
+import tempfile
+from pathlib import Path
+
 import numpy as np
 
 from cgtop.core.protocol import events as ev
 from cgtop.core.protocol.findings import Finding, StackFrame
+from cgtop.core.protocol.frames import PREAMBLE, encode
 from cgtop.core.runs.feed import Link
+from cgtop.core.runs.folder import JOURNAL
+from cgtop.core.runs.journal_search import JournalSearch
 
 START = 1_800_000_000.0
 GB = 2**30
@@ -19,6 +25,8 @@ class Script:
         self.now = START
         self.step = 0
         self.sent = []
+        self.values = []
+        self.journal = []
         self._events = []
 
     def clock(self):
@@ -32,7 +40,14 @@ class Script:
         delivered = self.link.state in ("live", "stale")
         if delivered:
             self.sent.append(command.action)
+            self.values.append(command.value)
         return delivered
+
+    def ask(self, query):
+        """Answered from a real journal of all that was added."""
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, JOURNAL).write_bytes(PREAMBLE + b"".join(map(encode, self.journal)))
+            self._events.append(answered(JournalSearch(Path(folder)), query))
 
     def close(self):
         pass
@@ -40,6 +55,7 @@ class Script:
     def add(self, kind, *args, after=0.0, **fields):
         self.now += after
         self._events.append(kind(*args, time=self.now, **fields))
+        self.journal.append(self._events[-1])
         return self
 
     def steps(self, mode=GRAPH, after=0.0, **columns):
@@ -67,6 +83,15 @@ class Script:
         if mode != WARMUP:
             self.add(ev.Timing, self.step, mode.name.lower(), wall, wall * 0.9, 1e-6, wall * 0.06)
         return self
+
+
+def answered(search, query):
+    work = search.answer(query)
+    while True:
+        try:
+            next(work)
+        except StopIteration as done:
+            return done.value
 
 
 def h100(index=0, **fields):
@@ -150,6 +175,35 @@ def profiled(script, mode):
     )
     idle = 0.97 if mode == "eager" else 0.12
     return script.add(ev.Profiled, script.step, mode, 20, 34e-6 * slow, 21, idle, top, f"/runs/{mode}.json")
+
+
+def recorded(script, **config):
+    command = ("cgtop", "linear.yaml", *(f"{key}={value}" for key, value in config.items()))
+    settings = {"optimizer": {"class_path": "torch.optim.SGD", "init_args": {"lr": config.pop("lr", 0.1)}}}
+    hardware = {"cpu": "Xeon", "cores": 16, "memory": 128 * GB, "gpus": [{"name": "H100", "memory": 80 * GB}]}
+    git, versions = ev.Git("3f2a" * 10, dirty=True), {"python": "3.12.3", "torch": "2.11.0"}
+    settings |= {"precision": "fp16", **config}
+    return script.add(ev.Provenance, command, "/srv/project", settings, git, versions, hardware)
+
+
+def sweep(size=3):
+    """Run k falls to k / 10 and takes k ms a step. The second has finished; the third validates best."""
+    scripts = []
+    for k in range(1, size + 1):
+        script = recorded(built(f"m-{k}", total_steps=6000), lr=k / 100, seed=k % 2)
+        for _ in range(6 if k == 2 else 5):
+            n = np.arange(script.step + 1, script.step + 1001)
+            loss = k / 10 + 1 / (1 + n * k / 600) + (n * 2654435761 % 1009) / 20_000
+            script.steps(loss=loss, loss_scale=1, lr=k / 100, skipped=0, grad_norm=k / np.sqrt(n), after=k)
+            script.add(ev.Validated, script.step, {"loss": 0.5 + abs(k - 3) / 10 + 300 / script.step})
+        script.add(ev.Timing, script.step, "graph", k / 1000)
+        scripts.append(script.add(ev.StatusChanged, "finished") if k == 2 else script)
+    return scripts
+
+
+def with_many_metrics(count=14):
+    layers = {f"layer{k}/norm": lambda n, noise, k=k: k + np.sin(n / 900 / (k + 1)) for k in range(count)}
+    return trained(**layers, momentum=lambda n, noise: 0.9)
 
 
 def ranked(ranks):

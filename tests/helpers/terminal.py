@@ -56,12 +56,13 @@ class Terminal:
 
     @property
     def restored(self):
-        """Echo and line editing are back, on the main screen, with a cursor."""
+        """Echo and line editing are back, on the main screen, with a cursor and the title that it had."""
         last = self.written.rfind
         return (
             termios.tcgetattr(self._slave) == self._settings
             and last(b"\x1b[?1049l") > last(b"\x1b[?1049h")
             and last(b"\x1b[?25h") > last(b"\x1b[?25l")
+            and self.written.count(b"\x1b[22;2t") == self.written.count(b"\x1b[23;2t")
         )
 
     def resize(self, columns, rows):

@@ -17,6 +17,7 @@ from run_helpers import Viewer, entry, finish, invoke, steps, strict_json, wait_
 
 from cgtop.core.protocol import events as ev
 from cgtop.core.protocol.commands import Command
+from cgtop.core.protocol.excerpts import Query
 from cgtop.core.protocol.frames import encode
 from cgtop.core.protocol.state import RunState
 from cgtop.core.runs.folder import Claim
@@ -214,3 +215,21 @@ def test_thinning_keeps_totals_and_extremes_within_its_budget():
     assert (records["high"][:, 0].max(), records["bad"].sum()) == (99, 1)
     assert sum(len(encode(event)) for event in sent) < 100_000 + 10 * 15_000
     assert "printed lines left out" in state.log[-1].text
+
+
+def excerpt_of(feed, viewer, query):
+    feed.ask(query)
+    viewer.until(lambda _: any(getattr(event, "query", None) == query for event in viewer.events))
+    return next(event for event in viewer.events if getattr(event, "query", None) == query)
+
+
+def test_single_steps_and_times_come_from_the_far_journal(ssh, remote_command):
+    with closing(RunHost.create("a")) as host:
+        host.publish(steps(1, 500_000))
+        host.flush()
+        with closing(RemoteFeed("box", "a", ssh=ssh, remote_command=remote_command)) as feed:
+            viewer = Viewer(feed)
+            viewer.until_link("live")
+            records = excerpt_of(feed, viewer, Query("window", 1000, 1099)).series.records
+            assert (records["mean"][:, 0] == np.float32(1 / np.arange(1000, 1100))).all()
+            assert excerpt_of(feed, viewer, Query("clock", 1, 500_000)).times[-1, 0] == 500_000

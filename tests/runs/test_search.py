@@ -5,6 +5,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 from run_helpers import Viewer
+from scripted_run import answered
 
 from cgtop.core.protocol import events as ev
 from cgtop.core.protocol.excerpts import MOST_BUCKETS, Excerpt, Query
@@ -36,12 +37,7 @@ def journal(folder, events):
 
 
 def answer(search, *query):
-    work = search.answer(Query(*query))
-    while True:
-        try:
-            next(work)
-        except StopIteration as done:
-            return done.value
+    return answered(search, Query(*query))
 
 
 @pytest.mark.parametrize("size", [37, 5000, 200_000])

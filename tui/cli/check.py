@@ -56,7 +56,7 @@ def _lines(findings: Sequence[Finding]) -> Iterator[str]:
     for one in findings:
         place = f"{_short(one.place)}: " if one.place else ""
         module = f" in {one.module}" if one.module else ""
-        yield f"{place}{one.severity} [{one.code}]{module}: {one.message}"
+        yield f"{place}{text.verdict(one)}{module}: {one.message}"
         source = one.source.splitlines()[one.line - one.source_start :][:1]
         yield from (f"  {one.line} | {line.strip()}" for line in source)
         if one.fix and one.severity == "error":

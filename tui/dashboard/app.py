@@ -1,8 +1,10 @@
-"""The dashboard of one run."""
+"""The dashboard of one run, or of several side by side."""
 
+import os
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import cast
 
 from textual import events
@@ -10,14 +12,26 @@ from textual.timer import Timer
 
 from ...core.protocol.state import RunState
 from ...core.runs.feed import Feed, Link
-from .controls import Controls
-from .frame import Frame
-from .pages import Overview
+from .alarm import Alarm
+from .board import Board
+from .drawing import ascii_only
+from .pages import sheets
+from .pages.charts import MetricsPage, Overview
+from .pages.frame import Frame
 from .terminal import TerminalApp
 from .view import View
 
-_QUICK_FRAME, _FRAME, _SLOW_FRAME = 0.08, 0.25, 1.0  # seconds
+_EAGER_FRAME, _QUICK_FRAME, _FRAME, _SLOW_FRAME = 0.02, 0.08, 0.25, 1.0  # seconds
 _CPU_SHARE = 0.06  # of a core; a huge terminal or a slow machine gets fewer frames
+_PAGES: dict[str, type[Frame]] = {
+    "metrics": MetricsPage,
+    "about": sheets.About,
+    "findings": sheets.FindingsPage,
+    "output": sheets.OutputPage,
+    "profile": sheets.Profile,
+    "gauges": sheets.Gauges,
+    "help": sheets.Help,
+}
 
 
 @dataclass(frozen=True)
@@ -32,52 +46,84 @@ class Departure:
 class Dashboard(TerminalApp[None]):
     TITLE = "cgtop"
 
-    def __init__(self, feed: Feed, clock: Callable[[], float] = time.time) -> None:
+    def __init__(self, *feeds: Feed, clock: Callable[[], float] = time.time) -> None:
         super().__init__()
-        self.view = View(feed.link, clock)
-        self._controls = Controls(feed, self.view)
-        self._standing: object = None
+        self.board = Board(feeds, clock)
+        self._alarm = Alarm(self.board.views, self._write, ascii_only.wanted())
+        self._drawn: object = None
         self._timer: Timer | None = None
         self._cpu_time = time.process_time()
         self._quick_until = time.monotonic() + 1  # the history is on its way
 
+    @property
+    def view(self) -> View:
+        return self.board.view
+
     def get_default_screen(self) -> Overview:
-        return Overview(self.view, self._controls)
+        return Overview(self.board, _PAGES)
 
     def on_mount(self) -> None:
+        self.app_suspend_signal.subscribe(self, lambda _: self._write(self._alarm.farewell()), immediate=True)
         self._frame()
 
+    def take_terminal(self) -> None:
+        try:
+            super().take_terminal()
+        finally:
+            with suppress(OSError):  # it may have hung up
+                os.write(2, self._alarm.farewell().encode())  # where Textual draws
+
     async def on_event(self, event: events.Event) -> None:
-        await super().on_event(event)
-        if isinstance(event, events.Key):
-            self._quick_until = time.monotonic() + 1
-            self._standing = None
+        board = self.board
+        # A prompt takes its keys here, in the order typed: on their way to a screen, bindings overtake them.
+        if board.prompt and isinstance(event, events.Paste):
+            board.prompt.press("", event.text.strip())
+        elif board.prompt and isinstance(event, events.Key) and event.key != "ctrl+z":
+            if not board.prompt.press(event.key, (event.character or "") if event.is_printable else ""):
+                board.prompt = None
+        else:
+            await super().on_event(event)
+        if isinstance(event, events.Key | events.Paste):
+            self._alarm.acknowledge()
+            self._quick_until, self._drawn = time.monotonic() + 1, None
             self._frame()
+
+    def _write(self, sequence: str) -> None:
+        """Through the driver, so that it does not land inside a sequence of Textual's."""
+        if self._driver and not self.is_headless:
+            self._driver.write(sequence)
 
     def _frame(self) -> None:
         """Draw, and plan the next frame: soon while a key awaits its answer, later if frames cost much."""
         self.tick()
         before, self._cpu_time = self._cpu_time, time.process_time()
         pause = min(max((self._cpu_time - before) / _CPU_SHARE, _FRAME), _SLOW_FRAME)
+        if time.monotonic() < self._quick_until:
+            pause = _EAGER_FRAME if self.board.waiting else _QUICK_FRAME
+        elif any("stop" in view.awaited and not view.over for view in self.board.views):
+            pause = _QUICK_FRAME
         if self._timer:
             self._timer.stop()
-        quick = time.monotonic() < self._quick_until or "stop" in self.view.awaited
-        self._timer = self.set_timer(_QUICK_FRAME if quick else pause, self._frame)
+        self._timer = self.set_timer(pause, self._frame)
 
     def tick(self) -> None:
-        view = self.view
-        self._controls.receive()
-        if view.state.status.bad_config or (view.over and "stop" in view.awaited):
+        board, views = self.board, self.board.views
+        board.receive()
+        self._alarm.sound()
+        stopping = [view.over for view in views if "stop" in view.awaited]
+        if (stopping and all(stopping)) or all(view.state.status.bad_config for view in views):
             self.exit()
+        board.ask_for_detail()
         # A run that is over has no clocks ticking, and may be left open for days.
-        standing = (view.heard, view.link, view.notice) if view.over else None
-        if (standing is None or standing != self._standing) and self.screen_stack:
+        standing = [(view.events, view.link, view.notice) for view in views]
+        if (standing != self._drawn or not all(view.over for view in views)) and self.screen_stack:
             cast(Frame, self.screen).canvas.redraw()
-        self._standing = standing
+        self._drawn = standing
 
 
 def run_dashboard(feed: Feed, *others: Feed) -> Departure:
-    """Show `feed` until the user leaves. A run that fails for its config closes the dashboard by itself."""
-    app = Dashboard(feed)
+    """Show the feeds until the user leaves. A run that fails for its config closes the dashboard."""
+    app = Dashboard(feed, *others)
     app.take_terminal()
-    return Departure(app.view.state, app.view.link, "stop" in app.view.awaited, app.signal)
+    first, *rest = (Departure(v.state, v.link, "stop" in v.awaited, app.signal) for v in app.board.views)
+    return replace(first, others=tuple(rest))

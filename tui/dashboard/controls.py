@@ -25,6 +25,7 @@ _SENT: dict[Action, str] = {
     "verify": "Running the next batches both ways",
     "profile": "Profiling a few steps",
     "stop": "Stopping",
+    "lr": "Setting the learning rate",
 }
 
 
@@ -51,6 +52,12 @@ class Controls:
         if self._view.clock() > self._listening_until:
             self._answers("profile")
 
+    def ask(self) -> None:
+        """Pass the view's queries on to the journal."""
+        outbox = self._view.closeups.outbox
+        while outbox:
+            self._feed.ask(outbox.pop(0))
+
     def toggle_mode(self) -> None:
         self._toggle("eager", self._view.state.mode.wanted == "eager", "graph")
 
@@ -62,23 +69,27 @@ class Controls:
         awaited = self._view.awaited
         self.send(off if on in awaited or (is_on and off not in awaited) else on)
 
-    def send(self, action: Action) -> bool:
+    def can_steer(self) -> bool:
+        """If not, the user is told why."""
         view = self._view
-        if view.clock() - view.awaited.get(action, -_REPEAT) < _REPEAT:
-            return True
         if view.over:
             view.say("The run has ended.", YELLOW)
         elif view.link.state == "read-only":
             view.say(f"Read-only: {view.link.detail}", YELLOW)
-        elif not self._feed.send(Command(action)):
+        return not view.over and view.link.state != "read-only"
+
+    def send(self, action: Action, value: float | None = None) -> None:
+        view = self._view
+        repeated = value is None and view.clock() - view.awaited.get(action, -_REPEAT) < _REPEAT
+        if repeated or not self.can_steer():
+            return
+        if not self._feed.send(Command(action, value)):
             view.say(f"Not sent: the link is {view.link.state}.", RED)
-        else:
-            view.awaited.pop(_OPPOSITE.get(action, ""), None)
-            view.awaited[action] = view.clock()
-            self._listening_until = view.clock() + _LISTEN
-            view.say(self._under_way(action))
-            return True
-        return False
+            return
+        view.awaited.pop(_OPPOSITE.get(action, ""), None)
+        view.awaited[action] = view.clock()
+        self._listening_until = view.clock() + _LISTEN
+        view.say(self._under_way(action))
 
     def _answer(self, event: ev.Event) -> None:
         view = self._view
@@ -100,6 +111,7 @@ class Controls:
             case ev.Verified() if self._answers("verify"):
                 view.verified_at = view.clock()
             case ev.Message() if view.clock() < self._listening_until:
+                self._answers("lr")
                 self._report(event.text, _LEVELS[event.level])
                 if event.level != "info":
                     self._complaint = view.notice

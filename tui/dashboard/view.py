@@ -1,19 +1,23 @@
-"""All that the dashboard draws from: the run's state, the link, and what the user has chosen."""
+"""What the dashboard knows of a run: its state, its link, and what it has been asked."""
 
 import math
 import os
 import time
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import median
 
 from rich.style import Style
 
 from ...core.protocol import events as ev
+from ...core.protocol.alerts import Alert, AlertRule
+from ...core.protocol.excerpts import Excerpt
 from ...core.protocol.state import Reset, RunState
 from ...core.runs.feed import Link
+from ..text import one_line
 from .drawing.ink import BLUE, CYAN, GREEN, PLAIN, RED, YELLOW
+from .reading.closeups import Closeups
 
 MODE_STYLES = {"warmup": BLUE, "eager": YELLOW, "graph": GREEN}
 STATUS_STYLES = {
@@ -24,14 +28,15 @@ STATUS_STYLES = {
     "stopped": CYAN,
     "failed": RED,
 }
-_SPANS = [lead * 10**power for power in range(1, 13) for lead in (1, 3)][1:]
 
 
 @dataclass(frozen=True)
 class Notice:
     text: str
     style: Style
+    since: float
     until: float
+    of_run: bool = True  # else it is about the dashboard
 
 
 class View:
@@ -40,21 +45,42 @@ class View:
         self.link = link
         self.clock = clock
         self.heard = clock()  # when the last event arrived
-        self.span: int | None = None  # steps on screen; None is all
-        self.log_axes: dict[str, bool] = {}  # by metric, once chosen
+        self.events = 0  # how many have
+        self.closeups = Closeups()
         self.awaited: dict[str, float] = {}  # commands not answered yet, and when they were sent
         self.verified_at: float | None = None  # when the answer to this viewer's `verify` came
         self.timings: deque[ev.Timing] = deque(maxlen=160)  # rank 0's, since this viewer came
-        self._metric = "loss"
+        self._rule = AlertRule()
+        self._alerts: list[Alert] = []
         self._notice: Notice | None = None
 
     def apply(self, event: ev.Event) -> None:
+        self.events += 1
+        if isinstance(event, Excerpt):
+            known, timed = self.closeups.problem, event.query.purpose == "clock"
+            # Every move of the cursor asks again.
+            if self.closeups.take(event) and event.problem and (timed or event.problem != known):
+                self.say(f"No {'times' if timed else 'single steps'}: {event.problem}.", YELLOW)
+            return
         self.heard = self.clock()
         self.state.apply(event)
+        self._alerts += self._rule.see(event)
+        if isinstance(event, Reset | ev.Rewound):
+            self.closeups.forget()
         if isinstance(event, Reset):
             self.timings.clear()
         elif isinstance(event, ev.Timing) and event.rank == 0 and 0 < event.wall < math.inf:
             self.timings.append(event)
+
+    def take_alerts(self) -> list[Alert]:
+        alerts, self._alerts = self._alerts, []
+        return alerts
+
+    @property
+    def name(self) -> str:
+        """As `cgtop attach` takes it, and safe to show."""
+        name = self.state.started.name if self.state.started else ""
+        return one_line(f"{self.link.host}:{name}" if self.link.host else name or "a run")
 
     @property
     def over(self) -> bool:
@@ -103,34 +129,13 @@ class View:
         usable = {mode: pace for mode, pace in times.items() if 0 < pace < math.inf}
         return {mode: usable.get(mode) for mode in ("graph", "eager")}
 
-    @property
-    def metrics(self) -> list[str]:
-        """What can be charted, loss first."""
-        validated = self.state.validations[-1].metrics if self.state.validations else ()
-        names = dict.fromkeys([*self.state.history.series().names, *validated])
-        return sorted(names, key=lambda name: (name != "loss", name in ev.STEP_COLUMNS))
-
-    @property
-    def metric(self) -> str:
-        """The one in the large chart."""
-        metrics = self.metrics
-        return self._metric if self._metric in metrics or not metrics else metrics[0]
-
-    def next_metric(self, by: int) -> None:
-        if metrics := self.metrics:
-            self._metric = metrics[(metrics.index(self.metric) + by) % len(metrics)]
-
-    def zoom_in(self) -> None:
-        shown = min(self.span or self.state.totals.step, self.state.totals.step)
-        self.span = max((span for span in _SPANS if span * 1.5 <= shown), default=self.span)
-
-    def zoom_out(self) -> None:
-        if self.span:
-            self.span = next((span for span in _SPANS if self.span < span < self.state.totals.step), None)
-
     def say(self, text: str, style: Style = PLAIN) -> None:
         """Show `text` for about as long as it takes to read."""
-        self._notice = Notice(text, style, self.clock() + min(2 + len(text) / 15, 15))
+        self._notice = Notice(text, style, self.clock(), self.clock() + min(2 + len(text) / 15, 15))
+
+    def hint(self, text: str) -> None:
+        self.say(text)
+        self._notice = self._notice and replace(self._notice, of_run=False)
 
     def hush(self) -> None:
         self._notice = None

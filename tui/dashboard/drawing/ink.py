@@ -76,6 +76,17 @@ def joined(parts: Iterable[Part], width: int = 10**6, gap: Part = DOT) -> Line:
     return clip(whole, width)
 
 
+def flowed(parts: Iterable[Line], width: int) -> list[Line]:
+    """`parts` in as few rows as hold them."""
+    rows: list[Line] = []
+    for part in filter(None, parts):
+        if rows and length(rows[-1]) + length(DOT) + length(part) <= width:
+            rows[-1] = line(rows[-1], DOT, part)
+        else:
+            rows.append(part)
+    return rows
+
+
 def labelled(label: str, value: str, style: Style = PLAIN) -> Line:
     return line((f"{label} ", DIM), (value, style))
 

@@ -1,9 +1,10 @@
 """Buckets to braille. Each dot column spans its steps' extremes, so one spike in a million shows."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -18,6 +19,20 @@ DOT_BITS = np.array([[0x01, 0x08], [0x02, 0x10], [0x04, 0x20], [0x40, 0x80]])
 _SMOOTH_OVER = 64  # steps, where a column holds fewer
 
 Floats = NDArray[np.float64]
+Smoothing = Literal["light", "medium", "heavy", "off"]
+
+
+@dataclass(frozen=True)
+class TimeScale:
+    """The seconds on screen."""
+
+    of: Callable[[ArrayLike], Floats]  # those that the run had taken at given steps
+    start: float
+    end: float
+
+    def column(self, seconds: ArrayLike, columns: int) -> NDArray[np.int64]:
+        share = (np.asarray(seconds, float) - self.start) / max(self.end - self.start, 1e-9)
+        return np.round(np.clip(share, 0, 1) * (columns - 1)).astype(np.int64)
 
 
 @dataclass(frozen=True)
@@ -27,29 +42,19 @@ class Window:
     first: int
     last: int
     series: Series
-
-    @classmethod
-    def of(cls, series: Series, span: int | None) -> Self:
-        """The last `span` steps, or all of them."""
-        firsts = series.records["first"]
-        first = max(int(firsts[0]) if len(series) else 1, series.last - span + 1 if span else 1)
-        start = max(int(np.searchsorted(firsts, first, "right")) - 1, 0)
-        return cls(first, max(series.last, first), Series(series.names, series.records[start:]))
+    time: TimeScale | None = None  # None if the axis is steps
 
     @property
     def span(self) -> int:
         return self.last - self.first + 1
 
     def column(self, steps: ArrayLike, columns: int) -> NDArray[np.int64]:
+        if self.time:
+            return self.time.column(self.time.of(steps), columns)
         offsets = np.clip(np.asarray(steps, np.int64) - self.first, 0, self.span - 1)
         if self.span >= columns:
             return offsets * columns // self.span
         return offsets * (columns - 1) // max(self.span - 1, 1)
-
-    def binned(self, columns: int) -> tuple[NDArray[np.int64], NDArray[Any]]:
-        """The columns that have steps, and one bucket for each."""
-        records = self.series.merged(self.column(self.series.records["first"], columns)).records
-        return self.column(records["first"], columns), records
 
 
 @dataclass(frozen=True)
@@ -62,36 +67,40 @@ class Curve:
     bad: NDArray[np.bool_]  # some step was NaN or infinite
 
     @classmethod
-    def of(cls, window: Window, name: str, columns: int, smooth: bool = False) -> Self:
+    def of(cls, window: Window, name: str, columns: int, smoothing: Smoothing = "off") -> Self:
         low, high, mean = np.full((3, columns), np.nan)
-        bad = np.zeros(columns, bool)
-        if name not in window.series.names or not len(window.series):
+        bad, series = np.zeros(columns, bool), window.series.only(name)
+        if not len(series):
             return cls(low, high, mean, bad)
-        at, records = window.binned(columns)
-        index = window.series.names.index(name)
-        finite, broken = records["finite"][:, index], records["bad"][:, index]
-        bad[at] = broken > 0
         # Columns between two reports are joined up; next to a NaN step they are not.
-        known = (finite > 0) | (broken > 0)
-        if known.any():
-            values = {field: records[field][known, index].astype(float) for field in ("low", "high", "mean")}
-            if smooth:
-                values["mean"] = _smoothed(values["mean"], finite[known], taper=window.first == 1)
-            for field, out in (("low", low), ("high", high), ("mean", mean)):
-                out[:] = np.interp(np.arange(columns), at[known], values[field], left=np.nan, right=np.nan)
-                out[at[known]] = values[field]
+        records = series.merged(window.column(series.records["first"], columns)).records
+        at = window.column(records["first"], columns)
+        bad[at] = records["bad"][:, 0] > 0
+        values = {field: records[field][:, 0].astype(float) for field in ("low", "high", "mean")}
+        values["mean"] = _smoothed(
+            values["mean"], records["finite"][:, 0], smoothing, taper=window.first == 1
+        )
+        end = int(window.column(series.last, columns))  # the last bucket may be wider than a column
+        for field, out in (("low", low), ("high", high), ("mean", mean)):
+            out[: end + 1] = np.interp(np.arange(end + 1), at, values[field], left=np.nan)
+            out[at] = values[field]
         return cls(low, high, mean, bad)
 
 
-def _smoothed(means: Floats, weights: NDArray[Any], taper: bool) -> Floats:
+def _smoothed(means: Floats, weights: NDArray[Any], smoothing: Smoothing, taper: bool) -> Floats:
     """A centred average. `taper` narrows it towards the run's start, where a loss falls fastest."""
-    size = len(means)
-    reach = min(max(int(_SMOOTH_OVER * size / max(weights.sum(), 1) / 2), 1), size // 24)
+    size, steps = len(means), int(weights.sum())
+    light = min(max(_SMOOTH_OVER * size // max(steps, 1) // 2, 1), size // 24) if steps > _SMOOTH_OVER else 0
+    reach = {"off": 0, "light": light, "medium": max(size // 16, light), "heavy": size // 6}[smoothing]
+    if not reach:
+        return means
     index = np.arange(size)
     near = np.abs(index[:, None] - index) <= (np.minimum(index // 2, reach)[:, None] if taper else reach)
     with np.errstate(invalid="ignore"):
-        average = (near * (np.nan_to_num(means) * weights)).sum(axis=1) / (near * weights).sum(axis=1)
-    return np.where(np.isnan(means), np.nan, average) if reach else means
+        average = np.einsum("ij,j", near, np.nan_to_num(means) * weights) / np.einsum(
+            "ij,j", near, weights * 1.0
+        )
+    return np.where(np.isnan(means), np.nan, average)
 
 
 @dataclass(frozen=True)
@@ -142,28 +151,36 @@ class Plot:
     """A grid of cells. A cell has one colour, so what is drawn later replaces what was there."""
 
     def __init__(self, axis: Axis, width: int, height: int) -> None:
-        self._axis, self._width, self._height = axis, width, height
+        self.axis, self.columns, self._width, self._height = axis, 2 * width, width, height
         self._glyphs = np.full((height, width), ord(" "), "<u4")
         self._inks = np.zeros((height, width), int)
         self._styles = [PLAIN]
 
-    def band(self, low: Floats, high: Floats, style: Style, join: bool = True) -> None:
-        """Fill from `low` to `high` in each dot column; `join` stretches neighbours until they touch."""
+    def band(self, low: Floats, high: Floats, style: Style, join: bool = True, over: bool = False) -> None:
+        """Fill from `low` to `high` in each dot column.
+
+        `join` stretches neighbours until they touch, and `over` keeps the dots that a cell already has.
+        """
         rows = self._height * 4
-        top, bottom = self._axis.dot_row(high, rows), self._axis.dot_row(low, rows)
+        top, bottom = self.axis.dot_row(high, rows), self.axis.dot_row(low, rows)
         if join:
             top, bottom = _stretched(top, bottom), -_stretched(-bottom, -top)
         y = np.arange(rows)[:, None]
         dots = ((y >= top) & (y <= bottom)).reshape(self._height, 4, self._width, 2)
         bits = (dots * DOT_BITS[:, None, :]).sum(axis=(1, 3))
-        self._put(bits > 0, BRAILLE + bits[bits > 0], style)
+        kept = np.where(over & (self._glyphs >> 8 == BRAILLE >> 8), self._glyphs, BRAILLE)
+        self._put(bits > 0, (kept | bits)[bits > 0], style)
 
-    def curve(self, values: Floats, style: Style) -> None:
-        self.band(values, values, style)
+    def curve(self, values: Floats, style: Style, over: bool = False) -> None:
+        self.band(values, values, style, over=over)
+
+    def rule(self, column: int, glyph: str, style: Style) -> None:
+        """A line from top to bottom at a dot column, behind all that is drawn."""
+        self._put((self._glyphs[:, column // 2] == ord(" "), column // 2), ord(glyph), style)
 
     def points(self, columns: NDArray[Any], values: Floats, glyph: str, style: Style) -> None:
         """Marks at dot `columns`."""
-        rows = self._axis.dot_row(values, self._height * 4).astype(int) // 4
+        rows = self.axis.dot_row(values, self._height * 4).astype(int) // 4
         self._put((rows, columns // 2), ord(glyph), style)
 
     def flags(self, columns: NDArray[Any], glyph: str, style: Style) -> None:

@@ -21,6 +21,7 @@ class Banner:
     title: str
     text: str
     keys: tuple[tuple[str, str], ...] = ()
+    routine: bool = False  # nothing has gone wrong
 
     def draw(self, folder: str, width: int, most: int) -> list[Line]:
         """At most `most` rows of text, in a frame."""
@@ -47,7 +48,7 @@ def _ending(view: View) -> Iterator[Banner]:
         yield Banner(RED, f"Failed after {steps}", text, keys)
     elif state.ended:
         text = f"{status.cause} {saved or 'cgtop wrote no checkpoint.'}"
-        yield Banner(CYAN, f"{status.status.capitalize()} after {steps}", text)
+        yield Banner(CYAN, f"{status.status.capitalize()} after {steps}", text, routine=True)
     elif view.over:
         text = view.link.detail or "The run's journal ends without a last word."
         yield Banner(RED, f"Lost after {steps}", f"{text}\n{saved}")
@@ -89,7 +90,7 @@ def _verdict(view: View) -> Iterator[Banner]:
 def _fallback(view: View) -> Iterator[Banner]:
     state = view.state
     errors = any(finding.severity == "error" for finding in state.findings)
-    keys = [("d", tally(state.findings)), ("e", "edit")] if state.findings else []
+    keys = [("d", counts), ("e", "edit")] if (counts := tally(state.findings)) else []
     if not view.over:
         keys.append(("r", "reload edits and recapture"))
     if state.mode.wanted == "graph" and state.mode.fallback:

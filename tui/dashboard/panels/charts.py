@@ -1,100 +1,150 @@
-"""The charts: one large, over the timeline of modes, and a strip of small ones."""
+"""The charts: one large, over the timeline of modes, and small ones. Compared runs share each chart."""
 
-import math
 from collections.abc import Callable
-from itertools import groupby
+from dataclasses import dataclass
 
 import numpy as np
-from rich.style import Style
 
-from ....core.protocol.events import StepMode
-from ...text import count, counted, number, one_line
+from ....core.protocol.history import Series
+from ...text import count, counted, number, seconds
+from ..board import SETTINGS, Board
 from ..drawing import ink
-from ..drawing.ink import BLUE, BOLD, CYAN, DIM, GREEN, MAGENTA, RED, YELLOW, Line, line
-from ..drawing.plot import Axis, Curve, Floats, Plot, Window, round_values
-from ..view import MODE_STYLES, View
+from ..drawing.ink import BOLD, DIM, MAGENTA, RED, REVERSE, YELLOW, Line, line
+from ..drawing.plot import Axis, Curve, Floats, Plot, Window
+from ..reading.closeups import widest
+from ..reading.values import Metric
+from ..view import View
+from . import axes, readings
+from .legend import run_mark
 
-_COLOURS = {"loss": CYAN, "loss_scale": MAGENTA, "lr": BLUE, "skipped": RED, "grad_norm": YELLOW}
-_TITLES = {"loss_scale": "loss scale", "grad_norm": "grad norm"}
 _STRIP = ("loss", "loss_scale", "lr", "skipped", "grad_norm")
-_SETTINGS = ("loss_scale", "lr", "skipped")  # exact values, not noisy measurements
-_TRACKS = {"warmup": "·", "eager": "╍", "graph": "━", "": " "}
+_SKIPPED = Metric("skipped")
+_MARK_EVERY = 28  # cells along a compared run's curve
 
 
-def large_chart(view: View, window: Window, width: int, height: int) -> list[Line]:
-    name, metrics = view.metric, view.metrics
-    rows, gutter, axis = _chart(view, window, name, width - 4, height - 3)
-    cells = width - 4 - gutter
-    rows.append(line(" " * gutter, timeline(view, window, cells)))
+@dataclass(frozen=True)
+class _Chart:
+    rows: list[Line]
+    gutter: int  # the width of the labels
+    axis: Axis
+
+
+def large_chart(board: Board, width: int, height: int) -> list[Line]:
+    metric, metrics, window = board.metric, board.metrics, board.window(board.view, board.metric)
+    chart = _chart(board, metric, width - 4, height - 2 - board.alone)
+    cells, viewport = width - 4 - chart.gutter, board.viewport
+    timeline = [line(" " * chart.gutter, axes.timeline(board.view, window, cells))] if board.alone else []
+    title = _title(board, metric, width - 6, large=True)
     notes = [
-        "log" if axis.log else "",
-        f"last {count(view.span)}" if view.span else "",
-        f"{metrics.index(name) + 1}/{len(metrics)}" if name in metrics[1:] else "",
+        (_coarseness(board, window), YELLOW),
+        ("log" if chart.axis.log else "", DIM),
+        (_stretch_shown(board), DIM),
+        ("" if board.smoothing == "light" else f"smoothing {board.smoothing}", DIM),
+        (f"{metrics.index(metric) + 1}/{len(metrics)}" if metric in metrics[1:] else "", DIM),
     ]
-    note = ink.joined((text, DIM) for text in notes)
-    title = _title(view, name, width - 9 - ink.length(note))
-    foot = line(("─" * gutter, DIM), _step_axis(window, cells))
-    return ink.box(rows, width, height, title=title, note=note, foot=foot)
+    note = ink.joined(notes, max(width - 9 - ink.length(title), width // 3))
+    title = _title(board, metric, width - 9 - ink.length(note), large=True)
+    foot = line(("─" * chart.gutter, DIM), axes.ruler(window, cells))
+    if viewport.cursor:
+        tag = ink.clip(cursor_tag(board), width - 4)
+        middle = chart.gutter + int(window.column(viewport.cursor, cells * 2)) // 2
+        foot = axes.tagged(foot, tag, middle, width - 4)
+    return ink.box([*chart.rows, *timeline], width, height, title=title, note=note, foot=foot)
 
 
-def strip_metrics(view: View, width: int) -> list[str]:
-    """For the small charts: the standard metrics that say something, then others while there is room."""
-    totals, large = view.state.totals, view.metric
-    names = [name for name in view.metrics if name != large]
-    unscaled = totals.latest.get("loss_scale", 1) == 1 and not totals.skipped
-    idle = ("loss_scale", "skipped") if unscaled else ()
-    standard = [name for name in _STRIP if name in names and name not in idle]
-    room = max(width // 28, min(max(len(standard), 3), width // 20))
-    others = sorted((name for name in names if name not in standard), key=idle.__contains__)
-    chosen = (standard + others)[:room]
-    return sorted(chosen, key=lambda name: _STRIP.index(name) if name in _STRIP else len(_STRIP))
+def cursor_tag(board: Board) -> Line:
+    """Where the cursor is. At one time, compared runs are at different steps, which the legend gives."""
+    if not (cursor := board.viewport.cursor):
+        return []
+    scale, places = board.window(board.view, board.metric).time, [f"step {count(cursor)}"]
+    if scale:
+        places = [*places[: board.alone], seconds(float(scale.of(cursor)))]
+    return line((f" {' · '.join(places)} ", REVERSE + BOLD))
 
 
-def strip(view: View, window: Window, names: list[str], width: int, height: int) -> list[Line]:
-    boxes = []
-    for name, cells in zip(names, ink.shares(width, len(names)), strict=True):
-        rows, _, _ = _chart(view, window, name, cells - 4, height - 2)
-        foot = _last_skip(view) if name == "skipped" else []
-        foot = foot if ink.length(foot) <= cells - 4 else []
-        boxes.append(ink.box(rows, cells, height, title=_title(view, name, cells - 6), foot=foot))
-    return ink.beside(*boxes)
+def small_chart(
+    board: Board, metric: Metric, width: int, height: int, *, chosen: bool = False, foot: ink.Part = ""
+) -> list[Line]:
+    foot = foot or (_last_skip(board.view) if metric == _SKIPPED and board.alone else [])
+    foot = foot if ink.length(foot) <= width - 4 else []
+    title = line(("▶ ", ink.KEY) if chosen else "", _title(board, metric, width - 6 - 2 * chosen))
+    rows = _chart(board, metric, width - 4, height - 2).rows
+    return ink.box(rows, width, height, title=title, foot=foot, edge=ink.CYAN if chosen else DIM)
 
 
-def is_log(view: View, window: Window, name: str) -> bool:
+def by_interest(board: Board, metrics: list[Metric]) -> tuple[list[Metric], list[Metric]]:
+    """Those worth a chart, the standard ones first; and those that have only ever had one value a run."""
+
+    def is_flat(metric: Metric) -> bool:
+        if metric.validated or (board.alone and readings.last_validated(board.view, metric.name) is not None):
+            return False
+        histories = [view.state.history.series() for view in board.shown]
+        return all(metric.name in each.constants for each in histories if metric.name in each.names)
+
+    ordered = sorted(
+        metrics, key=lambda each: _STRIP.index(each.name) if each.name in _STRIP else len(_STRIP)
+    )
+    flat = [metric for metric in ordered if is_flat(metric)]
+    return [metric for metric in ordered if metric not in flat], flat
+
+
+def strip_room(charted: list[Metric], width: int) -> int:
+    """How many small charts go side by side. They get narrower for the sake of the standard metrics."""
+    standard = sum(metric.name in _STRIP for metric in charted)
+    return max(width // 28, min(max(standard, 3), width // 20))
+
+
+def is_log(board: Board, metric: Metric) -> bool:
+    return _is_log(board, metric, _values_shown(board, metric))
+
+
+def _is_log(board: Board, metric: Metric, values: Floats) -> bool:
     """The user's choice; until there is one, a log axis for what spans orders of magnitude."""
-    if name in view.log_axes or name in _SETTINGS:
-        return name != "skipped" and view.log_axes.get(name, name == "loss_scale")
-    extremes = Axis.over(_extremes(window, name), log=False)
+    if metric in board.log_axes or metric.name in SETTINGS:
+        return metric != _SKIPPED and board.log_axes.get(metric, metric.name == "loss_scale")
+    extremes = Axis.over(values, log=False)
     return 0 < extremes.low < extremes.high / 50
 
 
-def reading(view: View, name: str, width: int) -> Line:
-    """A metric's name and its latest value. Where they do not fit, the name gives way."""
-    totals, value = view.state.totals, view.state.totals.latest.get(name)
-    if name == "skipped":
-        figure = line(" ", (count(totals.skipped), RED + BOLD if totals.skipped else BOLD))
-    elif value is None:
-        figure = []
-    else:
-        text = _power_of_two(value, 4) if name == "loss_scale" else number(value)
-        figure = line(" ", (text, (_COLOURS.get(name, GREEN) if math.isfinite(value) else RED) + BOLD))
-    room = width - ink.length(figure)
-    label = one_line(_TITLES.get(name, name))
-    label = label.split()[-1] if name in _TITLES and len(label) > room else label
-    return line(ink.clip((label, BOLD), room), figure)
+def _stretch_shown(board: Board) -> str:
+    viewport = board.viewport
+    if not viewport.span:
+        return ""
+    return counted(viewport.size, "step") if viewport.end else f"last {count(viewport.span)}"
 
 
-def _title(view: View, name: str, width: int) -> Line:
-    totals, validations = view.state.totals, view.state.validations
-    parts = [reading(view, name, width)]
-    if name == "skipped" and totals.skipped and totals.step:
+def _coarseness(board: Board, window: Window) -> str:
+    """Says so if a chart that stands still is drawn from buckets wider than its cells."""
+    if not board.viewport.end or (width := widest(window.series)) <= 2 * board.viewport.stride:
+        return ""
+    return "reading…" if board.view.closeups.awaits("window") else f"{count(width)} steps a point"
+
+
+def _title(board: Board, metric: Metric, width: int, large: bool = False) -> Line:
+    view, name = board.view, metric.name
+    if not board.alone and large:  # the legend has the values
+        return ink.clip((readings.label(metric), BOLD), width)
+    totals, parts = view.state.totals, [readings.reading(board, metric, width)]
+    if board.viewport.cursor:
+        parts.append(_nearby(board, metric) if large else [])
+    elif metric == _SKIPPED and totals.skipped and totals.step:
         parts.append(line((_percent(totals.skipped / totals.step, 2), DIM)))
-    if validations and name in validations[-1].metrics:
-        parts.append(line(("◆ val ", MAGENTA), (number(validations[-1].metrics[name]), MAGENTA + BOLD)))
-    if name in (series := view.state.history.series()).names:
+    if board.alone and (validated := readings.figure(board, view, Metric(name, validated=True))):
+        parts.append(line(("◆ val ", MAGENTA), validated))
+    if name in (series := board.history(view, metric)).names:
         bad = int(series.records["bad"][:, series.names.index(name)].sum())
         parts.append(line((f"! {count(bad)} not finite" if bad else "", RED)))
     return ink.joined(parts, width)
+
+
+def _nearby(board: Board, metric: Metric) -> Line:
+    """The extremes of the steps that the cursor passes over."""
+    cursor, reach = board.viewport.cursor or 0, board.viewport.stride // 2
+    series = board.window(board.view, metric).series.between(cursor - reach, cursor + reach)
+    axis = Axis.over(_column(series, metric.name, "low", "high"), log=False)
+    if not reach or axis.low == axis.high or metric == _SKIPPED:
+        return []
+    return line((f"nearby {number(axis.low, 3)} to {number(axis.high, 3)}", DIM))
 
 
 def _last_skip(view: View) -> Line:
@@ -105,53 +155,97 @@ def _last_skip(view: View) -> Line:
     return line((f" last {counted(ago, 'step')} ago " if ago else " skipping now ", DIM))
 
 
-def _extremes(window: Window, name: str) -> Floats:
-    series = window.series
+def _column(series: Series, name: str, *fields: str) -> Floats:
     if name not in series.names:
         return np.zeros(0)
-    index = series.names.index(name)
-    return np.r_[series.records["low"][:, index], series.records["high"][:, index]].astype(float)
+    return np.concatenate(
+        [series.records[field][:, series.names.index(name)] for field in fields], dtype=float
+    )
 
 
-def _chart(view: View, window: Window, name: str, width: int, height: int) -> tuple[list[Line], int, Axis]:
-    """The rows, the width of their labels, and the axis."""
-    if name == "skipped":
-        return _skip_chart(window, width, height)
-    colour = _COLOURS.get(name, GREEN)
-    shown = [each for each in view.state.validations if each.step >= window.first and name in each.metrics]
-    validated = np.array([each.metrics[name] for each in shown], float)
-    axis = Axis.over(np.r_[_extremes(window, name), validated], is_log(view, window, name))
-    labels = _labels(axis, height, _power_of_two if name == "loss_scale" else number, name != "loss_scale")
+def _validations(board: Board, metric: Metric) -> tuple[list[int], Floats]:
+    """The steps and values of those on screen."""
+    first, last = board.viewport.shown
+    first -= first == 1  # a validation may come before the first step
+    shown = [e for e in board.view.state.validations if first <= e.step <= last and metric.name in e.metrics]
+    return [each.step for each in shown], np.array([each.metrics[metric.name] for each in shown], float)
+
+
+def _values_shown(board: Board, metric: Metric) -> Floats:
+    """What the axis must hold."""
+    if board.alone:
+        series = board.window(board.view, metric).series
+        return np.r_[_column(series, metric.name, "low", "high"), _validations(board, metric)[1]]
+    # The labels' width, and so the curves', follows from the axis: it is fitted to curves of a usual width.
+    return np.concatenate([_curve(board, view, metric, 200).mean for view in board.views])
+
+
+def _curve(board: Board, view: View, metric: Metric, columns: int) -> Curve:
+    exact = metric.name in SETTINGS or metric.validated
+    return Curve.of(board.window(view, metric), metric.name, columns, "off" if exact else board.smoothing)
+
+
+def _chart(board: Board, metric: Metric, width: int, height: int) -> _Chart:
+    if metric == _SKIPPED and board.alone:
+        return _skip_chart(board, width, height)
+    values, scale = _values_shown(board, metric), metric.name == "loss_scale"
+    axis = Axis.over(values, _is_log(board, metric, values))
+    labels = _labels(axis, height, readings.power_of_two if scale else number, not scale)
+    labels = labels if np.isfinite(values).any() else {}
     gutter = max(map(len, ["1234", *labels.values()])) + 1
-    cells = max(width - gutter, 1)
-    curve = Curve.of(window, name, cells * 2, smooth=name not in _SETTINGS)
-    plot = Plot(axis, cells, height)
+    plot = Plot(axis, max(width - gutter, 1), height)
+    (_draw_run if board.alone else _draw_runs)(plot, board, metric)
+    return _finished(plot, board, labels, gutter)
+
+
+def _draw_run(plot: Plot, board: Board, metric: Metric) -> None:
+    curve, colour = _curve(board, board.view, metric, plot.columns), readings.colour(metric)
     plot.band(curve.low, curve.high, colour + DIM)
     plot.curve(curve.mean, colour + BOLD)
-    at, finite = window.column([each.step for each in shown], cells * 2), np.isfinite(validated)
+    steps, validated = _validations(board, metric)
+    at, finite = board.window(board.view, metric).column(steps, plot.columns), np.isfinite(validated)
     plot.points(at[finite], validated[finite], "◆", MAGENTA)
     plot.flags(np.r_[np.flatnonzero(curve.bad), at[~finite]], "!", RED + BOLD)
-    return _with_labels(plot, labels, gutter), gutter, axis
 
 
-def _skip_chart(window: Window, width: int, height: int) -> tuple[list[Line], int, Axis]:
+def _draw_runs(plot: Plot, board: Board, metric: Metric) -> None:
+    """Each curve carries its run's mark now and then, so that it can be told without colour."""
+    order = sorted(range(len(board.views)), key=lambda index: index == board.selected)
+    curves = {index: _curve(board, board.views[index], metric, plot.columns) for index in order}
+    for index, curve in curves.items():
+        plot.curve(
+            curve.mean, run_mark(index)[1] + (BOLD if index == board.selected else ink.PLAIN), over=True
+        )
+    period = max(_MARK_EVERY, 3 * len(order))
+    for index, curve in curves.items():
+        mark, style = run_mark(index)
+        plot.flags(np.flatnonzero(curve.bad), "!", style + BOLD)
+        if len(drawn := np.flatnonzero(np.isfinite(curve.mean))):
+            offset = (2 * index + 1) * min(period, plot.columns // 2) // (2 * len(order))
+            at = drawn[(drawn % (2 * period) == 2 * offset) & (drawn < drawn[-1] - 8)]
+            ends_early = drawn[-1] < plot.columns - 2  # at the edge, marks would cover each other
+            at = np.r_[at, drawn[-1]] if ends_early or not len(at) else at
+            plot.points(at, curve.mean[at], mark, style + BOLD)
+
+
+def _skip_chart(board: Board, width: int, height: int) -> _Chart:
     """The share of steps skipped."""
     gutter = 6
     cells = max(width - gutter, 1)
-    share = Curve.of(window, "skipped", cells * 2).mean
+    share = _curve(board, board.view, _SKIPPED, cells * 2).mean
     top = float(np.nan_to_num(share).max())
-    axis = Axis(0, top or 1)
-    plot = Plot(axis, cells, height)
+    plot = Plot(Axis(0, top or 1), cells, height)
     # However many skips there are elsewhere, one lifts the line off the floor.
-    lifted = np.where(share > 0, np.maximum(share, axis.high / (height * 4 - 1)), share)
+    lifted = np.where(share > 0, np.maximum(share, plot.axis.high / (height * 4 - 1)), share)
     plot.curve(lifted, RED + BOLD if top else DIM)
-    labels = {height - 1: "0"} | ({0: _percent(top, 2)} if top else {})
-    return _with_labels(plot, labels, gutter), gutter, axis
+    return _finished(plot, board, {height - 1: "0"} | ({0: _percent(top, 2)} if top else {}), gutter)
 
 
-def _with_labels(plot: Plot, labels: dict[int, str], gutter: int) -> list[Line]:
-    rows = enumerate(plot.lines())
-    return [line((labels.get(y, "").rjust(gutter - 1) + " ", DIM), row) for y, row in rows]
+def _finished(plot: Plot, board: Board, labels: dict[int, str], gutter: int) -> _Chart:
+    if cursor := board.viewport.cursor:
+        plot.rule(int(board.window(board.view, _SKIPPED).column(cursor, plot.columns)), "┊", ink.PLAIN)
+    rows = [line((labels.get(y, "").rjust(gutter - 1) + " ", DIM), row) for y, row in enumerate(plot.lines())]
+    return _Chart(rows, gutter, plot.axis)
 
 
 def _labels(axis: Axis, height: int, spell: Callable[[float, int], str], rounded: bool) -> dict[int, str]:
@@ -163,54 +257,7 @@ def _labels(axis: Axis, height: int, spell: Callable[[float, int], str], rounded
     return {int(row): spell(tick, digits) for row, tick in zip(rows, ticks, strict=True)}
 
 
-def _power_of_two(value: float, digits: int) -> str:
-    mantissa, exponent = math.frexp(value)
-    return f"2^{exponent - 1}" if mantissa == 0.5 and value != 1 else number(value, digits)
-
-
 def _percent(share: float, digits: int) -> str:
     if share < 1e-4:
         return "<.01%"
     return f"{share:.0%}" if share >= 0.1 else f"{share * 100:.{digits if share >= 0.001 else 1}g}%"
-
-
-def timeline(view: View, window: Window, cells: int) -> Line:
-    """How each stretch of steps ran. One eager step marks its whole cell, and R is a recapture."""
-    at, records = window.binned(cells * 2)
-    bits = np.zeros(cells, int)
-    np.bitwise_or.at(bits, at // 2, records["modes"])
-    modes: list[str] = []
-    for cell in bits.tolist():
-        ran = [mode for mode in (StepMode.EAGER, StepMode.WARMUP, StepMode.GRAPH) if cell >> mode & 1]
-        modes.append(ran[0].name.lower() if ran else modes[-1] if modes else "")
-    recaptures = [step + 1 for step in view.state.capture_steps[1:] if step + 1 >= window.first]
-    marked = set((window.column(recaptures, cells * 2) // 2).tolist())
-    track: Line = []
-    stretches = groupby("R" if cell in marked else mode for cell, mode in enumerate(modes))
-    for mode, stretch in stretches:
-        size = len(list(stretch))
-        track += line(("R" * size, MAGENTA + BOLD) if mode == "R" else _stretch(view, mode, size))
-    return track
-
-
-def _stretch(view: View, mode: str, size: int) -> tuple[str, Style]:
-    label = f" {view.mode_label(mode)} "
-    return (label if size >= len(label) else "").center(size, _TRACKS[mode]), MODE_STYLES.get(mode, DIM)
-
-
-def _step_axis(window: Window, cells: int) -> Line:
-    ticks = [
-        int(tick) for tick in round_values(window.first, window.last, max(cells // 11, 1)) if tick % 1 == 0
-    ]
-    unit, suffix = next(
-        (unit, suffix)
-        for unit, suffix in ((10**6, "M"), (10**3, "k"), (1, ""))
-        if unit == 1 or (window.last >= 2 * unit and all(tick % (unit // 10) == 0 for tick in ticks))
-    )
-    text = ""
-    for tick, column in zip(ticks, window.column(ticks, cells * 2).tolist(), strict=True):
-        label = f" {tick / unit:,.12g}{suffix} "
-        start = column // 2 - len(label) // 2
-        if len(text) <= start <= cells - len(label):
-            text = text.ljust(start, "─") + label
-    return line((text, DIM))

@@ -6,30 +6,38 @@ from pathlib import PurePosixPath
 
 from rich.console import Console
 
-from ....core.protocol.findings import Finding
-from ...text import one_line, plain, shorten_paths
+from ....core.protocol.findings import Finding, errors_first
+from ...text import HANDLED, is_handled, one_line, plain, shorten_paths
 from ..drawing import ink
 from ..drawing.ink import BLUE, BOLD, CYAN, DIM, GREEN, RED, Line, line
 
 _LABEL = 9
 
 
+def in_order(findings: tuple[Finding, ...]) -> tuple[Finding, ...]:
+    """Errors, notes, and then what needs nothing."""
+    return errors_first(sorted(findings, key=is_handled))
+
+
 def _colour(finding: Finding) -> ink.Style:
-    return RED if finding.severity == "error" else BLUE
+    return RED if finding.severity == "error" else GREEN if is_handled(finding) else BLUE
+
+
+def _code(finding: Finding) -> str:
+    return HANDLED if is_handled(finding) else one_line(finding.code)
 
 
 def listing(findings: tuple[Finding, ...], selected: int, width: int, height: int) -> list[Line]:
     places = [one_line(PurePosixPath(finding.place).name) for finding in findings]
     place_width = min(max(map(ink.length, places)), width // 3)
-    code_width = min(max(len(finding.code) for finding in findings), width // 3)
+    code_width = min(max(len(_code(finding)) for finding in findings), width // 3)
     rows = []
     for index in ink.around(selected, len(findings), height):
         finding, weight = findings[index], BOLD if index == selected else ink.PLAIN
+        severity = "ok" if is_handled(finding) else finding.severity
         parts: list[ink.Part] = [
-            line(
-                ("▶ " if index == selected else "  ", ink.KEY), (finding.severity.ljust(5), _colour(finding))
-            ),
-            ink.fit((one_line(finding.code), weight), code_width),
+            line(("▶ " if index == selected else "  ", ink.KEY), (severity.ljust(5), _colour(finding))),
+            ink.fit((_code(finding), weight), code_width),
             ink.fit((places[index], CYAN + weight), place_width),
             "" if finding.rank is None else f"rank {finding.rank}",
             (one_line(finding.message), ink.PLAIN if index == selected else DIM),
@@ -41,7 +49,7 @@ def listing(findings: tuple[Finding, ...], selected: int, width: int, height: in
 def title(finding: Finding, folder: str) -> Line:
     rank = "" if finding.rank is None else f"rank {finding.rank}"
     place = (shorten_paths(one_line(finding.place), folder), CYAN)
-    return ink.joined([(one_line(finding.code), _colour(finding) + BOLD), rank, place])
+    return ink.joined([(_code(finding), _colour(finding) + BOLD), rank, place])
 
 
 @lru_cache(16)
@@ -52,6 +60,8 @@ def detail(finding: Finding, folder: str, width: int, context: int) -> list[Line
         return ink.hanging((label.ljust(_LABEL), DIM), plain(text), width, style) if text else []
 
     rows = [*field("cause", finding.message, BOLD), *field("fix", finding.fix, GREEN)]
+    if is_handled(finding):
+        rows = [*field("what", finding.message, BOLD), *field("fix", "None is needed.", GREEN)]
     if finding.source:
         rows += [[], *_source(finding, context)]
     names = max((len(name) for name, _ in finding.tensors), default=0)

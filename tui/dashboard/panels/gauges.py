@@ -131,17 +131,7 @@ def _breakdown(view: View, width: int) -> list[Line]:
         return []
     parts = [("gpu", timing.device), ("host", timing.host)]
     spent = [labelled(label, seconds(value)) for label, value in parts if value is not None]
-    return _flowed([_data_wait(view), *spent], width)
-
-
-def _flowed(parts: list[Line], width: int) -> list[Line]:
-    rows: list[Line] = []
-    for part in filter(None, parts):
-        if rows and ink.length(rows[-1]) + 3 + ink.length(part) <= width:
-            rows[-1] = line(rows[-1], ink.DOT, part)
-        else:
-            rows.append(part)
-    return rows
+    return ink.flowed([_data_wait(view), *spent], width)
 
 
 def _replayed(view: View) -> Line:
@@ -164,7 +154,7 @@ def _captures(view: View) -> Line:
 
 def _graph_rows(view: View, width: int) -> list[Line]:
     state = view.state
-    found = line(("d ", KEY), tally(state.findings)) if state.findings else []
+    found = line(("d ", KEY), counts) if (counts := tally(state.findings)) else []
     if (graph := state.graph) is None:
         return [line(("not captured", DIM)), found] if found else [line(("not captured", DIM))]
     shape = [
@@ -176,7 +166,7 @@ def _graph_rows(view: View, width: int) -> list[Line]:
         line(counted(graph.graphs, "graph")) if graph.graphs > 1 else [],
         found,
     ]
-    return _flowed(shape, width)
+    return ink.flowed(shape, width)
 
 
 def _meter(label: str, share: float | None, text: str, width: int, style: ink.Style) -> Line:

@@ -3,23 +3,31 @@
 import math
 
 from ...text import count, one_line, seconds, share_done
+from ..board import Board
 from ..drawing import ink
 from ..drawing.ink import BOLD, CYAN, DIM, GREEN, RED, REVERSE, YELLOW, Line, line
 from ..view import MODE_STYLES, STATUS_STYLES, View
+from .legend import run_mark
 
 _LINK_STYLES = {"live": GREEN, "stale": YELLOW, "reconnecting": RED, "read-only": CYAN}
 
 
-def header(view: View, width: int) -> list[Line]:
+def header(view: View, name: Line, width: int) -> list[Line]:
     inner = width - 2
     right = ink.joined([badges(view), _activity(view), _link(view)], gap="  ")
-    top = ink.spread(_identity(view, inner - ink.length(right) - 2), right, inner)
+    top = ink.spread(_identity(view, name, inner - ink.length(right) - 2), right, inner)
     return [line(" ", top), line(" ", progress(view, inner))]
 
 
-def run_name(view: View) -> Line:
-    started = view.state.started
-    return line((one_line(started.name) if started else "cgtop", BOLD))
+def run_name(board: Board) -> Line:
+    """The selected run's; among several, as the legend marks it."""
+    started, (mark, style) = board.view.state.started, run_mark(board.selected)
+    name = one_line(started.name) if started else "cgtop"
+    return (
+        line(("▶ ", ink.KEY), (f"{mark} {name}", style + BOLD))
+        if len(board.views) > 1
+        else line((name, BOLD))
+    )
 
 
 def spinner(view: View) -> str:
@@ -41,14 +49,14 @@ def badges(view: View) -> Line:
     return ink.joined(parts, gap=" ")
 
 
-def _identity(view: View, width: int) -> Line:
+def _identity(view: View, name: Line, width: int) -> Line:
     started, setup = view.state.started, view.state.setup
     parts = [view.link.host or (started.host if started else "")]
     if setup:
         device = setup.device_name.removeprefix("NVIDIA ") if setup.device != "cpu" else "CPU"
         parts += [device if setup.ranks == 1 else f"{setup.ranks} × {device}", setup.precision]
         parts.append(f"{_short(setup.parameters)} parameters" if setup.parameters else "")
-    return ink.joined([run_name(view), *map(one_line, parts)], width)
+    return ink.joined([name, *map(one_line, parts)], width)
 
 
 def _short(amount: float) -> str:

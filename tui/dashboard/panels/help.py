@@ -9,22 +9,38 @@ _KEYS: dict[str, list[tuple[str, str]]] = {
         ("r", "reload edits and recapture"),
         ("space", "pause or resume"),
         ("c", "write a checkpoint"),
+        ("L", "set the learning rate"),
         ("v", "verify graph against eager"),
         ("q", "quit: stop, or leave running"),
     ],
     "Pages": [
+        ("a /", "all metrics; filter them"),
+        ("i", "command, config and versions"),
         ("d", "the doctor's findings"),
         ("e", "edit a finding in $EDITOR"),
         ("p", "profile a few steps' kernels"),
-        ("o", "all events and output"),
-        ("g", "all gauges, and every rank"),
-        ("esc", "back to the charts"),
+        ("o g", "events and output; gauges"),
+        ("esc", "back; put the cursor away"),
     ],
-    "Charts": [
+    "Moving in a chart": [
+        ("← →", "move the cursor (shift: far)"),
+        ("+ -", "zoom in or out"),
+        ("z 0", "single steps; the whole run"),
+        ("[ ]", "pan"),
+        (":", "go to a step (home: the first)"),
+        ("end", "follow the latest steps"),
+        ("n N", "next or previous spike"),
+        ("f", "find NaNs, skips or captures"),
+    ],
+    "Drawing": [
         ("tab", "next metric (shift+tab: back)"),
-        ("l", "log or linear axis"),
-        ("+ -", "zoom in on recent steps, or out"),
-        ("0", "show the whole run"),
+        ("l s", "log axis; smoothing"),
+        ("x", "steps or time"),
+    ],
+    "Several runs": [
+        ("↑ ↓", "choose the run to steer (▶)"),
+        ("1-9", "the same, on any page"),
+        ("enter", "show it alone, or all again"),
     ],
 }
 _LEGEND: list[tuple[Part, str]] = [
@@ -34,6 +50,8 @@ _LEGEND: list[tuple[Part, str]] = [
     (("!", RED + BOLD), "a NaN or an infinity"),
     (line(("·", BLUE), " ", ("╍", YELLOW), " ", ("━", GREEN)), "warmup, eager, graph"),
     (("R", MAGENTA + BOLD), "a recapture"),
+    ("≈", "the mean of several steps, where the single one cannot be had"),
+    ("*", "the best validation among the runs"),
 ]
 
 
@@ -41,14 +59,14 @@ def manual(width: int) -> list[Line]:
     def section(title: str, entries: list[tuple[Part, str]]) -> list[Line]:
         return [line((title, BOLD)), *(line(ink.fit(mark, 6), meaning) for mark, meaning in entries), []]
 
-    run, pages, charts = (
+    run, pages, moving, drawing, several = (
         section(title, [((key, KEY), meaning) for key, meaning in keys]) for title, keys in _KEYS.items()
     )
     legend = section("Marks", _LEGEND)
     note = "Without a GPU, graph mode replays a cpu tape, whose times say nothing of CUDA."
     if width < 74:
-        return [*run, *pages, *charts, *legend, *ink.wrap(note, width, DIM)]
-    left, right, half = [*run, *charts], [*pages, *legend], min(width // 2 + 1, 48)
+        return [*run, *pages, *moving, *drawing, *several, *legend, *ink.wrap(note, width, DIM)]
+    left, right, half = [*run, *moving], [*pages, *drawing, *several], min(width // 2 + 1, 48)
     height = max(len(left), len(right))
     columns = ink.beside(ink.block(left, half, height), ink.block(right, width - half, height))
-    return [*columns, *ink.wrap(note, width, DIM)]
+    return [*columns, *legend, *ink.wrap(note, width, DIM)]
