@@ -32,7 +32,7 @@ _COMMANDS = {
     "schema": "editors",
     "completion": "editors",
 }
-_INTERNAL = {"host": "run", "relay": "attach", "hosts": "ls", "answer": "answer"}
+_INTERNAL = {"host": "run", "died": "run", "relay": "attach", "hosts": "ls", "answer": "answer"}
 _TRAINING = ("run", "demo", "host")
 _OWN_OPTIONS = ("-h", "--help", "--version")
 _LIST_FLAGS = ("--json", "--reverse")

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from .options import complete_run, has_terminal, headless_option, json_option, ssh_options
+from .options import alert_option, complete_run, has_terminal, headless_option, json_option, ssh_options
 
 if TYPE_CHECKING:
     from ...core.runs.feed import Feed
@@ -37,14 +37,21 @@ def _feed_on(host: str, run: str, ssh: str, remote_command: str) -> "Feed":
     return LocalFeed(folder_of(run))
 
 
+def _alerting(feed: "Feed", on_alert: str | None) -> "Feed":
+    from ...core.runs.alerting import AlertingFeed
+    from .targets import say
+
+    return AlertingFeed(feed, on_alert, say) if on_alert else feed
+
+
 def show_dashboard(feed: "Feed", target: str) -> int:
     return _show_all({target: lambda: feed})
 
 
-def _show_all(openers: Mapping[str, Callable[[], "Feed"]]) -> int:
+def _show_all(openers: Mapping[str, Callable[[], "Feed"]], on_alert: str | None = None) -> int:
     """By the name that a command would take. The exit status is the worst of the runs'."""
     with ExitStack() as stack:
-        feeds = [stack.enter_context(closing(opener())) for opener in openers.values()]
+        feeds = [stack.enter_context(closing(_alerting(opener(), on_alert))) for opener in openers.values()]
 
         from ..dashboard.app import run_dashboard
 
@@ -104,13 +111,13 @@ def _output_status(gone: bool) -> int:
     return int(gone and not stat.S_ISFIFO(mode) and not stat.S_ISSOCK(mode))
 
 
-def choose_here() -> int:
+def choose_here(on_alert: str | None = None) -> int:
     from ...core.runs.folder import all_folders
     from ...core.runs.sifting import Sieve
     from .targets import HERE
 
     if has_terminal() and all_folders():
-        return choose([HERE], Sieve(), "", "")
+        return choose([HERE], Sieve(), "", "", on_alert)
 
     from ...core.system.gpus import all_gpus
     from ..printing.tables import gpu_line
@@ -121,7 +128,9 @@ def choose_here() -> int:
     return print_here(Sieve(), as_json=False)
 
 
-def choose(targets: Sequence[str], sieve: "Sieve", ssh: str, remote_command: str) -> int:
+def choose(
+    targets: Sequence[str], sieve: "Sieve", ssh: str, remote_command: str, on_alert: str | None = None
+) -> int:
     """The picker for these hosts, and then the dashboard of what is picked."""
     from ..printing.tables import target
     from .targets import hosts_of, watching
@@ -136,15 +145,23 @@ def choose(targets: Sequence[str], sieve: "Sieve", ssh: str, remote_command: str
     openers = {
         target(run): partial(_feed_on, run.remote, str(run.folder), ssh, remote_command) for run in picked
     }
-    return _show_all(openers) if picked else 0
+    return _show_all(openers, on_alert) if picked else 0
 
 
 @click.command(short_help="Watch a run or overlay several, here or on other machines.")
 @click.argument("targets", nargs=-1, metavar="[RUN | HOST:[RUN]]...", shell_complete=complete_run)
 @headless_option
 @json_option
+@alert_option
 @ssh_options
-def attach(targets: tuple[str, ...], headless: bool, as_json: bool, ssh: str, remote_command: str) -> None:
+def attach(
+    targets: tuple[str, ...],
+    headless: bool,
+    as_json: bool,
+    on_alert: str | None,
+    ssh: str,
+    remote_command: str,
+) -> None:
     """Watch a live, finished or crashed run. Several runs are drawn over each other.
 
     RUN is a name, a unique prefix or a run folder. Left out, it is the only live run or, with none live,
@@ -162,14 +179,14 @@ def attach(targets: tuple[str, ...], headless: bool, as_json: bool, ssh: str, re
             raise click.UsageError(
                 "only the dashboard overlays runs, and it needs a terminal. `cgtop compare` prints a table."
             )
-        sys.exit(_print_lines(open_feed("".join(targets), ssh, remote_command), as_json))
+        sys.exit(_print_lines(_alerting(open_feed("".join(targets), ssh, remote_command), on_alert), as_json))
     if not any(targets):
         from ...core.runs.listing import default_run, list_runs
 
         if sum(not entry.ended for entry in list_runs(thorough=False)) > 1:
-            sys.exit(choose_here())
+            sys.exit(choose_here(on_alert))
         targets = (default_run().name,)
-    sys.exit(_show_all({each: partial(open_feed, each, ssh, remote_command) for each in targets}))
+    sys.exit(_show_all({each: partial(open_feed, each, ssh, remote_command) for each in targets}, on_alert))
 
 
 @click.command(hidden=True)

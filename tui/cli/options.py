@@ -11,6 +11,11 @@ F = TypeVar("F", bound=Callable[..., Any])
 overrides_argument = click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
 headless_option = click.option("--headless", is_flag=True, help="Print plain lines, with no dashboard.")
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object a line.")
+alert_option = click.option(
+    "--on-alert",
+    metavar="COMMAND",
+    help="Run this in a shell on NaN, overflow, a stall, failure and the end, with JSON on its input.",
+)
 
 
 def complete_run(ctx: click.Context, param: click.Parameter, incomplete: str) -> list[str]:
@@ -24,6 +29,7 @@ run_argument = click.argument("run", shell_complete=complete_run)
 
 def training_options(command: F) -> F:
     for option in (
+        alert_option,
         click.option("--resume", is_flag=True, help="Go on from the latest checkpoint, if there is one."),
         click.option("--detach", is_flag=True, help="Train in the background, and print the run's name."),
         json_option,

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import click
 
 from .. import signals
-from .options import has_terminal, overrides_argument, training_options
+from .options import alert_option, has_terminal, overrides_argument, training_options
 
 if TYPE_CHECKING:
     from subprocess import Popen
@@ -31,6 +31,7 @@ def run(
     as_json: bool,
     detach: bool,
     resume: bool,
+    on_alert: str | None,
 ) -> None:
     """Train CONFIG, a YAML file. KEY=VALUE overrides a setting by its dotted path.
 
@@ -42,6 +43,7 @@ def run(
       cgtop model.yaml optimizer.init_args.lr=3e-4 precision=bf16
       cgtop model.yaml --name sweep-1 --detach
       cgtop model.yaml --headless --resume
+      cgtop model.yaml --detach --on-alert 'mail -s training me@example.com'
       torchrun --nproc-per-node 2 -m cgtop.tui model.yaml parallel=ddp
     """
     from ...core.config.loader import load_config
@@ -59,7 +61,7 @@ def run(
         signal.signal(signal.SIGUSR1, lambda *_: None)  # meant for a run process, and this is only its viewer
         signals.release()
         claim = claim_run(loaded, overrides, name, resume)
-        with spawned(claim, loaded, overrides, resume) as process:
+        with spawned(claim, loaded, overrides, resume, on_alert) as process:
             sys.exit(_announce(process, claim.folder, as_json) if detach else _watch(claim.folder))
 
     supervisor.take_signals()
@@ -72,7 +74,9 @@ def run(
     from ..process.hosting import host_run
 
     claim = claim_run(loaded, overrides, name, resume)
-    sys.exit(host_run(supervisor, claim, loaded, overrides, resume, RunPrinter(as_json, past=False)))
+    sys.exit(
+        host_run(supervisor, claim, loaded, overrides, resume, RunPrinter(as_json, past=False), on_alert)
+    )
 
 
 def _watch(folder: Path) -> int:
@@ -110,7 +114,10 @@ def _announce(process: "Popen[bytes]", folder: Path, as_json: bool) -> int:
 @click.argument("config", type=click.Path(path_type=Path, readable=False))
 @overrides_argument
 @click.option("--resume", is_flag=True)
-def host(folder: Path, lock: int, config: Path, overrides: tuple[str, ...], resume: bool) -> None:
+@alert_option
+def host(
+    folder: Path, lock: int, config: Path, overrides: tuple[str, ...], resume: bool, on_alert: str | None
+) -> None:
     """Be the run process for FOLDER, whose lock is the inherited file descriptor LOCK."""
     from ...core.config.loader import load_config
     from ...core.runs.folder import Claim
@@ -120,4 +127,15 @@ def host(folder: Path, lock: int, config: Path, overrides: tuple[str, ...], resu
     supervisor = Supervisor()
     supervisor.take_signals()
     claim = Claim(folder, lock)
-    sys.exit(host_run(supervisor, claim, load_config(config, overrides), overrides, resume, None))
+    sys.exit(host_run(supervisor, claim, load_config(config, overrides), overrides, resume, None, on_alert))
+
+
+@click.command(hidden=True)
+@click.argument("folder", type=click.Path(path_type=Path))
+@click.argument("pid", type=int)
+@click.argument("command")
+def died(folder: Path, pid: int, command: str) -> None:
+    """Run the --on-alert COMMAND for FOLDER, whose run process PID ended without doing so."""
+    from ..process.alerts import alert_of_death
+
+    alert_of_death(folder, pid, command)

@@ -15,6 +15,7 @@ from ...core.runs.serving.recorder import Recorder
 from ..printing.lines import exit_status
 from ..printing.printer import RunPrinter
 from . import invocation
+from .alerts import RunAlerts
 from .rank_group import RankGroup
 from .spawning import own_rank
 from .supervisor import Supervisor, exit_now, launch_driver
@@ -25,7 +26,8 @@ _UNPRINTED_LIMIT = 50_000  # events; a stalled terminal must not fill the memory
 class _Observer:
     """Hears the host in its thread, and queues for a RunPrinter in the main thread."""
 
-    def __init__(self, queues: bool) -> None:
+    def __init__(self, queues: bool, alerts: RunAlerts | None) -> None:
+        self.alerts = alerts
         self.status = ev.StatusChanged("starting")
         self.has_trained = False
         self._queues, self._started = queues, False
@@ -33,6 +35,8 @@ class _Observer:
         self._left_out = 0
 
     def __call__(self, events: list[ev.Event], totals: Totals) -> None:
+        if self.alerts:
+            self.alerts.hear(events)
         stalled = len(self._queue) > _UNPRINTED_LIMIT
         for event in events:
             if self._left_out and (not stalled or isinstance(event, ev.StatusChanged)):
@@ -63,9 +67,11 @@ def host_run(
     overrides: tuple[str, ...],
     resume: bool,
     printer: RunPrinter | None,
+    on_alert: str | None,
 ) -> int:
     """Train to the end, and return the exit status."""
-    observer, limit = _Observer(queues=printer is not None), config.journal.max_mb
+    alerts = RunAlerts(on_alert, claim.folder) if on_alert else None
+    observer, limit = _Observer(printer is not None, alerts), config.journal.max_mb
     try:
         host = RunHost(claim, str(config.path), max_mb=limit, capture_prints=True, listener=observer)
     except OSError as error:
@@ -84,8 +90,11 @@ def host_run(
     if printer:
         printer.show(observer.take())
         printer.finish()
+    for report in alerts.finish() if alerts else ():
+        if printer:
+            printer.warn(report.text)
     if abandoned or supervisor.left_stuck or (status and own_rank() is not None):
-        exit_now(status)
+        exit_now(status, alerts.command.sessions if alerts else ())
     return status
 
 
@@ -95,6 +104,8 @@ def _wait(supervisor: Supervisor, host: RunHost, observer: _Observer, printer: R
     while not supervisor.wait(0.05):
         if printer:
             printer.show(observer.take())
+        for report in observer.alerts.command.take_reports() if observer.alerts else ():
+            host.publish(report)
         if observer.status.status in ev.ENDED and supervisor.interrupts < 2:
             continue
         # Under torchrun, a signal reaches every rank; leaving on a command would strand the others.

@@ -48,10 +48,10 @@ def claim_run(config: Config, overrides: tuple[str, ...], name: str | None, resu
 
 @contextmanager
 def spawned(
-    claim: Claim, config: Config, overrides: tuple[str, ...], resume: bool
+    claim: Claim, config: Config, overrides: tuple[str, ...], resume: bool, on_alert: str | None
 ) -> Iterator[subprocess.Popen[bytes]]:
     """The run process. Ctrl-C stops it, for until a dashboard has the keyboard, nobody knows of it."""
-    flags = ["--resume"] if resume else []
+    flags = ["--resume"] * resume + [f"--on-alert={on_alert}"] * bool(on_alert)
     command = own_command(
         "host", *flags, "--", str(claim.folder), str(claim.lock), str(config.path), *overrides
     )

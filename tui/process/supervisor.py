@@ -8,7 +8,7 @@ import threading
 import time
 import traceback
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import suppress
 from typing import NoReturn
 
@@ -111,14 +111,18 @@ def _ignore_signals() -> None:
         signal.signal(number, signal.SIG_IGN)
 
 
-def exit_now(status: int) -> NoReturn:
-    """Leave, with every descendant, while a thread may be inside an import or a collective."""
+def exit_now(status: int, spared: Container[int] = ()) -> NoReturn:
+    """Leave while a thread may be inside an import or a collective.
+
+    Every descendant ends too, but for those in the `spared` sessions.
+    """
     import psutil
 
     with suppress(psutil.Error):
         for child in psutil.Process().children(recursive=True):
-            with suppress(psutil.Error):
-                child.kill()
+            with suppress(psutil.Error, OSError):
+                if os.getsid(child.pid) not in spared:
+                    child.kill()
     with suppress(OSError, ValueError):
         sys.stderr.flush()
     os._exit(status)

@@ -131,6 +131,17 @@ def crash(driver, ev):
     ctypes.string_at(0)
 
 
+def troubles(driver, ev):
+    """In steps 11 to 14: a loss that is not finite, a loss scale that collapses, and a stall."""
+    nan = float("nan")
+    rows = [[1, 4096, 1, 0], [nan, 4096, 1, 1], [nan, 2048, 1, 1], [1, 2, 1, 1]]
+    driver.sink.publish(ev.Steps.of(11, ev.STEP_COLUMNS, rows, bytes([ev.StepMode.GRAPH]) * 4))
+    driver.step = 14
+    for seconds, over in ((30.0, False), (60.0, False), (61.0, True)):
+        driver.sink.publish(ev.Stalled(14, seconds, over=over))
+    driver.sink.flush()
+
+
 def hang(driver, ev):
     time.sleep(600)
 
