@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from ..protocol.driver import Publish
@@ -42,6 +43,8 @@ class _Slot:
     done: Any
     names: tuple[str, ...] = ()
     steps: int = 0
+    gap: int = 0  # steps before these that have no row
+    ended: float | None = None
     mode: StepMode = StepMode.WARMUP
     timed: bool = False
     host: float | None = None  # None: `begun` was not recorded
@@ -77,6 +80,7 @@ class Reporter:
         self._previous: _Slot | None = None  # kept out of use: wall time runs from its `done`
         self._begun: float | None = None
         self._continuous = False
+        self._ahead = 0  # rows that are on their way
         self._window = _Window()
         self.comparison = Comparison()
         self.totals = totals or Totals()  # of the steps that have been published
@@ -99,10 +103,13 @@ class Reporter:
         timed: bool = True,
         data_wait: float = 0.0,
         input_size: int = 0,
+        gap: int = 0,
+        ended: float | None = None,
     ) -> None:
         """Start copying `rows`, float32 [steps, names], then wait only if the host is too far ahead.
 
-        `input_size` counts the elements that all those steps were given.
+        `input_size` counts the elements that all those steps were given. `gap` steps before them have no
+        row. `ended` is the time of the last; left out, that is when its row arrives.
         """
         slot = self._free.popleft()
         if rows.numel() > len(slot.buffer):
@@ -110,19 +117,22 @@ class Reporter:
         slot.buffer[: rows.numel()].copy_(rows.reshape(-1), non_blocking=True)
         slot.done.record()
         slot.names, slot.steps, slot.mode, slot.data_wait = names, len(rows), mode, data_wait
-        slot.input_size = input_size
+        slot.input_size, slot.gap, slot.ended = input_size, gap, ended
+        self._ahead += slot.steps
         slot.timed = timed and self._continuous and mode != StepMode.WARMUP
         slot.host = None if self._begun is None else time.perf_counter() - self._begun
         self._begun, self._continuous = None, True
         self._pending.append(slot)
-        self.submitted, self.mode = self.submitted + slot.steps, mode
+        self.submitted, self.mode = self.submitted + gap + slot.steps, mode
         self._wait_while(self._too_far_ahead)
 
     def poll(self) -> None:
         while self._pending and self._pending[0].done.query():
             slot = self._pending.popleft()
             rows = slot.buffer[: slot.steps * len(slot.names)].numpy()
-            steps = Steps.of(self.totals.step + 1, slot.names, rows, bytes([slot.mode]) * slot.steps)
+            first, self._ahead = self.totals.step + slot.gap + 1, self._ahead - slot.steps
+            steps = Steps.of(first, slot.names, rows, bytes([slot.mode]) * slot.steps)
+            steps = steps if slot.ended is None else replace(steps, time=slot.ended)
             self.totals = self.totals.after(steps)
             self._publish(steps)
             self.comparison.ran_as(slot.mode)
@@ -142,7 +152,7 @@ class Reporter:
         self._continuous = False  # what comes now belongs to no step
 
     def _too_far_ahead(self) -> bool:
-        ahead = self.submitted - self.totals.step
+        ahead = self._ahead
         if not self._free or ahead > RUN_AHEAD_STEPS:
             return True
         return len(self._pending) > 2 and not 0 < ahead * self.step_seconds < RUN_AHEAD_SECONDS
@@ -162,7 +172,7 @@ class Reporter:
         self.step_seconds = device / slot.steps
         self.comparison.add(slot.steps, wall, slot.input_size)
         window.mode = slot.mode
-        window.steps += slot.steps
+        window.steps += slot.gap + slot.steps
         window.wall += wall
         window.device += device
         window.host += slot.host or 0.0

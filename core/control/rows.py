@@ -35,6 +35,9 @@ class Rows:
         self.callers: list[GraphedStep] = []  # called in it
         self.scaler: tuple[GradScaler, torch.device] | None = None  # the first that they use
         self.updated: set[int] = set()  # optimizers, by id
+        self.updates = 0  # calls, in all steps, that made one
+        self.gap = 0  # steps before the open one that will have no row
+        self._block_gap, self._block_ended = 0, 0.0
         self._mode: StepMode | None = None
         self._timed = self._block_timed = True
         self._input_size = self._block_input_size = 0
@@ -57,6 +60,7 @@ class Rows:
         self._timed &= not step.interrupted
         self._input_size += step.input_size
         self.updated |= updated
+        self.updates += bool(updated)
         if step not in self.callers:
             self.callers.append(step)
         if step.optimizers and "lr" not in self.row:
@@ -89,13 +93,14 @@ class Rows:
             return tensor.detach().clone()
         return tensor.detach().to(self._device, torch.float32, non_blocking=True, copy=True).reshape(())
 
-    def close(self) -> None:
-        """The open step is over."""
+    def close(self, ended: float | None = None) -> None:
+        """The open step is over: now, or since the time `ended`."""
+        ended = ended or time.time()
         row, mode = self.row, StepMode.EAGER if self._mode is None else self._mode
         if "loss_scale" in row and "skipped" not in row:
             self._infer_skip(row)
         layout = (mode, tuple(row), tuple(map(type, row.values())))
-        if layout != self._layout:
+        if layout != self._layout or self.gap or ended - self._block_ended > BLOCK_SECONDS:
             self._layout = layout
             if self._block:
                 # A block is timed up to its sending, so this step's time falls to the block before it.
@@ -103,6 +108,7 @@ class Rows:
                 self._block_timed &= self._timed
                 self._send()
         self._block.append(row)
+        self._block_gap, self._block_ended, self.gap = self._block_gap + self.gap, ended, 0
         self._block_timed &= self._timed
         self._block_input_size, self._input_size = self._block_input_size + self._input_size, 0
         self.row, self.callers, self.updated, self._mode, self._timed = {}, [], set(), None, True
@@ -123,8 +129,8 @@ class Rows:
 
     @property
     def steps(self) -> int:
-        """Those that are closed."""
-        return self.reporter.submitted + len(self._block)
+        """Those before the open one."""
+        return self.reporter.submitted + self._block_gap + len(self._block) + self.gap
 
     @property
     def mode(self) -> StepMode:
@@ -152,12 +158,12 @@ class Rows:
         names = names or ("skipped",)  # a step with no metrics still counts
         timed, self._block_timed = self._block_timed, True
         size, self._block_input_size = self._block_input_size, 0
+        gap, self._block_gap, ended = self._block_gap, 0, self._block_ended
         # Events go to the current GPU, which the script need not have set.
         with torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext():
             columns = [self._column([row.get(name, 0.0) for row in block]) for name in names]
-            self.reporter.submit(
-                torch.stack(columns, 1), names, self._block_mode, timed=timed, input_size=size
-            )
+            rows, mode = torch.stack(columns, 1), self._block_mode
+            self.reporter.submit(rows, names, mode, timed=timed, input_size=size, gap=gap, ended=ended)
 
     def _column(self, values: list[Value]) -> Tensor:
         if isinstance(values[0], Tensor):

@@ -41,6 +41,7 @@ class Steering:
         self._calls = 0  # in the open step
         self._updates_at: dict[object, int] = {}  # `rows.updates` before each function's last call in it
         self._leader: object = None  # the function that began it
+        self._named = False  # `log` has given it its number, and will give the next one its own
         self._active = 0.0  # when it last logged or called
         self.inside = False  # a graphed function is running
 
@@ -49,7 +50,7 @@ class Steering:
         if guest.run is not control:
             guest.move_to(control)
         trained = rows.updates > self._updates_at.get(guest, rows.updates)
-        if trained or (guest is self._leader and self.logged):
+        if trained or (guest is self._leader and self.logged and not self._named):
             self._close_step()
         if not rows.callers and not self.logged:
             self._leader = guest
@@ -69,7 +70,7 @@ class Steering:
         self.control.rows.close(self._active)
         self.logged.clear()
         self._updates_at.clear()
-        self._leader = None
+        self._leader, self._named = None, False
 
     def _attend_alone(self) -> None:
         if self.control.alone:
@@ -126,7 +127,6 @@ class Run(Steering):
         self.name: str | None = name if host is None else host.name
         self.folder: Path | None = None if host is None else host.folder
         self._shown_guests = -1
-        self._named = 0  # the last step that `log` named
         self._offset: int | None = None  # 1 if the script counts its steps from 0
         self._warned: set[str] = set()
         if checkpoint is not None:
@@ -201,11 +201,11 @@ class Run(Steering):
             return False
         if step == current and repeats:
             self._warn_once("again", f"`step={number}` was given a name twice, and keeps the last value.")
-        if step > current and (repeats or self._named == current):
+        if step > current and (repeats or self._named or (step == current + 1 and self._complete())):
             self._close_step()
             self._attend_alone()
         rows.gap += step - rows.steps - 1
-        self._named = step
+        self._named = True
         return True
 
     def _warn_once(self, topic: str, text: str) -> None:

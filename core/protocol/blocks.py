@@ -1,5 +1,6 @@
 """Many small Steps into few large ones, and large ones into buckets."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable
 
@@ -10,11 +11,15 @@ from .history import Buckets, Series
 from .state import Reset, Totals
 
 _BLOCK_BYTES = 1 << 20
+BLOCK_SECONDS = 0.12  # the most between the parts of a block in a journal
 BARRIERS = (Rewound, Reset, Started, StatusChanged, Totals)  # steps must not move across these
 
 
-def coalesce(events: Iterable[Event]) -> list[Event]:
-    """Join consecutive steps, of any size, into blocks of 1 MiB at most, each in its first part's place."""
+def coalesce(events: Iterable[Event], seconds: float = math.inf) -> list[Event]:
+    """Join consecutive steps, of any size, into blocks of 1 MiB at most, each in its first part's place.
+
+    A block has its last part's time, which is within `seconds` of its first part's.
+    """
     joined: list[Event] = []
     parts: list[Steps] = []
     place = following = size = 0
@@ -32,7 +37,8 @@ def coalesce(events: Iterable[Event]) -> list[Event]:
             joined.append(event)
             continue
         size += len(event.values)
-        if parts and event.first == following and size <= _BLOCK_BYTES and event.names == parts[0].names:
+        follows = parts and event.first == following and event.time - parts[0].time <= seconds
+        if follows and size <= _BLOCK_BYTES and event.names == parts[0].names:
             parts.append(event)
         else:
             close_block()

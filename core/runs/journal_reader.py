@@ -24,7 +24,8 @@ class JournalReader:
         self.damaged = 0  # bytes stepped over, not counting a torn tail
         self._path = folder / JOURNAL
 
-    def read(self, end: int | None = None) -> Iterator[ev.Event]:
+    def read(self, end: int | None = None, *, joined: bool = True) -> Iterator[ev.Event]:
+        """Steps that are not `joined` come in the blocks, and with the times, that they were written with."""
         try:
             # Opened each time: NFS shows another host's writes only on open.
             with open(self._path, "rb") as file:
@@ -34,7 +35,7 @@ class JournalReader:
                 while chunk := file.read(_CHUNK if end is None else max(0, min(_CHUNK, end - file.tell()))):
                     events = decoder.events(chunk)
                     self.position, self.damaged = start + decoder.intact, damaged + decoder.skipped
-                    yield from coalesce(events)
+                    yield from coalesce(events) if joined else events
         except VersionError as error:
             raise RunError(f"{self._path} was {error}") from None
         except OSError as error:

@@ -14,7 +14,7 @@ from typing import Self
 
 from ...config.schema import Journal as JournalLimits
 from ...protocol import events as ev
-from ...protocol.blocks import coalesce
+from ...protocol.blocks import BLOCK_SECONDS, coalesce
 from ...protocol.commands import Command
 from ...protocol.frames import as_received
 from ...protocol.history import MAX_METRICS
@@ -171,7 +171,7 @@ class RunHost:
             self._beat_due = time.monotonic() + _BEAT
             self.sampler.gpu_uuid = state.setup.gpu_uuid if state.setup else ""
             events.append(self.sampler.sample())
-        for event in coalesce(events):
+        for event in coalesce(events, BLOCK_SECONDS):
             try:
                 shown += self._keep(event)
             except Exception as error:
