@@ -1,4 +1,7 @@
-"""Checkpoints on disk: `checkpoints/step-N.pt`, or a folder `step-N` with `run.pt` beside the shards."""
+"""Checkpoints on disk: `checkpoints/step-N.pt`, or a folder `step-N` with `run.pt` beside the shards.
+
+`best.pt` is one more, of either kind, which is never listed, pruned or resumed from.
+"""
 
 import errno
 import os
@@ -24,6 +27,7 @@ from .integrity import check_archive, check_shards
 FORMAT = 1
 FOLDER = "checkpoints"
 RUN_FILE = "run.pt"
+BEST = "best.pt"
 PARTIAL = ".partial"
 _REPLACED = ".old"  # a folder's name while a new one of the same step takes its place
 
@@ -50,6 +54,11 @@ def listed_checkpoints(run_folder: Path) -> list[tuple[int, Path]]:
     matches = (re.fullmatch(r"step-(\d+)(\.pt|\.old)?", name) for name in names)
     found = sorted((int(match[1]), match[2] != _REPLACED, match[0]) for match in matches if match)
     return [(step, folder / name) for step, _, name in found]
+
+
+def best_checkpoint(run_folder: Path) -> Path | None:
+    path = run_folder / FOLDER / BEST
+    return next((each for each in (path, path.with_suffix(_REPLACED)) if each.exists()), None)
 
 
 def without_numpy(value: Any) -> Any:
@@ -99,7 +108,7 @@ def _refusal(error: BaseException | None) -> OSError | None:
 def commit(partial: Path, path: Path) -> None:
     """Give a complete checkpoint its name. One of the same step is listed until then."""
     replaced = path.with_suffix(_REPLACED)
-    if path.is_dir():  # a rename replaces a file, but no folder
+    if path.is_dir() or (path.exists() and partial.is_dir()):  # a rename replaces only a file, by a file
         remove(replaced)
         path.rename(replaced)
     partial.replace(path)
@@ -216,6 +225,11 @@ def latest_weights(run_folder: Path, warn: Warn) -> tuple[int, Mapping[str, Any]
     """With their step."""
     path, content = newest_readable(run_folder, _load, warn)
     return int(path.stem.removeprefix("step-")), _weights_in(path, content, warn)
+
+
+def weights_and_step(path: Path, warn: Warn) -> tuple[int, Mapping[str, Any]]:
+    content = read(path)
+    return content["step"], _weights_in(path, content, warn)
 
 
 def _weights_in(path: Path, content: Any, warn: Warn) -> Mapping[str, Any]:

@@ -12,6 +12,7 @@ from ..protocol.events import Checkpointed, Message
 from ..protocol.state import Totals
 from ..stepping.peers import PeerLost, Peers
 from . import files, soundness
+from .best import Best
 from .files import CheckpointError
 from .settings import Settings, changes
 
@@ -40,9 +41,13 @@ class Keeper:
     The last sound one stays, whatever `keep` is, until there is another.
     """
 
-    def __init__(self, sink: Sink, keep: int, peers: Peers, settings: Settings | None = None) -> None:
+    def __init__(
+        self, sink: Sink, keep: int, peers: Peers, settings: Settings | None = None, best: str | None = None
+    ) -> None:
+        """`best` is as `checkpoint.best` spells it."""
         self._sink, self._keep, self._peers, self._settings = sink, keep, peers, settings or {}
         self.folder = peers.gather(sink.folder)[0]
+        self.best = None if best is None else Best(best, sink)
         self.by_design: soundness.Census = {}
         self._sound: list[int] = []  # steps; several if it is not known which of them is the sound one
         self._resumable: int | None = None  # the step of the latest that loads
@@ -72,6 +77,8 @@ class Keeper:
                 path
             ):  # or they would count as the newest, and prune good ones
                 self._warn(f"The checkpoint that cannot be read is now {moved}.")
+            if self.best:
+                self.best.resume(self.folder, content["step"])
         self._sound = content.get("sound", [step for step, _ in files.listed_checkpoints(self.folder)])
         if flaw := content.get("flaw"):
             self._warn(f"In the checkpoint of step {content['step']:,}, {flaw}.{self._last_sound()}")
@@ -86,11 +93,17 @@ class Keeper:
         optimizers: Iterable[Optimizer],
         *,
         sharded: bool = False,
+        best_with: dict[str, float] | None = None,
     ) -> None:
-        """`write` puts the given keys and its own at the given path. A failure is a warning."""
+        """`write` puts the given keys and its own at the given path. A failure is a warning.
+
+        `best_with` is a validation that `best` has found better, and makes this the best checkpoint.
+        """
         assert self.folder is not None
         step = totals.step
         flaw, ruined = soundness.judge(module, optimizers, self.by_design, self._peers)
+        if best_with and flaw:
+            return self._warn(f"Step {step:,} is not kept as the best: {flaw}.")
         if ruined or (flaw and self._sound == [step]):
             return self._failed(step, flaw)
         # Just after a resume no step has been seen, and the checkpoint's own verdict holds.
@@ -106,9 +119,11 @@ class Keeper:
             "flaw": flaw,
             "sound": [step] if sound else self._sound,
         }
+        if best_with:
+            return self._save_best(write, record, best_with)
         path = self.folder / files.FOLDER / f"step-{step}{'' if sharded else '.pt'}"
         try:
-            foreign = self._store(lambda partial: write(record, partial), path, step)
+            foreign = self._store(lambda partial: write(record, partial), path, self._resumable == step)
         except CheckpointError as error:
             return self._failed(step, str(error))
         self._stored = step
@@ -138,7 +153,18 @@ class Keeper:
         left = "It has none." if self._stored is None else f"Its latest is from step {self._stored:,}."
         return f"The run ended at step {step:,} without a checkpoint: {self._problem}. {left}"
 
-    def _store(self, write: Callable[[Path], None], path: Path, step: int) -> str:
+    def _save_best(self, write: Write, record: dict[str, Any], metrics: dict[str, float]) -> None:
+        assert self.folder is not None and self.best is not None
+        step, path = record["step"], self.folder / files.FOLDER / files.BEST
+        record |= {"best": str(self.best.criterion), "validation": metrics}
+        try:
+            self._store(lambda partial: write(record, partial), path, must_load=True)
+        except CheckpointError as error:
+            self._warn(f"Step {step:,} is not kept as the best: {error}.")
+        else:
+            self.best.kept(step, metrics, path)
+
+    def _store(self, write: Callable[[Path], None], path: Path, must_load: bool) -> str:
         """Gives the classes in the checkpoint that would keep it from loading."""
         self._sink.flush()  # a resumed run reports only later steps, so the journal must hold these
         partial, first, foreign = path.with_name(files.PARTIAL), self._peers.rank == 0, []
@@ -149,7 +175,7 @@ class Keeper:
 
         def commit() -> None:
             foreign.extend(files.unloadable(partial))
-            if foreign and self._resumable == step:
+            if foreign and must_load:
                 raise CheckpointError(f"it holds {', '.join(foreign)}, and could not be resumed")
             files.commit(partial, path)
 

@@ -97,9 +97,19 @@ def _check_combinations(config: Config) -> None:
         raise ConfigError(
             config.place("loss"), "`step` computes the loss itself, so `loss` would not be used. Remove one."
         )
+    if (best := config.checkpoint.best) is not None and not _is_criterion(best):
+        raise ConfigError(
+            config.place("checkpoint.best"),
+            f"`checkpoint.best` names a validation metric, as `loss` or `max:accuracy`, not {quote(best)}.",
+        )
     _check_loader_options(config, config.data, "data")
     if config.validate:
         _check_loader_options(config, config.validate.data, "validate.data")
+
+
+def _is_criterion(text: str) -> bool:
+    metric = re.sub("^(max|min):", "", text)
+    return metric == metric.strip() and isinstance(read_scalar(metric), str)
 
 
 def _check_loader_options(config: Config, data: Data, name: str) -> None:

@@ -124,6 +124,9 @@ class Validate:
 class Checkpoint:
     every: Annotated[int | None, Key("Steps between checkpoints. Left out, ten minutes.", least=1)] = None
     keep: Annotated[int, Key("The newest that stay, beside the last sound one.", least=1)] = 2
+    best: Annotated[
+        str | None, Key("Also keep best.pt, where this validation metric is lowest; max:METRIC for highest.")
+    ] = None
 
 
 @dataclass(frozen=True)

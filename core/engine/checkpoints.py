@@ -8,6 +8,7 @@ from ..checkpoints import files, saving, shards, soundness
 from ..checkpoints.files import CheckpointError
 from ..checkpoints.settings import Settings
 from ..checkpoints.weights import mismatch
+from ..config.schema import Checkpoint
 from ..data import randomness
 from ..data.feeder import Feeder
 from ..protocol.driver import Sink
@@ -25,12 +26,19 @@ _OTHER_SETTINGS = (
 _OTHER_DATA = "An epoch has another number of batches than it had at the checkpoint, so this one starts over."
 
 
-def export_weights(run_folder: Path, output: Path, warn: files.Warn = files.to_stderr) -> int:
+def export_weights(
+    run_folder: Path, output: Path, warn: files.Warn = files.to_stderr, *, best: bool = False
+) -> int:
     """Write the latest readable checkpoint's state dict, which loads into the plain model. Gives its step."""
-    if not files.listed_checkpoints(run_folder):
+    path = files.best_checkpoint(run_folder) if best else None
+    if best and path is None:
+        raise FileNotFoundError(
+            f"{run_folder.name} has no best checkpoint. That takes `checkpoint.best`, and a validation."
+        )
+    if not best and not files.listed_checkpoints(run_folder):
         raise FileNotFoundError(f"{run_folder.name} has no checkpoint yet.")
     try:
-        step, weights = files.latest_weights(run_folder, warn)
+        step, weights = files.weights_and_step(path, warn) if path else files.latest_weights(run_folder, warn)
     except CheckpointError as error:
         raise FileNotFoundError(str(error)) from error
     files.write_in_place_of(weights, output)
@@ -51,19 +59,27 @@ class Checkpoints:
         scaler: Scaler,
         lr_table: LrTable,
         feeder: Feeder,
-        keep: int,
+        wanted: Checkpoint,
         sink: Sink,
         peers: Peers,
         settings: Settings,
     ) -> None:
         self._parts, self._scaler, self._lr_table, self._feeder = parts, scaler, lr_table, feeder
         self._sink, self._peers = sink, peers
-        self._keeper = saving.Keeper(sink, keep, peers, settings)
+        self._keeper = saving.Keeper(sink, wanted.keep, peers, settings, wanted.best)
         self.folder = self._keeper.folder
         if self.folder is not None:
             self._keeper.by_design = soundness.census(parts.objective, peers)
 
-    def save(self, totals: Totals, validated: LastValidation) -> None:
+    def is_best(self, step: int, metrics: dict[str, float]) -> bool:
+        """Whether to `save` this validation's step `best_with` its metrics."""
+        if self._keeper.best is None or self.folder is None:
+            return False
+        return self._peers.gather(self._peers.rank == 0 and self._keeper.best.beaten(step, metrics))[0]
+
+    def save(
+        self, totals: Totals, validated: LastValidation, best_with: dict[str, float] | None = None
+    ) -> None:
         """A checkpoint that cannot be written is a warning: training goes on."""
         parts, applied = self._parts, totals.step - totals.skipped
         self._lr_table.show(applied)
@@ -77,7 +93,9 @@ class Checkpoints:
             "ranks": self._peers.gather(own),
         }
         write = partial(self._write, content)
-        self._keeper.save(write, totals, parts.objective, [parts.optimizer], sharded=parts.sharded)
+        self._keeper.save(
+            write, totals, parts.objective, [parts.optimizer], sharded=parts.sharded, best_with=best_with
+        )
 
     def require(self, step: int) -> None:
         """After the last `save`: raises if the run would end without its last step on disk."""

@@ -91,6 +91,8 @@ class Engine(Background):
         validation = None
         if validation_data is not None:
             validation = Validation(_source(validation_data, Loading(batch_size)), validate_every)
+        if settings.checkpoint.best is not None and validation is None:
+            raise ValueError("checkpoint.best follows a validation metric, so it needs `validation_data`")
         recorded = described(
             {"model": name_of(model), "loss": name_of(loss), "step": name_of(step), "data": name_of(data)}
             | {"batch_size": batch_size, "shuffle": shuffle, "seed": seed}

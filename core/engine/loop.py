@@ -68,7 +68,7 @@ class Loop:
             channels_last=options.channels_last,
         )
         self._checkpoints = Checkpoints(
-            parts, self._scaler, schedule, self._feeder, options.checkpoint.keep, sink, peers, settings or {}
+            parts, self._scaler, schedule, self._feeder, options.checkpoint, sink, peers, settings or {}
         )
         totals, self._validated = self._checkpoints.resume() if resume else (Totals(), LastValidation())
         control.rows.use(device)
@@ -215,6 +215,9 @@ class Loop:
         self._control.publish(ev.Validated(done, metrics))
         if self._schedule.on_plateau:
             self._schedule.advance(metrics["loss"])
+        if self._checkpoints.is_best(done, metrics):
+            with self._control.phase("checkpointing"):
+                self._checkpoints.save(self._reporter.totals, self._validated, metrics)
 
     def _checkpoint(self) -> None:
         if self._checkpoints.folder is not None:

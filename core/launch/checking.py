@@ -24,7 +24,8 @@ MOST_ROUNDS = 300  # enough for a loss scale to fall from its ceiling to its flo
 def check(config: Config) -> tuple[list[Finding], Verified | None]:
     """Raises ConfigError, or TrainingError if the step itself fails."""
     graph = replace(config.graph, unroll=1, force=False)
-    config = replace(config, mode="graph", steps=None, epochs=None, graph=graph, checkpoint=Checkpoint())
+    unsaved = Checkpoint(best=config.checkpoint.best)
+    config = replace(config, mode="graph", steps=None, epochs=None, graph=graph, checkpoint=unsaved)
     sink = EventQueue()
 
     def job() -> Status:

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from ..checkpoints import settings
+from ..config.errors import ConfigError
 from ..config.schema import Config
 from ..control.background import Background
 from ..control.devices import working_on
@@ -50,6 +51,10 @@ def assembled(
     config: Config, model: nn.Module, device: torch.device, control: RunControl, resume: bool = False
 ) -> Iterator[Loop]:
     """Inside `working_on(device)`."""
+    if config.checkpoint.best is not None and config.validate is None:
+        raise ConfigError(
+            config.place("checkpoint.best"), "`checkpoint.best` follows a validation metric. Add `validate:`."
+        )
     parallel = parallelism(config)
     with among_ranks(config, device, control) as peers:
         objective = build_objective(config, model, device)

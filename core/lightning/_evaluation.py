@@ -1,10 +1,12 @@
-"""The private names that leaving and repeating a validation takes. Checked against Lightning 2.6."""
+"""The private names that reading, leaving and repeating a validation take. Checked against Lightning 2.6."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from importlib import import_module
 from typing import Any
+
+from torch import Tensor
 
 from ..stepping.overrides import overriding
 from ._lightning import package_of
@@ -21,6 +23,14 @@ class Evaluation:
         fit_loop = self._trainer.fit_loop
         stack.enter_context(overriding(vars(self._loop), run=partial(validation, self._loop.run)))
         stack.enter_context(overriding(vars(fit_loop), advance=partial(epoch, fit_loop.advance)))
+
+    def metrics(self) -> dict[str, Tensor]:
+        """Of the validation that is ending, from all its loaders. Lightning gives one loader's at a time."""
+        results, found = self._loop._results, {}
+        for loader in dict.fromkeys(each.meta.dataloader_idx for each in results.values()):
+            with overriding(vars(results), dataloader_idx=loader):
+                found |= results.metrics(on_step=False)["callback"]
+        return found
 
     def abandon(self) -> None:
         """Undo a validation's start. No logger, and no callback that monitors a metric, sees its values."""

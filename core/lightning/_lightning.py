@@ -137,9 +137,6 @@ class Internals:
     def validation_due(self) -> bool:
         return self._loop._should_check_val_fx(self._trainer.fit_loop._data_fetcher)
 
-    def validation_metrics(self) -> Mapping[str, Tensor]:
-        return self._loop.val_loop._results.metrics(on_step=False)["callback"]
-
     def checkpoint(self) -> dict[str, Any]:
         return self._trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
 

@@ -32,6 +32,7 @@ class Fit:
         self.internals = internals = Internals(trainer)
         self.batch_step = BatchStep(trainer, internals, settings, run)
         self.saved_at = -1
+        self.watched = ""  # a validation metric that must keep its name
         self.validations = Validations(trainer, run, self.batch_step, self.save, self.undo)
         self.hosting: Hosting | None = None  # of a run that the callback opened
 
@@ -52,23 +53,30 @@ class Fit:
             content = self.internals.checkpoint() | {"epochs_done": epochs_done}
             checkpoints.save(content, self.batch_step.guest, self.run.sink, Checkpoint.keep)
 
-    def report_validation(self) -> None:
-        metrics = {
-            name: float(value)
-            for name, value in self.internals.validation_metrics().items()
-            if value.numel() == 1
-        }
+    def report_validation(self) -> dict[str, float]:
+        """The loss is also, or only, called `loss`, to be drawn over the training loss."""
+        logged = self.validations.evaluation.metrics()
+        metrics = {name: float(value) for name, value in logged.items() if value.numel() == 1}
         names = sorted((name for name in metrics if "loss" in name), key=len)
-        if names and "loss" not in metrics:  # `val_loss` is drawn over the training loss
-            metrics = {"loss": metrics.pop(names[0]), **metrics}
+        if names and "loss" not in metrics:
+            keeps_name = names[0] == self.watched or len(self._trainer.num_val_batches) > 1
+            metrics = {"loss": metrics[names[0]] if keeps_name else metrics.pop(names[0]), **metrics}
         if metrics:
             self.run.publish(ev.Validated(self.run.rows.steps, metrics))
+        return metrics
 
     def _total_steps(self) -> int | None:
         trainer = self._trainer
         if trainer.num_training_batches == float("inf") or trainer.max_epochs in (None, -1):
             return trainer.max_steps if trainer.max_steps > 0 else None
         return int(trainer.estimated_stepping_batches)
+
+
+def _steps_done(trainer: Any) -> int:
+    """Under manual optimization a step is a batch, and `global_step` counts each optimizer's update."""
+    if trainer.lightning_module.automatic_optimization:
+        return int(trainer.global_step)
+    return int(trainer.fit_loop.total_batch_idx) + 1
 
 
 class GraphCallback(lightning.pytorch.Callback):
@@ -157,8 +165,8 @@ class GraphCallback(lightning.pytorch.Callback):
         fit.hosting = hosting
         fit.undo.callback(hosting.close)
         fit.run.notice_unusable_gpu(trainer.strategy.root_device)
-        if trainer.global_step:
-            fit.run.resume_from(Totals(trainer.global_step))
+        if done := _steps_done(trainer):
+            fit.run.resume_from(Totals(done))
         if hosting.host is not None:
             self.run_name = hosting.host.name
         return fit

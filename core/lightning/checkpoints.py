@@ -33,7 +33,11 @@ def save(content: dict[str, Any], guest: GuestStep, sink: Sink | None, keep: int
 
 
 def save_with(
-    keeper: saving.Keeper | None, content: dict[str, Any], guest: GuestStep, module: nn.Module
+    keeper: saving.Keeper | None,
+    content: dict[str, Any],
+    guest: GuestStep,
+    module: nn.Module,
+    best_with: dict[str, float] | None = None,
 ) -> None:
     """All ranks call together. Only the first has a folder, and it has all weights."""
     generators = guest.peers.gather(randomness.get_states(guest.subject.device))
@@ -46,7 +50,7 @@ def save_with(
     def write(record: dict[str, Any], path: Path) -> None:
         files.write_durably(files.without_numpy(content) | record, path)
 
-    keeper.save(write, guest.run.rows.totals, module, guest.subject.optimizers)
+    keeper.save(write, guest.run.rows.totals, module, guest.subject.optimizers, best_with=best_with)
 
 
 class Saved:

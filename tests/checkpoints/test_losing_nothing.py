@@ -13,57 +13,20 @@ import checkpoint_project as project
 import lightning.pytorch as pl
 import pytest
 import torch
+from checkpoint_runs import COMMON, CONFIGS, Runs
 from lightning_modules import fit
 from own_loops import state_of
 from paths import HELPERS
 from torch import nn
-from training_tools import Record, assert_identical, regression, small_net, train
+from training_tools import assert_identical, regression, small_net, train
 
-from cgtop.core.config.loader import load_config
 from cgtop.core.config.schema import Checkpoint
 from cgtop.core.engine.checkpoints import export_weights
-from cgtop.core.launch.from_config import launch
 from cgtop.core.lightning import GraphCallback
 from cgtop.core.protocol import events as ev
 from cgtop.core.protocol.commands import Command
 
 TOO_LARGE = os.strerror(errno.EFBIG)
-COMMON = "data: {class_path: checkpoint_project.batches}\ndevice: cpu\nmode: eager\n"
-CONFIGS = {
-    "engine": """model: {class_path: checkpoint_project.Net}
-optimizer: {class_path: torch.optim.Adam, init_args: {lr: 0.01}}
-scheduler: {class_path: torch.optim.lr_scheduler.ExponentialLR, init_args: {gamma: 0.5}, interval: epoch}
-""",
-    "lightning": "model: {class_path: checkpoint_project.Lit}\n",
-}
-
-
-class Runs:
-    def __init__(self, kind, root):
-        self.kind, self.root, self.folder = kind, root, root / "run"
-        (root / "config.yaml").write_text(CONFIGS[kind] + COMMON)
-
-    def __call__(self, *overrides, name="run", expect="finished", script=(), in_validation=()):
-        """Goes on from the folder's checkpoints, if it has any."""
-        (self.root / name).mkdir(exist_ok=True)
-        record = Record(dict(script), self.root / name)
-        driver = launch(load_config(self.root / "config.yaml", overrides), record, resume=True)
-        project.VALIDATED.clear()
-        project.HOOKS = {
-            batch: lambda action=action: driver.send(Command(action))
-            for batch, action in dict(in_validation).items()
-        }
-        return record.run(driver, expect)
-
-    def path(self, step, name="run"):
-        return self.root / name / "checkpoints" / f"step-{step}.pt"
-
-    def weights(self, step, name="run"):
-        return torch.load(self.path(step, name))["model" if self.kind == "engine" else "state_dict"]
-
-    @property
-    def files(self):
-        return {path.name for path in (self.folder / "checkpoints").iterdir()}
 
 
 @pytest.fixture(params=CONFIGS)

@@ -62,3 +62,9 @@ def held_out(count=None):
         HOOKS.pop(len(VALIDATED), lambda: None)()
         assert len(VALIDATED) < 500, "no command was heard"
         yield torch.randn(8, 16), torch.ones(8, 5)
+
+
+def weighted(weights):
+    """One batch a validation, whose loss is multiplied by the next of `weights`."""
+    VALIDATED.append(None)
+    yield batches(1, weight=weights[len(VALIDATED) - 1])[0]

@@ -8,7 +8,7 @@ import click
 
 
 @click.command(hidden=True)
-@click.option("--about", type=click.Choice(["runs", "state", "journal", "weights"]), required=True)
+@click.option("--about", type=click.Choice(["runs", "state", "journal", "weights", "best"]), required=True)
 @click.argument("run", default="")
 def answer(about: str, run: str) -> None:
     """Write the runs of this machine, or a part of RUN, to standard output for another cgtop to read."""
@@ -29,5 +29,5 @@ def answer(about: str, run: str) -> None:
         else:
             with tempfile.TemporaryDirectory() as scratch:
                 folder, path = folder_of(run), Path(scratch, "weights.pt")
-                write_weights(folder, path)
+                write_weights(folder, path, about == "best")
                 answers.send_file(folder, out, path)

@@ -32,8 +32,18 @@ _DEFAULT_ENDINGS = {"weights": ".pt", "tensorboard": "-tensorboard"}
     type=click.Path(path_type=Path, readable=False),
     help="Default: standard output; RUN-tensorboard/ for tensorboard; RUN.pt for weights.",
 )
+@click.option("--all", "everything", is_flag=True, help="Add the columns `time` and `val/NAME`.")
+@click.option("--best", is_flag=True, help="Write the weights that `checkpoint.best` kept.")
 @ssh_options
-def export(run: str, kind: str | None, output: Path | None, ssh: str, remote_command: str) -> None:
+def export(
+    run: str,
+    kind: str | None,
+    output: Path | None,
+    everything: bool,
+    best: bool,
+    ssh: str,
+    remote_command: str,
+) -> None:
     """Write one row for each step of RUN, or the weights of its latest checkpoint. RUN may be HOST:RUN.
 
     \b
@@ -41,19 +51,24 @@ def export(run: str, kind: str | None, output: Path | None, ssh: str, remote_com
       cgtop export linear --format csv > linear.csv
       cgtop export linear --format tensorboard --output logs/linear
       cgtop export linear --format weights --output linear.pt
+      cgtop export linear --best --output best.pt
     """
     from ...core.runs.folder import find_run
     from ...core.runs.ssh.asking import fetch_run, remote_weights
     from .targets import route_of
 
-    kind = kind or _BY_SUFFIX.get(output.suffix if output else "", "csv")
+    kind = kind or _BY_SUFFIX.get(output.suffix if output else "", "weights" if best else "csv")
+    if best and kind != "weights":
+        raise BadRequest(f"--best chooses among weights, and cannot go with the format {kind}.")
+    if everything and kind == "weights":
+        raise BadRequest("--all adds columns to the steps, and cannot go with weights.")
     if output == Path("-"):
         if kind not in ("csv", "jsonl"):
             raise BadRequest(f"--format {kind} cannot go to standard output. Give --output a path.")
         output = None
     route, run = route_of(run, ssh, remote_command)
     if route and kind == "weights":
-        with remote_weights(route, run) as (name, chunks), _writing(name, kind, output) as path:
+        with remote_weights(route, run, best) as (name, chunks), _writing(name, kind, output) as path:
             _save_weights(chunks, cast(Path, path))
         return
     with ExitStack() as stack:
@@ -62,9 +77,9 @@ def export(run: str, kind: str | None, output: Path | None, ssh: str, remote_com
         )
         path = stack.enter_context(_writing(folder.name, kind, output, folder))
         if path and kind == "weights":
-            _say(f"wrote the weights of step {write_weights(folder, path):,} to {path}")
+            _say(f"wrote the weights of step {write_weights(folder, path, best):,} to {path}")
         else:
-            _export_steps(folder, kind, path)
+            _export_steps(folder, kind, path, everything)
 
 
 @contextmanager
@@ -100,11 +115,11 @@ def _refuse_a_runs_file(output: Path, exported: Path | None) -> None:
                 raise BadRequest(f"{output} could be taken for a checkpoint. Export to another path.")
 
 
-def _export_steps(folder: Path, kind: str, output: Path | None) -> None:
+def _export_steps(folder: Path, kind: str, output: Path | None, everything: bool) -> None:
     from ...core.runs.export import Record, write_csv, write_jsonl, write_tensorboard
     from ...core.runs.replacing import replacing
 
-    record, write = Record(folder), write_csv if kind == "csv" else write_jsonl
+    record, write = Record(folder, everything=everything), write_csv if kind == "csv" else write_jsonl
     if output and kind == "tensorboard":
         write_tensorboard(record, output)
         _say(f"wrote TensorBoard events to {output}")
@@ -126,12 +141,12 @@ def _save_weights(chunks: Iterator[bytes], output: Path) -> None:
     _say(f"wrote the weights to {output}")
 
 
-def write_weights(folder: Path, output: Path) -> int:
+def write_weights(folder: Path, output: Path, best: bool) -> int:
     """Returns their step."""
     from ...core.engine.checkpoints import export_weights
 
     try:
-        return export_weights(folder, output)
+        return export_weights(folder, output, best=best)
     except OSError as error:
         if error.errno:  # the system's refusal; without a number, it says why there are no weights
             raise

@@ -32,6 +32,24 @@ class _KeptFit(Fit):
     def __init__(self, trainer: Any, run: RunControl, config: Config, keeper: Keeper) -> None:
         super().__init__(trainer, run, config.graph)
         self._keeper = keeper
+        if keeper.best is not None:
+            self.watched = keeper.best.criterion.metric
+            if not trainer.enable_validation:
+                raise ConfigError(
+                    config.place("checkpoint.best"),
+                    "`checkpoint.best` follows a validation metric. Give the module a validation_step, and "
+                    "add `validate:` or a val_dataloader.",
+                )
+
+    def report_validation(self) -> dict[str, float]:
+        metrics, keeper, guest = super().report_validation(), self._keeper, self.batch_step.guest
+        if keeper.best is not None and guest is not None:
+            beaten = keeper.folder is not None and keeper.best.beaten(self.run.rows.steps, metrics)
+            if guest.peers.gather(beaten)[0]:
+                with self.run.phase("checkpointing"):
+                    content = self.internals.checkpoint() | {"epochs_done": None}
+                    save_with(keeper, content, guest, self._trainer.lightning_module, metrics)
+        return metrics
 
     def save(self, epochs_done: int | None = None) -> None:
         if (guest := self.batch_step.guest) is not None:
@@ -57,7 +75,9 @@ class _Configured(GraphCallback):
         self._config, self._settings, self._control = config, config.graph, control
         self._owed = False  # a checkpoint
         assert control.sink is not None
-        self.keeper = Keeper(control.sink, config.checkpoint.keep, Peers(), settings.of_config(config))
+        self.keeper = Keeper(
+            control.sink, config.checkpoint.keep, Peers(), settings.of_config(config), config.checkpoint.best
+        )
         self.saved: Saved | None = None
         # The real limit, if the Trainer was given another so that it starts.
         self.max_steps: int | None = None

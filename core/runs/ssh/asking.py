@@ -16,7 +16,7 @@ from ..errors import BadRequest, RunError
 from ..folder import JOURNAL, is_name
 from ..summary import SUMMARY, Summary, write_summary
 from .answers import MARK, Heading
-from .connection import SshRoute, SshProcess
+from .connection import SshProcess, SshRoute
 
 # For commands that print no mark of their own. Any shell can run it.
 ECHO, ECHOED = "echo cgtop-output-follows", b"cgtop-output-follows\n"
