@@ -31,7 +31,11 @@ def differing_settings(configs: Sequence[Mapping[str, Any] | None]) -> dict[str,
 
     A run that recorded no config is None here, and disagrees with nobody.
     """
-    flats = [None if config is None else flattened(config) for config in configs]
+    return differing_flat([None if config is None else flattened(config) for config in configs])
+
+
+def differing_flat(flats: Sequence[Mapping[str, Any] | None]) -> dict[str, list[Any]]:
+    """The same, for configs that are `flattened` already."""
     known = [flat for flat in flats if flat is not None]
     keys = dict.fromkeys(key for flat in known for key in flat)
     variety = {key: len({_comparable(flat.get(key)) for flat in known}) for key in keys}
@@ -41,9 +45,9 @@ def differing_settings(configs: Sequence[Mapping[str, Any] | None]) -> dict[str,
 
 def _comparable(value: Any) -> Any:
     """1 is 1.0 but not True, and NaN is NaN."""
-    if isinstance(value, list):
+    if (kind := type(value)) is list:
         return tuple(map(_comparable, value))
-    return (repr(value),) if isinstance(value, bool | dict) or value != value else value
+    return (None, repr(value)) if kind is bool or kind is dict or value != value else value
 
 
 def short_keys(keys: Iterable[str]) -> dict[str, str]:

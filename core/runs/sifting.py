@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..protocol.ranking import Criterion
-from ..protocol.settings import differing_settings, setting_text, short_keys, value_text
+from ..protocol.settings import differing_flat, setting_text, short_keys, value_text
 from .listing import RunEntry
 
 
@@ -25,7 +25,7 @@ def distinctions(runs: Sequence[RunEntry]) -> list[dict[str, Any]]:
                 families["model", model].append(index)
     found: list[dict[str, Any]] = [{} for _ in runs]
     for members in dict.fromkeys(map(tuple, families.values())):
-        for key, values in differing_settings([runs[index].settings for index in members]).items():
+        for key, values in differing_flat([runs[index].settings for index in members]).items():
             for index, value in zip(members, values, strict=True):
                 if value is not None:
                     found[index][key] = value

@@ -1,6 +1,7 @@
 """A machine's runs and GPUs, kept up to date by a thread, so that no slow disk or host holds up a screen."""
 
 import threading
+import time
 from dataclasses import dataclass, replace
 from typing import Literal, Protocol
 
@@ -9,7 +10,8 @@ from ..system.gpus import all_gpus
 from .errors import RunError
 from .listing import Lister, RunEntry
 
-_REFRESH_SECONDS = 1.0
+_REFRESH_SECONDS, _LONGEST_PAUSE = 1.0, 5.0
+_CPU_SHARE = 0.04  # of a core; thousands of runs are listed less often
 
 
 @dataclass(frozen=True)
@@ -46,9 +48,11 @@ class LocalWatcher:
             self.report = self._listed(lister, thorough=False)
         while True:
             gpus, problem = all_gpus()
+            begun = time.thread_time()
             self.report = replace(self.report, gpus=gpus, gpu_problem=problem)
             self.report = self._listed(lister, thorough=True)
-            if once or self._closed.wait(_REFRESH_SECONDS):
+            pause = min(max((time.thread_time() - begun) / _CPU_SHARE, _REFRESH_SECONDS), _LONGEST_PAUSE)
+            if once or self._closed.wait(pause):
                 return
 
     def _listed(self, lister: Lister, thorough: bool) -> HostReport:

@@ -83,8 +83,9 @@ async def test_hosts_show_their_state_gpus_and_runs(size, colour, monkeypatch):
     monkeypatch.setenv("NO_COLOR", "1") if not colour else None
     async with using(picker(*HOSTS)[0], SIZES[size]) as user:
         assert_snapshot(f"hosts_{size}", await user.press("down"))
-        await user.pilot.press("enter")
-    assert user.app.return_value == [HOSTS[1].runs[0]]
+        assert "gpu2 does not answer" in await user.press("enter")
+        await user.pilot.press("down", "enter")
+    assert user.app.return_value == [HOSTS[3].runs[0]]
 
 
 @piloted

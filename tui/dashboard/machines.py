@@ -15,15 +15,17 @@ _CELL = 24  # a GPU in a grid
 
 
 def gpu_rows(gpus: Sequence[Gpu], width: int) -> list[Line]:
-    return [
-        line(
-            (str(gpu.index).ljust(2), BOLD),
-            ink.joined(
-                [*gauges.gpu_fields(gpu, 6 if width < 60 else 12), (_model(gpu), DIM)], width - 2, gap="  "
-            ),
+    table = [gauges.gpu_fields(gpu, 6 if width < 60 else 12) for gpu in gpus]
+    widths = [max(map(ink.length, column)) for column in zip(*table, strict=True)]
+    rows = []
+    for gpu, fields in zip(gpus, table, strict=True):
+        cells = [
+            line(" " * (room - ink.length(each)), each) for each, room in zip(fields, widths, strict=True)
+        ]
+        rows.append(
+            line((str(gpu.index).ljust(2), BOLD), ink.joined([*cells, (_model(gpu), DIM)], width - 2, "  "))
         )
-        for gpu in gpus
-    ]
+    return rows
 
 
 def gpu_grid(gpus: Sequence[Gpu], width: int) -> list[Line]:
@@ -45,7 +47,7 @@ def host_rows(reports: Sequence[HostReport], width: int, height: int | None) -> 
             )
             rest = width - ink.length(head)
             if report.state != "live":  # its GPUs' last readings would pass for today's
-                said = one_line(report.detail).removeprefix(f"cannot reach {name}: ")
+                said = one_line(report.detail.replace("\n", " · ")).removeprefix(f"cannot reach {name}: ")
                 rows += ink.hanging(head, said, width) if details else [line(head, ink.clip(said, rest))]
             elif details:
                 rows.append(line(head, ink.joined(_summary(report), rest)))

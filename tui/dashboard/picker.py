@@ -42,6 +42,7 @@ class Picker(TerminalApp[list[RunEntry]]):
         self._list.update(self._reports)
         self._typing = False  # keys go to the filter
         self._machines_from: int | None = None  # the first row shown, while the GPUs have the whole screen
+        self._refusal = ""  # of the last key
         self._drawn_at = 0.0
         self.canvas = Canvas(self._draw)
 
@@ -60,6 +61,7 @@ class Picker(TerminalApp[list[RunEntry]]):
             self.canvas.redraw()
 
     def on_key(self, event: events.Key) -> None:
+        self._refusal = ""
         if event.key in ("ctrl+c", "ctrl+q"):
             self.exit()
         elif self._typing:
@@ -112,7 +114,7 @@ class Picker(TerminalApp[list[RunEntry]]):
             case "g":
                 self._machines_from = 0
             case "enter" if picked := runs.marked or [run for run in [runs.selected] if run]:
-                self.exit(picked)
+                self._open(picked)
             case "escape" if sieve.query:
                 self._filter("")
             case "escape" if runs.marked:
@@ -121,6 +123,12 @@ class Picker(TerminalApp[list[RunEntry]]):
                 self.exit()
             case _:
                 runs.move((_MOVES | _LETTER_MOVES).get(key, 0))
+
+    def _open(self, picked: list[RunEntry]) -> None:
+        if silent := [run.remote for run in picked if run.remote in self._list.silent]:
+            self._refusal = f"{one_line(silent[0])} does not answer, so its runs cannot be opened now"
+        else:
+            self.exit(picked)
 
     def _draw(self, width: int, height: int) -> list[Line]:
         self._drawn_at, room = self._clock(), height - 1
@@ -136,6 +144,8 @@ class Picker(TerminalApp[list[RunEntry]]):
 
     def _footer(self, width: int) -> Line:
         runs = self._list
+        if self._refusal:
+            return line((self._refusal, RED))
         if self._typing:
             hints = ink.hints([("enter", "keep"), ("esc", "clear")])
             typed = line(("/", KEY), one_line(runs.sieve.query)[-max(width - 26, 8) :], (" ", REVERSE))
@@ -155,7 +165,7 @@ class Picker(TerminalApp[list[RunEntry]]):
             ("↑↓", "select"),
         ]
         leave = ink.hints([("q", "quit")])
-        return ink.joined([ink.hints(keys if runs.runs else [], width - 8), leave], width, gap="  ")
+        return ink.joined([ink.hints(keys if runs.runs else [], width - 9), leave], width, gap="  ")
 
     def _machine_rows(self, width: int, height: int | None) -> list[Line]:
         if self._by_host:

@@ -30,7 +30,7 @@ class RunList:
         self._marks: list[tuple[str, Path]] = []
         self._texts: dict[tuple[str, Path], str] = {}
         self._settings: dict[tuple[str, Path], object] = {}
-        self._silent: set[str] = set()  # hosts whose runs are as they were last heard of
+        self.silent: set[str] = set()  # hosts whose runs are as they were last heard of
 
     @property
     def selected(self) -> RunEntry | None:
@@ -46,7 +46,7 @@ class RunList:
         """The cursor stays on its run."""
         selected = self.selected
         self.runs = in_usual_order([run for report in reports for run in report.runs])
-        self._silent = {report.host for report in reports if report.state != "live"}
+        self.silent = {report.host for report in reports if report.state != "live"}
         if (settings := {_identity(run): run.settings for run in self.runs}) != self._settings:
             self._settings = settings
             self._texts = dict(zip(settings, distinction_texts(distinctions(self.runs)), strict=False))
@@ -100,7 +100,7 @@ class RunList:
         for place, run, row in zip(places, runs, table, strict=True):
             styles = {
                 "name": BOLD if place == self._cursor else PLAIN,
-                "status": DIM if run.remote in self._silent else STATUS_STYLES[run.status],
+                "status": DIM if run.remote in self.silent else STATUS_STYLES[run.status],
                 "mode": MODE_STYLES.get(run.mode, PLAIN),
                 "updated": DIM,
             }
@@ -114,11 +114,11 @@ class RunList:
 
     def _cells(self, run: RunEntry, now: float) -> dict[str, str]:
         cells = run_cells(run, self._texts[_identity(run)], now)
-        cells["step"] = count(run.step) + (
-            f" {share_done(run.step, run.total_steps)}" if run.total_steps else ""
-        )
+        cells["step"] = count(run.step)
+        if run.total_steps and run.step < run.total_steps:
+            cells["step"] += f" ({share_done(run.step, run.total_steps)})"
         if run.step and (run.mode, run.backend) == ("graph", "cpu tape"):
             cells["mode"] = "cpu tape"
-        if run.remote in self._silent and not run.ended:
+        if run.remote in self.silent and not run.ended:
             cells["status"] += "?"
         return cells

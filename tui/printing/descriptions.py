@@ -62,7 +62,7 @@ def several_runs(runs: Sequence[Run], width: int | None) -> list[str]:
         for key, values in differing.items()
     ]
     circumstances = {
-        "git": [_git(run, 10) for run in runs],
+        "git": [_git(run, 7) for run in runs],
         "device": [run["device_name"] for run in runs],
         **{
             name: [run["versions"].get(name) for run in runs]

@@ -17,7 +17,7 @@ from ..errors import RunError
 from ..listing import RunEntry, in_usual_order
 from ..watching import HostReport
 from .asking import ECHO, ECHOED, OlderHost, await_answer
-from .connection import SshRoute, SshProcess
+from .connection import SshProcess, SshRoute
 
 SLOW_SECONDS = 5.0  # a host says something every two
 _GIVE_UP = 30.0  # seconds of silence, after which a new connection is tried
