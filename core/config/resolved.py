@@ -13,8 +13,9 @@ def resolved(config: Config) -> dict[str, Any]:
 
 
 def _section(section: Any) -> dict[str, Any]:
-    written = _value(section.source) if has_source(type(section)) else {}
-    for name, setting in settings(type(section)).items():
+    kind: type = type(section)
+    written = _value(section.source) if has_source(kind) else {}
+    for name, setting in settings(kind).items():
         value = getattr(section, name)
         written[name] = value.ref if value and setting.types == (Ref,) else _value(value)
     return written

@@ -1,6 +1,6 @@
 """The picker's table: the runs that pass the filter, in order, with a cursor and marks."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from rich.cells import cell_len
@@ -29,7 +29,7 @@ class RunList:
         self._cursor = 0  # into `shown`
         self._marks: list[tuple[str, Path]] = []
         self._texts: dict[tuple[str, Path], str] = {}
-        self._settings: dict[tuple[str, Path], object] = {}
+        self._settings: Mapping[tuple[str, Path], object] = {}
         self.silent: set[str] = set()  # hosts whose runs are as they were last heard of
 
     @property
