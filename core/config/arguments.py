@@ -5,6 +5,8 @@ from inspect import Parameter
 from typing import Any
 
 from .errors import ConfigError, did_you_mean, listed, quote
+from .factories import Wanted
+from .hydra import interpolation_hint
 from .parameters import parameters_of
 from .scalars import number_hint, read_scalar
 from .schema import Place, Spec
@@ -43,6 +45,9 @@ class CheckedArguments:
         positional = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
         self._filled = [name for name, p in self._parameters.items() if p.kind in positional][: len(args)]
 
+    def wanted(self, name: str) -> Wanted:
+        return Wanted(self._parameters.get(name, Parameter("kwargs", Parameter.VAR_KEYWORD)))
+
     def add(self, name: str, value: Any) -> None:
         place = self._spec.arg_places.get(name, self._spec.place)
         parameter = self._parameters.get(name)
@@ -71,7 +76,8 @@ class CheckedArguments:
         must_be = f"{quote(parameter.name)} of {self._name} must be {_wanted(words)}"
         for item in value if isinstance(value, list | tuple) else [value]:
             if annotated and isinstance(item, str):
-                raise ConfigError(place, f"{must_be}, not {quote(item)}.{number_hint(item)}")
+                hint = interpolation_hint(item) or number_hint(item)
+                raise ConfigError(place, f"{must_be}, not {quote(item)}.{hint}")
         if isinstance(value, float) and "float" not in words:
             self.suspect = ConfigError(place, f"{must_be}, not {quote(value)}.")
         elif isinstance(value, list) and not words & _SEQUENCES:

@@ -17,6 +17,7 @@ from .specs import describe
 from .text import read_text
 
 _NEEDED = "A config needs `model`, `data` and `optimizer`."
+_LIGHTNING_CLI_KEYS = ("trainer", "fit", "ckpt_path")
 
 
 def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
@@ -41,8 +42,20 @@ def _read_root(path: Path) -> YamlNode:
         raise ConfigError(whole_file, f"the file is empty. {_NEEDED}")
     if not isinstance(root.value, dict):
         raise ConfigError(root.place, f"expected `key: value` lines, not {describe(root)}. {_NEEDED}")
+    _refuse_lightning_cli(root)
     entries = {key: node for key, node in root.value.items() if not _only_holds_anchors(key, node)}
     return YamlNode(entries, root.place)
+
+
+def _refuse_lightning_cli(root: YamlNode) -> None:
+    for key in _LIGHTNING_CLI_KEYS:
+        if key in root.value and not root.value[key].anchored:
+            raise ConfigError(
+                root.value[key].place,
+                f"`{key}` belongs to a LightningCLI file, which cgtop does not read. Start your LightningCLI "
+                "script as before, with this among the file's `trainer.callbacks`, then `cgtop attach`:\n"
+                "  - class_path: cgtop.core.lightning.GraphCallback",
+            )
 
 
 def _only_holds_anchors(key: object, node: YamlNode) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 
 from .arguments import CheckedArguments
 from .errors import ConfigError, did_you_mean, listed, quote
+from .factories import Wanted
 from .failures import user_failure
 from .importing import import_object
 from .scalars import read_scalar
@@ -24,6 +25,10 @@ def build(spec: Spec | Ref, *args: Any, offer: Mapping[str, Any] = MappingProxyT
 
     Each `offer` goes by keyword to any Spec, nested ones too, that has a free parameter of that name.
     """
+    return _build(spec, args, offer, Wanted())
+
+
+def _build(spec: Spec | Ref, args: tuple[Any, ...], offer: Mapping[str, Any], wanted: Wanted) -> Any:
     target = resolve(spec)
     if isinstance(spec, Ref):
         if not spec.gives_function or (callable(target) and not isinstance(target, type)):
@@ -32,12 +37,14 @@ def build(spec: Spec | Ref, *args: Any, offer: Mapping[str, Any] = MappingProxyT
     name = quote(spec.class_path)
     if not callable(target):
         raise ConfigError(spec.place, f"{name} cannot be called.{_not_callable_hint(spec, target)}")
-    call = CheckedArguments(spec, target, (*args, *_build_nested(list(spec.args), offer)))
+    call = CheckedArguments(spec, target, (*args, *_build_nested(list(spec.args), offer, Wanted())))
     for key, value in spec.init_args.items():
-        call.add(key, _build_nested(value, offer))
+        call.add(key, _build_argument(spec, key, value, offer, call.wanted(key)))
     for key, value in offer.items():
         call.offer(key, value)
-    if missing := call.missing():
+    if wanted.is_factory(target, missing := call.missing()):
+        return partial(target, *call.args, **call.kwargs)
+    if missing:
         if spec.gives_function and not isinstance(target, type):
             return partial(target, *call.args, **call.kwargs) if call.args or call.kwargs else target
         raise ConfigError(spec.place, f"{name} needs {listed(missing)} in `init_args`.")
@@ -50,13 +57,22 @@ def build(spec: Spec | Ref, *args: Any, offer: Mapping[str, Any] = MappingProxyT
         raise suspect or _call_failure(spec, error) from error
 
 
-def _build_nested(value: Any, offer: Mapping[str, Any]) -> Any:
+def _build_argument(spec: Spec, key: str, value: Any, offer: Mapping[str, Any], wanted: Wanted) -> Any:
+    for remark in spec.remarks:
+        if remark.argument == key and remark.is_mapping and wanted.refuses_mappings:
+            raise ConfigError(remark.place, remark.cause)
+    if wanted.takes_names and isinstance(value, str) and re.fullmatch(r"[\w./-]+[.:]\w+", value):
+        value = Ref(value, spec.folder, spec.arg_places.get(key, spec.place))
+    return _build_nested(value, offer, wanted)
+
+
+def _build_nested(value: Any, offer: Mapping[str, Any], wanted: Wanted) -> Any:
     if isinstance(value, Spec | Ref):
-        return build(value, offer=offer)
+        return _build(value, (), offer, wanted)
     if isinstance(value, list):
-        return [_build_nested(item, offer) for item in value]
+        return [_build_nested(item, offer, wanted) for item in value]
     if isinstance(value, dict):
-        return {key: _build_nested(item, offer) for key, item in value.items()}
+        return {key: _build_nested(item, offer, wanted) for key, item in value.items()}
     return value
 
 
@@ -75,7 +91,7 @@ def _call_failure(spec: Spec, error: BaseException) -> ConfigError:
     valued = [key for key, value in spec.init_args.items() if str(value) in words]
     named = named or [key for key in valued if str(spec.init_args[key]).startswith("-")] or valued
     place = spec.arg_places.get(named[0], spec.place) if len(named) == 1 else spec.place
-    hint = ""
+    hint = "".join(f"\n  {each.place}: {each.cause}" for each in spec.remarks[:1])
     if isinstance(error, TypeError):
         for key, value in spec.init_args.items():
             if isinstance(value, str) and isinstance(read_scalar(value), int | float):

@@ -36,6 +36,16 @@ class Place:
 
 
 @dataclass(frozen=True)
+class Remark:
+    """An argument is written in another tool's way, and is passed on as it is."""
+
+    place: Place
+    cause: str
+    argument: str
+    is_mapping: bool = False
+
+
+@dataclass(frozen=True)
 class Ref:
     """Names an object without calling it."""
 
@@ -57,6 +67,7 @@ class Spec:
     args: tuple[Any, ...] = ()  # `init_args` written as a list
     arg_texts: dict[str, str] = field(default_factory=dict)  # as typed, in case the parameter wants text
     gives_function: bool = False  # what is built will be called for each batch, so a function may be bound
+    remarks: tuple[Remark, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from typing import Any, Literal, TypeVar, get_args, get_origin
 
 from .document import YamlNode
 from .errors import ConfigError, closest, did_you_mean, listed, quote
+from .hydra import interpolation_hint
 from .keys import SPEC_KEYS, Setting, has_source, settings
 from .scalars import number_hint, read_scalar
 from .schema import Config, Key, Pad, Place, Ref, Spec
@@ -74,8 +75,9 @@ class SectionReader:
             return {"class_path": node}
         if section is Pad and type(_scalar(node)) in (int, float):
             return {"multiple": node}
+        hint = interpolation_hint(node.text)
         keys = listed((*SPEC_KEYS,) if has_source(section) else settings(section), "or")
-        raise ConfigError(node.place, f"`{name}` must be a mapping with {keys}, not {describe(node)}.")
+        raise ConfigError(node.place, f"`{name}` must be a mapping with {keys}, not {describe(node)}.{hint}")
 
     def _value(self, setting: Setting, node: YamlNode, name: str) -> Any:
         types = setting.types
@@ -91,7 +93,7 @@ class SectionReader:
             if (value := self._convert(kind, setting.key, node, name)) is not _NO_MATCH:
                 return value
         choices = [choice for kind in types if get_origin(kind) is Literal for choice in get_args(kind)]
-        hint = did_you_mean(node.text, choices) or number_hint(node.text)
+        hint = interpolation_hint(node.text) or did_you_mean(node.text, choices) or number_hint(node.text)
         wanted = " or ".join(map(_wanted, types))
         raise ConfigError(node.place, f"`{name}` must be {wanted}, not {describe(node)}.{hint}")
 
@@ -110,7 +112,8 @@ class SectionReader:
         if kind is str:
             return node.text.strip()
         if kind is Path:
-            return self._path(node) if node.text and "\0" not in node.text else _NO_MATCH
+            is_path = node.text and "\0" not in node.text and not interpolation_hint(node.text)
+            return self._path(node) if is_path else _NO_MATCH
         value = _scalar(node)
         if kind is bool:
             return bool(value) if value in (0, 1) else _NO_MATCH

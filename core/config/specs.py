@@ -7,6 +7,7 @@ from typing import Any
 
 from .document import YamlNode
 from .errors import ConfigError, closest, quote
+from .hydra import interpolation_hint, remarks_on
 from .keys import SPEC_KEYS
 from .scalars import number_hint
 from .schema import Ref, Spec
@@ -56,11 +57,13 @@ def read_spec(node: YamlNode, name: str, folder: Path) -> Spec:
         return spec
     name = f"{name}.init_args"
     if isinstance(given.value, list):
-        return replace(spec, args=tuple(_argument(given, name, folder)))
+        remarks = tuple(remarks_on(given, name, ""))
+        return replace(spec, args=tuple(_argument(given, name, folder)), remarks=remarks)
     if not isinstance(given.value, dict):
         raise ConfigError(
             given.place,
-            f"`{name}` must be a mapping or a list, not {describe(given)}.{spelling_hint(given.text)}",
+            f"`{name}` must be a mapping or a list, not {describe(given)}."
+            + (interpolation_hint(given.text) or spelling_hint(given.text)),
         )
     for key, child in given.value.items():
         if hint := spelling_hint(key):
@@ -71,6 +74,7 @@ def read_spec(node: YamlNode, name: str, folder: Path) -> Spec:
         init_args={key: _argument(child, f"{name}.{key}", folder) for key, child in children},
         arg_places={key: child.place for key, child in children},
         arg_texts={key: child.text for key, child in children if isinstance(child.value, int | float)},
+        remarks=tuple(each for key, child in children for each in remarks_on(child, f"{name}.{key}", key)),
     )
 
 
@@ -94,7 +98,7 @@ def _import_path(node: YamlNode, name: str) -> str:
             node.place, f"`{name}` names a file but nothing in it. Write {quote(text + ':Name')}."
         )
     if not all(part.isidentifier() for part in dotted.split(".")):
-        hint = " Arguments go under `init_args`." if "(" in text else ""
+        hint = " Arguments go under `init_args`." if "(" in text else interpolation_hint(text)
         raise ConfigError(
             node.place, f"`{name}` must be a dotted name or file.py:Name, not {describe(node)}.{hint}"
         )

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from ..protocol.events import STEP_COLUMNS
 from ..stepping.failure import TrainingError
 
+_STEP_ADVICE = "write a function `fn(model, batch)` that returns the loss, and name it as `step: file.py:fn`."
+
 
 class Objective(nn.Module):
     """DDP, FSDP and torch.compile wrap this, so the model keeps its own attributes and state dict keys."""
@@ -56,7 +58,16 @@ class Objective(nn.Module):
                 "Leave `loss` out and return it from the model, or write a `step` function."
             )
         *inputs, target = batch
-        return self.loss(self.model(*inputs), target)
+        output = self.model(*inputs)
+        try:
+            return self.loss(output, target)
+        except (AttributeError, TypeError) as error:
+            if isinstance(output, Tensor):
+                raise
+            raise TrainingError(
+                f"The model returns {_kind(output)}, and `loss` failed on it ({error}). In place of `loss`, "
+                + _STEP_ADVICE
+            ) from error
 
     def _model_on(self, batch: Any) -> Any:
         if isinstance(batch, Mapping):
@@ -65,12 +76,15 @@ class Objective(nn.Module):
 
     def _not_a_loss(self, value: object) -> str:
         source = "`step`" if self.step is not None else "`loss`" if self.loss is not None else "The model"
-        got = (
-            f"a tensor of shape {list(value.shape)}"
-            if isinstance(value, Tensor)
-            else f"a {type(value).__name__}"
-        )
-        fix = " Add `loss:` to the config, or reduce it with .mean()." if source == "The model" else ""
-        return (
-            f"{source} must give the loss, as a one-element tensor or under the key `loss`, not {got}.{fix}"
-        )
+        fix = ""
+        if source == "The model" and isinstance(value, Tensor):
+            fix = " Add `loss:` to the config, or reduce it with .mean()."
+        elif source != "`step`" and not isinstance(value, Tensor):
+            fix = f" To pick the loss out, {_STEP_ADVICE}"
+        return f"{source} must give the loss, as a one-element tensor or under the key `loss`, not {_kind(value)}.{fix}"
+
+
+def _kind(value: object) -> str:
+    return (
+        f"a tensor of shape {list(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
+    )

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from ..checkpoints.files import Warn, to_stderr
 from ..checkpoints.weights import load_initial_weights
 from ..config.errors import ConfigError
+from ..config.hydra import all_remarks
 from ..config.objects import build, resolve
 from ..config.parameters import parameters_of
 from ..config.schema import Config, Data
@@ -24,6 +25,8 @@ from ..engine.parts import placed
 
 def build_model(config: Config, warn: Warn = to_stderr) -> nn.Module:
     """Seeded, on the CPU unless it places itself, with the weights of `init_from`. `tf32` holds from here."""
+    for remark in dict.fromkeys(all_remarks(config)):
+        warn(f"{remark.place}: {remark.cause}")
     resolve(config.model)  # importing may draw random numbers
     seed_all(config.seed)
     model = build(config.model)
