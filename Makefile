@@ -7,7 +7,7 @@ INSTALL = $(BIN)/python -m pip install -c constraints.txt torch==$(TORCH)
 .PHONY: demo test lint install
 
 demo: install
-	$(BIN)/cgtop demo_configs/linear.yaml
+	$(BIN)/cgtop demo
 
 test: .venv/.test
 	$(BIN)/pytest -n auto --maxprocesses 8 --dist loadgroup

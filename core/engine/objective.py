@@ -81,7 +81,8 @@ class Objective(nn.Module):
             fix = " Add `loss:` to the config, or reduce it with .mean()."
         elif source != "`step`" and not isinstance(value, Tensor):
             fix = f" To pick the loss out, {_STEP_ADVICE}"
-        return f"{source} must give the loss, as a one-element tensor or under the key `loss`, not {_kind(value)}.{fix}"
+        wanted = "as a one-element tensor or under the key `loss`"
+        return f"{source} must give the loss, {wanted}, not {_kind(value)}.{fix}"
 
 
 def _kind(value: object) -> str:

@@ -13,6 +13,7 @@ import click
 from click.core import ParameterSource
 
 from ...core.runs.errors import BadRequest, RunError
+from .demo_sizes import cut_down
 from .options import overrides_argument, training_options
 from .run import run
 
@@ -51,6 +52,8 @@ def demo(
 ) -> None:
     """Train the demo called NAME (default: linear), or copy it out to edit.
 
+    Without a GPU it is cut down to about a minute, unless you set `steps` or `epochs`.
+
     \b
     Examples:
       cgtop demo
@@ -71,7 +74,9 @@ def demo(
         advice = f"Did you mean `{close[0]}`?" if close else f"The demos are {', '.join(demos)}."
         raise BadRequest(f"there is no demo `{demo_name}`. {advice}")
     if copy is None:
-        ctx.invoke(run, config=config, overrides=overrides, **options)
+        if smaller := cut_down(config.stem, overrides):
+            click.echo(f"Without a GPU, the demo is cut down: {shlex.join(smaller)}", err=True)
+        ctx.invoke(run, config=config, overrides=(*smaller, *overrides), **options)
     else:
         _copy(config, Path(copy))
 
