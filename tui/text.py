@@ -11,6 +11,7 @@ _COLOUR_CODE = re.compile(r"\x1b\[[0-9;:]*m")
 _UNPRINTABLE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 HANDLED = "handled for you"
+EFFECTS = {"splits": "splits the graph", "python": "keeps Python running", "eager": "forces eager"}
 
 
 def plain(text: str) -> str:
@@ -85,24 +86,54 @@ def is_handled(finding: Finding) -> bool:
     return finding.code == "cured"
 
 
+def cost(finding: Finding) -> str:
+    """splits the graph, 34 µs a step"""
+    effect = EFFECTS[finding.effect] if finding.effect else ""
+    return effect if finding.seconds is None else f"{effect}, {seconds(finding.seconds)} a step"
+
+
 def verdict(finding: Finding) -> str:
-    """error [host-read]"""
-    return HANDLED if is_handled(finding) else f"{finding.severity} [{finding.code}]"
+    """error [host-read]; splits the graph, 34 µs a step [host-read]"""
+    return HANDLED if is_handled(finding) else f"{cost(finding) or finding.severity} [{finding.code}]"
+
+
+def finding_lines(finding: Finding, advice: bool) -> str:
+    place = f"{finding.place}: " if finding.place else ""
+    rank = "" if finding.rank is None else f" on rank {finding.rank}"
+    fix = f"\n  {finding.fix}" if advice and finding.effect and finding.fix.strip() else ""
+    return f"{place}{verdict(finding)}{rank}: {finding.message}{fix}"
+
+
+def gain(timed: ev.EditTimed) -> str:
+    """1.2 ms a step (followed) before, 300 µs (sealed) now: 4.0× as fast"""
+    ratio = timed.before / timed.after if timed.after > 0 else 1
+    change = f"{ratio:.1f}× as fast" if ratio > 1 else f"{1 / max(ratio, 1e-9):.1f}× as slow"
+    return (
+        f"{seconds(timed.before)} a step ({timed.way_before}) before, {seconds(timed.after)} "
+        f"({timed.way_after}) now: {'about the same' if 0.95 < ratio < 1.05 else change}"
+    )
+
+
+def with_way(mode: str, way: str) -> str:
+    """graph followed; eager"""
+    return f"{mode} {way}" if way in ("sealed", "followed") else mode
 
 
 def tally(findings: tuple[Finding, ...]) -> str:
-    """2 errors, 1 note"""
-    kinds = [finding.severity for finding in findings if not is_handled(finding)]
-    return ", ".join(counted(kinds.count(kind), kind) for kind in ("error", "note") if kind in kinds)
+    """2 errors, 1 note; 3 speed tips"""
+    kinds = ["speed tip" if each.effect else each.severity for each in findings if not is_handled(each)]
+    return ", ".join(
+        counted(kinds.count(kind), kind) for kind in ("error", "speed tip", "note") if kind in kinds
+    )
 
 
-def describe(event: ev.Event, on_tape: bool = False) -> str | None:
+def describe(event: ev.Event, on_tape: bool = False, advice: bool = False) -> str | None:
     """What a log says of an event, or None if it is not worth a line. A cause or findings take several."""
-    text = _describe(event, on_tape)
+    text = _describe(event, on_tape, advice)
     return None if text is None else plain(text)
 
 
-def _describe(event: ev.Event, on_tape: bool) -> str | None:
+def _describe(event: ev.Event, on_tape: bool, advice: bool) -> str | None:
     match event:
         case ev.Started():
             source = f" from {event.source}" if event.source else ""
@@ -134,7 +165,9 @@ def _describe(event: ev.Event, on_tape: bool) -> str | None:
                 f"{size(event.memory)}, in {seconds(event.seconds)}"
             )
         case ev.Findings():
-            return "\n".join(_finding(finding) for finding in event.new) or None
+            return "\n".join(finding_lines(finding, advice) for finding in event.new) or None
+        case ev.EditTimed():
+            return f"the edit: {gain(event)}"
         case ev.Verified(compared=False):
             return event.message
         case ev.Verified():
@@ -174,9 +207,3 @@ def _setup(setup: ev.Setup) -> str:
     if setup.ranks > 1:
         parts.append(counted(setup.ranks, "rank"))
     return ", ".join(part for part in parts if part)
-
-
-def _finding(finding: Finding) -> str:
-    place = f"{finding.place}: " if finding.place else ""
-    rank = "" if finding.rank is None else f" on rank {finding.rank}"
-    return f"{place}{verdict(finding)}{rank}: {finding.message}"

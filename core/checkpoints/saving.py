@@ -23,7 +23,8 @@ Write = Callable[[dict[str, Any], Path], None]
 
 
 def totals_in(content: dict[str, Any]) -> Totals:
-    return Totals(content["step"], content["skipped"], content["graph_steps"])
+    followed = content.get("followed_steps", 0)  # version 0.1.0 followed none
+    return Totals(content["step"], content["skipped"], content["graph_steps"], followed_steps=followed)
 
 
 def nothing_left(step: int) -> Message:
@@ -114,6 +115,7 @@ class Keeper:
             "step": step,
             "skipped": totals.skipped,
             "graph_steps": totals.graph_steps,
+            "followed_steps": totals.followed_steps,
             "settings": self._settings,
             "by_design": self.by_design,
             "flaw": flaw,

@@ -46,6 +46,7 @@ class _Slot:
     gap: int = 0  # steps before these that have no row
     ended: float | None = None
     mode: StepMode = StepMode.WARMUP
+    followed: bool = False
     timed: bool = False
     host: float | None = None  # None: `begun` was not recorded
     data_wait: float = 0.0
@@ -100,6 +101,7 @@ class Reporter:
         names: tuple[str, ...],
         mode: StepMode,
         *,
+        followed: bool = False,
         timed: bool = True,
         data_wait: float = 0.0,
         input_size: int = 0,
@@ -117,7 +119,7 @@ class Reporter:
         slot.buffer[: rows.numel()].copy_(rows.reshape(-1), non_blocking=True)
         slot.done.record()
         slot.names, slot.steps, slot.mode, slot.data_wait = names, len(rows), mode, data_wait
-        slot.input_size, slot.gap, slot.ended = input_size, gap, ended
+        slot.input_size, slot.gap, slot.ended, slot.followed = input_size, gap, ended, followed
         self._ahead += slot.steps
         slot.timed = timed and self._continuous and mode != StepMode.WARMUP
         slot.host = None if self._begun is None else time.perf_counter() - self._begun
@@ -131,7 +133,8 @@ class Reporter:
             slot = self._pending.popleft()
             rows = slot.buffer[: slot.steps * len(slot.names)].numpy()
             first, self._ahead = self.totals.step + slot.gap + 1, self._ahead - slot.steps
-            steps = Steps.of(first, slot.names, rows, bytes([slot.mode]) * slot.steps)
+            followed = b"\1" * slot.steps if slot.followed else b""
+            steps = Steps.of(first, slot.names, rows, bytes([slot.mode]) * slot.steps, followed)
             steps = steps if slot.ended is None else replace(steps, time=slot.ended)
             self.totals = self.totals.after(steps)
             self._publish(steps)

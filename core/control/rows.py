@@ -39,6 +39,7 @@ class Rows:
         self.gap = 0  # steps before the open one that will have no row
         self._block_gap, self._block_ended = 0, 0.0
         self._mode: StepMode | None = None
+        self._followed = self._block_followed = False  # any of a step's calls was
         self._timed = self._block_timed = True
         self._input_size = self._block_input_size = 0
         self._block: list[dict[str, Value]] = []
@@ -57,6 +58,7 @@ class Rows:
 
     def called(self, step: GraphedStep, updated: frozenset[int]) -> None:
         self._mode = step.mode if self._mode is None else min(self._mode, step.mode)
+        self._followed |= step.followed
         self._timed &= not step.interrupted
         self._input_size += step.input_size
         self.updated |= updated
@@ -99,7 +101,8 @@ class Rows:
         row, mode = self.row, StepMode.EAGER if self._mode is None else self._mode
         if "loss_scale" in row and "skipped" not in row:
             self._infer_skip(row)
-        layout = (mode, tuple(row), tuple(map(type, row.values())))
+        followed, self._followed = self._followed and mode == StepMode.GRAPH, False
+        layout = (mode, followed, tuple(row), tuple(map(type, row.values())))
         if layout != self._layout or self.gap or ended - self._block_ended > BLOCK_SECONDS:
             self._layout = layout
             if self._block:
@@ -112,7 +115,7 @@ class Rows:
         self._block_timed &= self._timed
         self._block_input_size, self._input_size = self._block_input_size + self._input_size, 0
         self.row, self.callers, self.updated, self._mode, self._timed = {}, [], set(), None, True
-        self.scaler, self._block_mode = None, mode
+        self.scaler, self._block_mode, self._block_followed = None, mode, followed
         # Device time counts too, or commands would wait for a long queue of slow steps.
         queued = len(self._block) * (self.reporter.step_seconds or BLOCK_SECONDS)
         if len(self._block) >= BLOCK_ROWS or max(queued, time.perf_counter() - self._sent) >= BLOCK_SECONDS:
@@ -163,7 +166,16 @@ class Rows:
         with torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext():
             columns = [self._column([row.get(name, 0.0) for row in block]) for name in names]
             rows, mode = torch.stack(columns, 1), self._block_mode
-            self.reporter.submit(rows, names, mode, timed=timed, input_size=size, gap=gap, ended=ended)
+            self.reporter.submit(
+                rows,
+                names,
+                mode,
+                followed=self._block_followed,
+                timed=timed,
+                input_size=size,
+                gap=gap,
+                ended=ended,
+            )
 
     def _column(self, values: list[Value]) -> Tensor:
         if isinstance(values[0], Tensor):

@@ -17,10 +17,11 @@ from ..follow.graphed_step import GraphedStep
 from ..protocol import events as ev
 from ..protocol.commands import Command
 from ..protocol.driver import Sink
-from ..protocol.findings import Finding, errors_first
+from ..protocol.findings import Finding, dearest_first, errors_first
 from ..protocol.state import Totals
 from ..stepping.failure import describe_failure
 from ..stepping.peers import Peers, rank, world_size
+from .edit_timing import EditTimer
 from .gpu_problem import gpu_problem
 from .health import Health
 from .learning_rate import LrChange, set_first_lr
@@ -34,6 +35,7 @@ T = TypeVar("T")
 
 _REST_SECONDS = 0.05  # between two meetings of a paused run's ranks
 _NAP = 0.005
+_MEASURING_STEPS = 32  # the longest that a finding waits for its cost, so as to be told once and whole
 _NO_STEP = "no graphed step has run yet"
 _NO_CHECKPOINT = "the script saves its own. Pass `checkpoint=` to `watch` to have it called"
 
@@ -66,6 +68,8 @@ class RunControl:
         self.summoned = False  # all ranks know that one of them has commands
         self._profiler = Profiler(self.phase, sink)
         self._findings: tuple[Finding, ...] = ()
+        self._findings_due: int | None = None  # the step at which those that wait are published
+        self._edit_timer = EditTimer()
         self._mode: tuple[object, ...] = ()
         self._told: set[str] = set()
         self._phase = ""
@@ -80,7 +84,7 @@ class RunControl:
 
     def resume_from(self, totals: Totals) -> None:
         self.rows.restart(totals)
-        self.publish(ev.Rewound(totals.step, totals.skipped, totals.graph_steps))
+        self.publish(ev.Rewound(totals.step, totals.skipped, totals.graph_steps, totals.followed_steps))
 
     def notice_unusable_gpu(self, device: torch.device, index: int = 0) -> None:
         """`device` is what `auto`, or a script's own test for a GPU, has chosen."""
@@ -125,16 +129,20 @@ class RunControl:
         if isinstance(event, ev.Steps):
             if warning := self.health.watch(event):
                 self.sink.publish(warning)
+            if self._findings_due is not None and event.last >= self._findings_due:
+                self._publish_findings(may_wait=False)
+        elif isinstance(event, ev.Timing) and not event.rank:
+            if timed := self._edit_timer.see(event, self.rows.totals.way):
+                self.sink.publish(timed)
+        elif isinstance(event, ev.Message) and event.level == "error":  # the edit was taken back
+            self._edit_timer.cancel()
         elif isinstance(event, ev.Phase):
             self._phase = event.name
 
     def announce(self) -> None:
         """Publish the steps' findings and the mode, if they have changed."""
-        findings = errors_first(dict.fromkeys(each for step in self.steps for each in step.findings))
-        if findings != self._findings:
-            self._findings = findings
-            self.publish(ev.Findings(self.position, findings))
         fallbacks = [step.fallback for step in self.steps if step.fallback and self.wants_graph]
+        self._publish_findings(may_wait=self.wants_graph and not fallbacks)
         if (mode := (self.wants_graph, *fallbacks[:1])) != self._mode:
             self._mode = mode
             self.publish(
@@ -142,6 +150,21 @@ class RunControl:
             )
         for fallback in fallbacks:
             self._tell(fallback)
+
+    def _publish_findings(self, may_wait: bool) -> None:
+        distinct: dict[Finding, Finding] = {}
+        for each in dearest_first(each for step in self.steps for each in step.findings):
+            distinct.setdefault(each.unmeasured, each)
+        told = {each.unmeasured for each in self._findings}
+        if may_wait and any(
+            each.effect and each.seconds is None for each in distinct.values() if each not in told
+        ):
+            self._findings_due = self._findings_due or self.position + _MEASURING_STEPS
+            return
+        self._findings_due = None
+        if (findings := errors_first(distinct.values())) != self._findings:
+            self._findings = findings
+            self.publish(ev.Findings(self.position, findings))
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
@@ -251,6 +274,8 @@ class RunControl:
         """Report the last steps, and free the graphs."""
         self._profiler.abandon()
         self.rows.finish()
+        if self._findings_due is not None:
+            self._publish_findings(may_wait=False)
         for step in self.steps:
             step.release()
 
@@ -299,11 +324,14 @@ class RunControl:
     def _switch(self, action: str) -> None:
         self.wants_graph = action != "eager"
         self.rows.finish()
+        if not self.wants_graph:
+            self._edit_timer.cancel()
         for step in self.steps:
             if action != "recapture":
                 step.set_mode(self.wants_graph)
             elif step.recapture():
                 self.rows.reporter.comparison.forget()
+                self._edit_timer.edited()
         self.announce()
         if not self.steps:
             self._decline(action, f"{_NO_STEP}; it will hold for any that does")

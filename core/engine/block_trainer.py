@@ -58,6 +58,7 @@ class BlockTrainer:
                     metrics,
                     names,
                     step.mode,
+                    followed=step.followed,
                     timed=not step.interrupted,
                     data_wait=data_wait * count,
                     input_size=step.input_size,

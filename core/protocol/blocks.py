@@ -27,7 +27,12 @@ def coalesce(events: Iterable[Event], seconds: float = math.inf) -> list[Event]:
     def close_block() -> None:
         if len(parts) > 1:
             values, modes = b"".join([p.values for p in parts]), b"".join([p.modes for p in parts])
-            joined[place] = Steps(parts[0].first, parts[0].names, values, modes, time=parts[-1].time)
+            followed = b""
+            if any(p.followed for p in parts):
+                followed = b"".join([p.followed or bytes(len(p.modes)) for p in parts])
+            joined[place] = Steps(
+                parts[0].first, parts[0].names, values, modes, followed, time=parts[-1].time
+            )
         parts.clear()
 
     for event in events:
@@ -62,7 +67,7 @@ def part(steps: Steps, start: int, stop: int) -> Steps:
     """Rows `start` to `stop`, as in a slice."""
     row = 4 * len(steps.names)
     values, modes = steps.values[start * row : stop * row], steps.modes[start:stop]
-    return Steps(steps.first + start, steps.names, values, modes, time=steps.time)
+    return Steps(steps.first + start, steps.names, values, modes, steps.followed[start:stop], time=steps.time)
 
 
 def gathered(blocks: Iterable[Steps | Buckets], first: int, last: int, width: int) -> Series:

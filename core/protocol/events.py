@@ -13,6 +13,7 @@ from .findings import Finding
 
 Status = Literal["starting", "running", "paused", "finished", "stopped", "failed"]
 ENDED: tuple[Status, ...] = ("finished", "stopped", "failed")
+StepWay = Literal["sealed", "followed", "eager"]  # the first two are mode `graph`
 STEP_COLUMNS = ("loss", "loss_scale", "lr", "skipped")
 
 
@@ -120,10 +121,13 @@ class Steps(Event, frozen=True):
     names: tuple[str, ...]
     values: bytes  # little-endian float32, [steps, names]
     modes: bytes  # one StepMode a step
+    followed: bytes = b""  # 1 for each GRAPH step whose Python ran, else 0; empty if there is none
 
     @classmethod
-    def of(cls, first: int, names: tuple[str, ...], rows: ArrayLike, modes: bytes) -> Self:
-        return cls(first, names, np.asarray(rows, "<f4").tobytes(), modes)
+    def of(
+        cls, first: int, names: tuple[str, ...], rows: ArrayLike, modes: bytes, followed: bytes = b""
+    ) -> Self:
+        return cls(first, names, np.asarray(rows, "<f4").tobytes(), modes, followed)
 
     @property
     def last(self) -> int:
@@ -143,6 +147,7 @@ class Rewound(Event, frozen=True):
     step: int
     skipped: int = 0
     graph_steps: int = 0
+    followed_steps: int = 0
 
 
 class Timing(Event, frozen=True):
@@ -157,6 +162,16 @@ class Timing(Event, frozen=True):
     rank: int = 0
     # Seconds a step in both modes, from steps that are alike; empty without such. None in older journals.
     compared: dict[str, float] | None = None
+
+
+class EditTimed(Event, frozen=True):
+    """Seconds a step, and how steps ran, before and after edited code was loaded."""
+
+    step: int
+    before: float
+    after: float
+    way_before: StepWay
+    way_after: StepWay
 
 
 class Captured(Event, frozen=True):
@@ -176,10 +191,13 @@ class Findings(Event, frozen=True):
     step: int
     findings: tuple[Finding, ...]
     repeated: tuple[int, ...] = ()  # indices of those that the event before had too; the host fills this in
+    remeasured: bool = False  # only their costs have changed; the host fills this in too
 
     def after(self, known: tuple[Finding, ...]) -> "Findings":
-        repeated = tuple(index for index, each in enumerate(self.findings) if each in known)
-        return Findings(self.step, self.findings, repeated, time=self.time)
+        before, now = [each.unmeasured for each in known], [each.unmeasured for each in self.findings]
+        repeated = tuple(index for index, each in enumerate(now) if each in before)
+        remeasured = 0 < len(repeated) == len(now) == len(before)
+        return Findings(self.step, self.findings, repeated, remeasured, time=self.time)
 
     @property
     def new(self) -> list[Finding]:

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 Severity = Literal["error", "note"]
 # What a line does to a run: it ends a graph, keeps the step's Python running, or has work launched op by op.
@@ -37,6 +38,11 @@ class Finding(Struct, frozen=True):
     keeps_state: bool = False  # of a `side-effect` note: it changes Python state, which other code may read
     effect: Effect | None = None
     seconds: float | None = None  # that it costs a step, as measured
+
+    @property
+    def unmeasured(self) -> "Finding":
+        """What stays the same when its cost is measured again."""
+        return replace(self, seconds=None)
 
     @property
     def place(self) -> str:

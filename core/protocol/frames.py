@@ -124,7 +124,10 @@ def encode(frame: Frame) -> bytes:
 def _is_sound(frame: Frame) -> bool:
     """Whether the arrays inside a frame have the shape that it claims."""
     if isinstance(frame, ev.Steps):
-        sized = len(frame.values) == 4 * len(frame.names) * len(frame.modes)
+        sized = len(frame.values) == 4 * len(frame.names) * len(frame.modes) and len(frame.followed) in (
+            0,
+            len(frame.modes),
+        )
         known_modes = bool(frame.modes) and not frame.modes.translate(None, b"\0\1\2")
         return sized and known_modes and 0 < frame.first < _MAX_STEP
     if isinstance(frame, Buckets):

@@ -42,6 +42,13 @@ class Totals(ev.Event, frozen=True):
     last_skip: int = 0  # 0: none yet
     mode: ev.StepMode = ev.StepMode.WARMUP
     latest: dict[str, float] = {}  # noqa: RUF012 (msgspec copies it)
+    followed_steps: int = 0  # a part of `graph_steps`; the rest were sealed
+    followed: bool = False  # the last step
+
+    @property
+    def way(self) -> ev.StepWay:
+        """How the last step ran."""
+        return "eager" if self.mode != ev.StepMode.GRAPH else "followed" if self.followed else "sealed"
 
     def after(self, steps: ev.Steps) -> "Totals":
         rows = steps.rows
@@ -56,13 +63,25 @@ class Totals(ev.Event, frozen=True):
             last_skip=steps.first + int(skips[-1]) if len(skips) else self.last_skip,
             mode=ev.StepMode(steps.modes[-1]),
             latest=earlier | dict(zip(steps.names, rows[-1].tolist(), strict=True)),
+            followed_steps=self.followed_steps + steps.followed.count(1),
+            followed=steps.followed.endswith(b"\1"),
             time=steps.time,
         )
 
     def rewound(self, to: ev.Rewound) -> "Totals":
         last_skip = self.last_skip if self.last_skip <= to.step else 0
         latest = self.latest if self.step == to.step else {}
-        return Totals(to.step, to.skipped, to.graph_steps, last_skip, self.mode, latest, time=to.time)
+        return Totals(
+            to.step,
+            to.skipped,
+            to.graph_steps,
+            last_skip,
+            self.mode,
+            latest,
+            to.followed_steps,
+            self.followed,
+            time=to.time,
+        )
 
 
 class Standing(ev.Event, frozen=True):
@@ -188,6 +207,8 @@ class RunState:
                 self.phases.append(event)
             case ev.Provenance():
                 self.provenance = event
+            case ev.Findings(remeasured=True):
+                self.findings = event.findings
             case _:
                 self._apply_notable(event)
                 self.log.append(event)

@@ -26,6 +26,10 @@ def description(name: str, state: RunState, remote: str = "") -> dict[str, Any]:
         "step": state.totals.step,
         "total_steps": setup and setup.total_steps,
         "mode": state.ran_as,
+        "way": state.totals.way,
+        "graph_steps": state.totals.graph_steps,
+        "followed_steps": state.totals.followed_steps,
+        "findings": msgspec.to_builtins(state.findings),
         "loss": state.totals.latest.get("loss"),
         "steps_per_second": state.steps_per_second,
         "validation": {

@@ -32,6 +32,7 @@ class RunEntry:
     source: str = ""
     settings: dict[str, Any] | None = field(default=None, hash=False)  # the config, by dotted key
     remote: str = ""  # the name by which ssh reached it
+    way: str = ""  # of the last step: sealed, followed or eager; empty from version 0.1.0
 
     @property
     def ended(self) -> bool:
@@ -86,6 +87,7 @@ class Lister:
             status=status,
             step=summary.step,
             mode=summary.mode,
+            way=summary.way,
             total_steps=summary.total_steps,
             loss=_number(summary.loss),
             host=summary.host,

@@ -32,6 +32,7 @@ class Summary(msgspec.Struct, frozen=True):
     last_validation: str = ""
     best_validation: str = ""
     steps_per_second: float | None = None
+    way: str = ""  # sealed, followed or eager; empty from version 0.1.0
 
     @property
     def ended(self) -> bool:
@@ -50,6 +51,7 @@ class Summary(msgspec.Struct, frozen=True):
             status=state.status.status,
             step=int(state.totals.step),
             mode=state.ran_as,
+            way=state.totals.way,
             total_steps=state.setup.total_steps if state.setup else None,
             loss="" if loss is None else repr(loss),
             backend=state.setup.backend if state.setup else "",

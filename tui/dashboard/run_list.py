@@ -9,7 +9,7 @@ from ...core.runs.listing import RunEntry, in_usual_order
 from ...core.runs.sifting import Sieve, distinction_texts, distinctions
 from ...core.runs.watching import HostReport
 from ..printing.tables import GAP, fitted, run_cells
-from ..text import count, share_done
+from ..text import count, share_done, with_way
 from .drawing import ink
 from .drawing.ink import BOLD, DIM, KEY, PLAIN, Line, line
 from .view import MODE_STYLES, STATUS_STYLES
@@ -118,7 +118,7 @@ class RunList:
         if run.total_steps and run.step < run.total_steps:
             cells["step"] += f" ({share_done(run.step, run.total_steps)})"
         if run.step and (run.mode, run.backend) == ("graph", "cpu tape"):
-            cells["mode"] = "cpu tape"
+            cells["mode"] = with_way("cpu tape", run.way)
         if run.remote in self.silent and not run.ended:
             cells["status"] += "?"
         return cells

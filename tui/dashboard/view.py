@@ -50,6 +50,7 @@ class View:
         self.awaited: dict[str, float] = {}  # commands not answered yet, and when they were sent
         self.verified_at: float | None = None  # when the answer to this viewer's `verify` came
         self.timings: deque[ev.Timing] = deque(maxlen=160)  # rank 0's, since this viewer came
+        self.edit_timed: ev.EditTimed | None = None  # the latest
         self._rule = AlertRule()
         self._alerts: list[Alert] = []
         self._notice: Notice | None = None
@@ -71,6 +72,8 @@ class View:
             self.timings.clear()
         elif isinstance(event, ev.Timing) and event.rank == 0 and 0 < event.wall < math.inf:
             self.timings.append(event)
+        elif isinstance(event, ev.EditTimed):
+            self.edit_timed = event
 
     def take_alerts(self) -> list[Alert]:
         alerts, self._alerts = self._alerts, []

@@ -6,8 +6,10 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+import msgspec
 from rich.cells import cell_len
 
+from ...core.protocol.findings import Finding
 from ...core.protocol.ranking import Criterion
 from ...core.protocol.settings import differing_settings, flattened, value_text
 from .. import text
@@ -29,6 +31,7 @@ def one_run(run: Run) -> list[str]:
         "last validation": _metrics(validation["last"], validation["last_step"]),
         "best validation": best and f"{best} (the {'highest' if goal.highest else 'lowest'} {goal.metric})",
         "speed": _speed(run) and f"{_speed(run)} steps/s, {_mode(run)}",
+        "steps ran": _ways(run),
         "started": started and f"{started} on {run['host']}",
         "source": run["source"],
         "command": shlex.join(run["command"]) if recorded else _UNRECORDED,
@@ -40,6 +43,9 @@ def one_run(run: Run) -> list[str]:
         "config": run["config"] is None and ("none was given" if recorded else _UNRECORDED),
     }
     lines = aligned([(label, text.one_line(fact)) for label, fact in facts.items() if fact])
+    if findings := msgspec.convert(run["findings"], list[Finding]):
+        said = text.plain("\n".join(text.finding_lines(each, advice=True) for each in findings))
+        lines += ["", "findings", *(f"  {each}" for each in said.split("\n"))]
     if settings := flattened(run["config"] or {}):
         rows = [
             (f"  {text.one_line(key)}", text.one_line(value_text(each))) for key, each in settings.items()
@@ -148,13 +154,14 @@ def _speed(run: Run) -> str:
 
 
 def _mode(run: Run) -> str:
-    return (
-        ""
-        if not run["step"]
-        else "cpu tape"
-        if (run["mode"], run["backend"]) == ("graph", "cpu tape")
-        else run["mode"]
-    )
+    mode = "cpu tape" if (run["mode"], run["backend"]) == ("graph", "cpu tape") else run["mode"]
+    return text.with_way(mode, run["way"]) if run["step"] else ""
+
+
+def _ways(run: Run) -> str:
+    graph, followed = run["graph_steps"], run["followed_steps"]
+    steps = {"sealed": graph - followed, "followed": followed, "eager": run["step"] - graph}
+    return _joined(*(f"{text.count(number)} {way}" for way, number in steps.items() if number))
 
 
 def _metrics(metrics: dict[str, float] | None, step: int) -> str:

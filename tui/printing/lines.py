@@ -6,6 +6,8 @@ import shlex
 import time
 from typing import Any
 
+import msgspec
+
 from ...core.protocol import events as ev
 from ...core.protocol.state import RunState
 from ...core.runs.export import strict
@@ -21,7 +23,7 @@ def log_line(event: ev.Event, on_tape: bool) -> str | None:
     if isinstance(event, ev.Phase):
         said: str | None = text.plain(f"{event.name}: {event.detail}" if event.detail else event.name)
     else:
-        said = text.describe(event, on_tape)
+        said = text.describe(event, on_tape, advice=True)
     if said is None:
         return None
     return time.strftime("%H:%M:%S ", time.localtime(event.time)) + said.replace("\n", "\n" + " " * 9)
@@ -46,6 +48,7 @@ def _figures(state: RunState) -> dict[str, Any]:
         "steps": totals.step,
         "skipped": totals.skipped,
         "graph_steps": totals.graph_steps,
+        "followed_steps": totals.followed_steps,
         "eager_steps": totals.step - totals.graph_steps,
         "captures": len(state.capture_steps),
         **{name: totals.latest.get(name) for name in ("loss", "loss_scale", "lr")},
@@ -65,7 +68,7 @@ def progress_line(state: RunState) -> str:
     totals, total, rate = state.totals, state.setup and state.setup.total_steps, _steps_per_second(state)
     parts = [
         f"step {text.count(totals.step)}" + (f"/{text.count(total)}" if total else ""),
-        _graph_label(state) if state.ran_as == "graph" else "eager",
+        text.with_way(_graph_label(state), totals.way) if state.ran_as == "graph" else "eager",
         *(f"{text.one_line(name)} {text.number(value)}" for name, value in _metrics(state).items()),
     ]
     if totals.skipped:
@@ -80,11 +83,14 @@ def progress_line(state: RunState) -> str:
 def progress_object(state: RunState) -> str:
     figures = _figures(state)
     fields = {"type": "progress", "time": state.totals.time, "step": figures.pop("steps")}
-    return json_line(fields | {"mode": state.ran_as, **figures, "metrics": _metrics(state)})
+    return json_line(
+        fields | {"mode": state.ran_as, "way": state.totals.way, **figures, "metrics": _metrics(state)}
+    )
 
 
 def summary_object(state: RunState) -> str:
-    return json_line({"type": "summary", "status": state.status.status, **_figures(state)})
+    fields = {"type": "summary", "status": state.status.status, **_figures(state)}
+    return json_line(fields | {"findings": msgspec.to_builtins(state.findings)})
 
 
 def _name(state: RunState) -> str:
@@ -97,10 +103,10 @@ def closing_line(state: RunState) -> str:
     if "loss" in totals.latest:
         parts.append(f"loss {text.number(totals.latest['loss'])}")
     if totals.step:
-        parts += [
-            f"{text.count(totals.graph_steps)} as a {_graph_label(state)}",
-            f"{totals.skipped:,} skipped",
-        ]
+        parts.append(f"{text.count(totals.graph_steps)} as a {_graph_label(state)}")
+        if totals.followed_steps:
+            parts.append(f"{text.count(totals.followed_steps)} of them followed")
+        parts.append(f"{totals.skipped:,} skipped")
     return ", ".join(parts)
 
 

@@ -69,7 +69,9 @@ class RunPrinter:
         return exit_status(state.status)
 
     def _show_event(self, event: ev.Event) -> None:
-        if self._as_json:
+        if isinstance(event, ev.Findings) and event.remeasured:
+            pass  # the summary has the latest costs
+        elif self._as_json:
             if isinstance(event, ev.Findings) or log_line(event, self.state.on_tape) is not None:
                 self._write(self._out, json_line(msgspec.to_builtins(event)))
         elif isinstance(event, ev.Output):

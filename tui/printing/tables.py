@@ -23,7 +23,7 @@ def run_cells(run: RunEntry, distinction: str, now: float) -> dict[str, str]:
         "name": text.one_line(run.name),
         "status": run.status,
         "step": text.count(run.step) + (f"/{text.count(run.total_steps)}" if run.total_steps else ""),
-        "mode": text.one_line(run.mode) + tape if run.step else "",
+        "mode": text.with_way(text.one_line(run.mode) + tape, run.way) if run.step else "",
         "loss": figure(run.loss),
         "host": text.one_line(run.remote or run.host),
         "updated": "" if not run.updated else "now" if age < 5 else f"{text.seconds(round(age))} ago",

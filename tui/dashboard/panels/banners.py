@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from rich.style import Style
 
-from ...text import count, counted, plain, seconds, shorten_paths, stall, tally
+from ...text import count, counted, gain, plain, seconds, shorten_paths, stall, tally
 from ..drawing import ink
 from ..drawing.ink import BOLD, CYAN, GREEN, RED, YELLOW, Line, line
 from ..view import View
@@ -34,7 +34,7 @@ class Banner:
 
 def banners(view: View) -> list[Banner]:
     """The most pressing first."""
-    kinds = (_ending, _link, _stall, _verdict, _no_gpu, _fallback, _stuck)
+    kinds = (_ending, _link, _stall, _verdict, _edit, _no_gpu, _fallback, _stuck)
     return [banner for kind in kinds for banner in kind(view)]
 
 
@@ -85,6 +85,12 @@ def _verdict(view: View) -> Iterator[Banner]:
         yield Banner(GREEN, f"Verified at step {count(verified.step)}", verified.message)
     elif not verified.same and (fresh or still_replayed):
         yield Banner(RED, f"Verify failed at step {count(verified.step)}", verified.message)
+
+
+def _edit(view: View) -> Iterator[Banner]:
+    if (timed := view.edit_timed) and not view.over and view.now - timed.time < _VERDICT_SECONDS:
+        slower = timed.after > 1.05 * timed.before
+        yield Banner(YELLOW if slower else GREEN, "Your edit", gain(timed), routine=True)
 
 
 def _fallback(view: View) -> Iterator[Banner]:

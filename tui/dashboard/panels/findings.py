@@ -6,17 +6,18 @@ from pathlib import PurePosixPath
 
 from rich.console import Console
 
-from ....core.protocol.findings import Finding, errors_first
-from ...text import HANDLED, is_handled, one_line, plain, shorten_paths
+from ....core.protocol.findings import Finding, dearest_first, errors_first
+from ...text import EFFECTS, HANDLED, cost, is_handled, one_line, plain, seconds, shorten_paths
 from ..drawing import ink
 from ..drawing.ink import BLUE, BOLD, CYAN, DIM, GREEN, RED, Line, line
 
 _LABEL = 9
+_SHARED = " That is the time of the step's whole Python, which is saved once no line needs it to run."
 
 
 def in_order(findings: tuple[Finding, ...]) -> tuple[Finding, ...]:
-    """Errors, notes, and then what needs nothing."""
-    return errors_first(sorted(findings, key=is_handled))
+    """Errors, notes from the dearest down, and then what needs nothing."""
+    return errors_first(sorted(dearest_first(findings), key=is_handled))
 
 
 def _colour(finding: Finding) -> ink.Style:
@@ -27,17 +28,36 @@ def _code(finding: Finding) -> str:
     return HANDLED if is_handled(finding) else one_line(finding.code)
 
 
+def _kind(finding: Finding) -> str:
+    return EFFECTS[finding.effect] if finding.effect else _code(finding)
+
+
+def _weight(finding: Finding) -> str:
+    """Its time a step if it has an effect, and else its severity."""
+    if finding.effect:
+        return "" if finding.seconds is None else seconds(finding.seconds)
+    return "ok" if is_handled(finding) else finding.severity
+
+
+def _cost(finding: Finding) -> str:
+    if not finding.effect:
+        return ""
+    shared = _SHARED if finding.effect == "python" and finding.seconds is not None else ""
+    return f"It {cost(finding)}.{shared}"
+
+
 def listing(findings: tuple[Finding, ...], selected: int, width: int, height: int) -> list[Line]:
     places = [one_line(PurePosixPath(finding.place).name) for finding in findings]
     place_width = min(max(map(ink.length, places)), width // 3)
-    code_width = min(max(len(_code(finding)) for finding in findings), width // 3)
+    code_width = min(max(len(_kind(finding)) for finding in findings), width // 3)
+    weight_width = max(5, *(len(_weight(finding)) for finding in findings))
     rows = []
     for index in ink.around(selected, len(findings), height):
         finding, weight = findings[index], BOLD if index == selected else ink.PLAIN
-        severity = "ok" if is_handled(finding) else finding.severity
+        weighs = (str.rjust if finding.effect else str.ljust)(_weight(finding), weight_width)
         parts: list[ink.Part] = [
-            line(("▶ " if index == selected else "  ", ink.KEY), (severity.ljust(5), _colour(finding))),
-            ink.fit((_code(finding), weight), code_width),
+            line(("▶ " if index == selected else "  ", ink.KEY), (weighs, _colour(finding))),
+            ink.fit((_kind(finding), weight), code_width),
             ink.fit((places[index], CYAN + weight), place_width),
             "" if finding.rank is None else f"rank {finding.rank}",
             (one_line(finding.message), ink.PLAIN if index == selected else DIM),
@@ -59,7 +79,11 @@ def detail(finding: Finding, folder: str, width: int, context: int) -> list[Line
     def field(label: str, text: str, style: ink.Style = ink.PLAIN) -> list[Line]:
         return ink.hanging((label.ljust(_LABEL), DIM), plain(text), width, style) if text else []
 
-    rows = [*field("cause", finding.message, BOLD), *field("fix", finding.fix, GREEN)]
+    rows = [
+        *field("cause", finding.message, BOLD),
+        *field("cost", _cost(finding)),
+        *field("fix", finding.fix.strip(), GREEN),
+    ]
     if is_handled(finding):
         rows = [*field("what", finding.message, BOLD), *field("fix", "None is needed.", GREEN)]
     if finding.source:

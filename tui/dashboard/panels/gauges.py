@@ -59,7 +59,11 @@ def folded(view: View, width: int) -> list[Line]:
     """The same figures in two lines."""
     inner, state = width - 2, view.state
     machine = state.machines.get(0, ev.Machine())
-    first: list[ink.Part] = [speed(view, inner), _data_wait(view)]
+    first: list[ink.Part] = [
+        speed(view, inner),
+        [] if state.mode.fallback else _findings(view),
+        _data_wait(view),
+    ]
     if graph := state.graph:
         first += [f"{_nodes(view, graph)}, {size(graph.memory)}"]
     second: list[ink.Part] = [_gpu_line(gpu, 5) for gpu in machine.gpus[:1]]
@@ -142,6 +146,18 @@ def _replayed(view: View) -> Line:
     return line(f"{totals.graph_steps * 1000 // totals.step / 10:g}%", (" replayed", DIM))
 
 
+def _followed(view: View) -> Line:
+    """Only where the header's word does not hold for all that was replayed."""
+    totals = view.state.totals
+    if totals.followed_steps in (0, totals.graph_steps):
+        return []
+    return line(count(totals.followed_steps), (" followed", DIM))
+
+
+def _findings(view: View) -> Line:
+    return line(("d ", KEY), counts) if (counts := tally(view.state.findings)) else []
+
+
 def _nodes(view: View, graph: ev.Captured) -> str:
     return counted(graph.nodes, "op" if view.state.on_tape else "node")
 
@@ -154,13 +170,14 @@ def _captures(view: View) -> Line:
 
 def _graph_rows(view: View, width: int) -> list[Line]:
     state = view.state
-    found = line(("d ", KEY), counts) if (counts := tally(state.findings)) else []
+    found = _findings(view)
     if (graph := state.graph) is None:
         return [line(("not captured", DIM)), found] if found else [line(("not captured", DIM))]
     shape = [
         line(_nodes(view, graph)),
         line(size(graph.memory)),
         _replayed(view),
+        _followed(view),
         _captures(view),
         labelled("unroll", count(graph.unroll)) if graph.unroll > 1 else [],
         line(counted(graph.graphs, "graph")) if graph.graphs > 1 else [],

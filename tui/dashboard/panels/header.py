@@ -2,7 +2,7 @@
 
 import math
 
-from ...text import count, one_line, seconds, share_done
+from ...text import count, one_line, seconds, share_done, with_way
 from ..board import Board
 from ..drawing import ink
 from ..drawing.ink import BOLD, CYAN, DIM, GREEN, RED, REVERSE, YELLOW, Line, line
@@ -45,6 +45,7 @@ def badges(view: View) -> Line:
     if state.totals.step and status != "starting":
         style = MODE_STYLES[view.ran] + BOLD
         text = view.ran.upper() + (" cpu tape" if view.ran == "graph" and view.state.on_tape else "")
+        text = with_way(text, state.totals.way)
         parts.append(line((f" {text} ", style + REVERSE) if status == "running" else (text, style)))
     return ink.joined(parts, gap=" ")
 

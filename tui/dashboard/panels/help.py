@@ -16,7 +16,7 @@ _KEYS: dict[str, list[tuple[str, str]]] = {
     "Pages": [
         ("a /", "all metrics; filter them"),
         ("i", "command, config and versions"),
-        ("d", "the doctor's findings"),
+        ("d", "findings, and what they cost"),
         ("e", "edit a finding in $EDITOR"),
         ("p", "profile a few steps' kernels"),
         ("o g", "events and output; gauges"),
@@ -49,6 +49,7 @@ _LEGEND: list[tuple[Part, str]] = [
     (("◆", MAGENTA), "validation"),
     (("!", RED + BOLD), "a NaN or an infinity"),
     (line(("·", BLUE), " ", ("╍", YELLOW), " ", ("━", GREEN)), "warmup, eager, graph"),
+    (("GRAPH", GREEN + BOLD), "sealed: the step's Python is skipped; followed: it runs too"),
     (("R", MAGENTA + BOLD), "a recapture"),
     ("≈", "the mean of several steps, where the single one cannot be had"),
     ("*", "the best validation among the runs"),

@@ -73,7 +73,7 @@ def _mark(event: ev.Event) -> tuple[str, Style]:
             return "●", YELLOW
         case ev.Validated():
             return "◆", MAGENTA
-        case ev.Checkpointed() | ev.Profiled():
+        case ev.Checkpointed() | ev.Profiled() | ev.EditTimed():
             return "●", CYAN
     return "●", _ink(event) or BLUE
 
