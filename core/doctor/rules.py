@@ -1,5 +1,6 @@
 """Which operations a CUDA graph cannot hold. The rules are the same with and without a GPU."""
 
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -20,7 +21,24 @@ class Verdict(NamedTuple):
     cause: str  # completes a sentence whose subject is the call
     fix: str = ""
 
+    @property
+    def deed(self) -> str:
+        """The cause without its consequence for a capture, which a followed step gets round."""
+        return re.sub(", (so it|which) cannot be captured$", "", self.cause)
 
+
+_SPOKEN = {
+    "__bool__": "Testing a tensor",
+    "__repr__": "Printing a tensor",
+    "__format__": "Formatting a tensor",
+    "__getitem__": "Indexing",
+    "__setitem__": "Assigning to an index",
+    "__array__": "Passing a tensor to numpy",
+    "__index__": "Using a tensor as a size or an index",
+    "__contains__": "`in`",
+    "a call": "A call",
+    "": "This line",
+}
 _READS = "reads a device tensor on the host, so it cannot be captured"
 _SIZED = "has a size that depends on the data, so it cannot be captured"
 _WAITS = "waits for the device inside its kernel, so it cannot be captured"
@@ -82,6 +100,11 @@ _BACKWARD_NODES = {
     "CumprodBackward0": _LOOKS_FOR_ZEROS,
     "MaskedScatterBackward0": Verdict("dynamic-shape", _SIZED, "Use torch.where with a source of full size."),
 }
+
+
+def spoken(call: str) -> str:
+    """A torch function's name, as the subject of a sentence."""
+    return _SPOKEN.get(call) or f"`{call.strip('_')}`"
 
 
 def source_of(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -143,3 +143,6 @@ def compile_entry() -> tuple[Any, str] | None:
     if module is not None:
         private(module.__name__, "_maybe_set_eval_frame")
     return module and (module, "_maybe_set_eval_frame")
+
+
+FUNCTION_PRELUDE = "unwrap_if_dead"  # the C function that a custom Function's `apply` calls first

@@ -1,6 +1,5 @@
 """What each line of the user's costs a followed step, measured."""
 
-import re
 import sys
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
@@ -9,14 +8,21 @@ from types import FrameType
 from msgspec.structs import replace
 
 from ..doctor.explain import explain
-from ..doctor.rules import Verdict
+from ..doctor.rules import Verdict, spoken
 from ..protocol.findings import Effect, Finding
 from ..purity.places import blamed, frames_inside, site_of
+from ._torch import FUNCTION_PRELUDE
 
 MOST_LINES = 200
 
+CUSTOM_FUNCTION = Verdict(
+    "unsupported",
+    "is an autograd Function of your own or a library's, which runs eagerly",
+    "Write it with torch's ops: `y + (z - y).detach()` has the value of z and the gradient of y.",
+)
 _FIXES = {
-    "host-read": "Keep the value a tensor, or read it after the update, where no graph is left to split.",
+    "host-read": "Keep the value a tensor: choose with torch.where or clamp. If it is only to be looked at, "
+    "return it from the step.",
     "unsupported": "Move it before the forward pass or after the update, where no graph is left to split.",
 }
 
@@ -24,34 +30,42 @@ _FIXES = {
 @dataclass
 class _Line:
     finding: Finding
-    seconds: float = 0.0
+    seconds: float = 0.0  # in the timed steps since its last figure
 
 
 class Costs:
     def __init__(self) -> None:
         self._lines: dict[Hashable, _Line] = {}
+        self._open: list[tuple[_Line, float]] = []  # the running step's
         self._steps = 0
-        self.news = False  # a line has come since `findings` was last asked
+        self.news = False  # a line, or its first figure, has come since `findings` was last asked
 
     def split(self, name: str, verdict: Verdict, seconds: float) -> None:
         """The user's line that is running now has ended a graph."""
+        if name == FUNCTION_PRELUDE:
+            name, verdict = "apply", CUSTOM_FUNCTION
 
         def message() -> str:
-            cause = re.sub(", (so it|which) cannot be captured$", "", verdict.cause)
-            return f"`{name}` {cause}, which splits the graph."
+            return f"{spoken(name)} {verdict.deed}."
 
         self._add("splits", verdict.code, message, verdict.fix or _FIXES.get(verdict.code, ""), seconds)
 
     def eager(self, why: str | Exception, seconds: float, what: str = "The code up to this line") -> None:
         if isinstance(why, Exception):
-            line = self._lines.setdefault(id(why), _Line(_noted(explain(why, {}), "eager")))
-            self.news |= not line.seconds
-            line.seconds += seconds
+            if id(why) not in self._lines:
+                self._lines[id(why)], self.news = _Line(_noted(explain(why, {}), "eager")), True
+            self._open.append((self._lines[id(why)], seconds))
         else:
-            self._add("eager", "not-graphed", lambda: f"{what} {why}, so it runs eagerly.", "", seconds, why)
+            self._add("eager", "not-graphed", lambda: f"{what} {why}.", "", seconds, why)
 
-    def step_done(self) -> None:
-        self._steps += 1
+    def step_done(self, timed: bool) -> None:
+        """A step that was recorded or captured is not `timed`: that work is no line's cost."""
+        if timed:
+            self._steps += 1
+            for line, seconds in self._open:
+                self.news |= bool(seconds) and line.finding.seconds is None
+                line.seconds += seconds
+        self._open.clear()
 
     def findings(self) -> list[Finding]:
         """Over the steps since this was last asked. A line that cost nothing in them keeps its last figure."""
@@ -77,7 +91,7 @@ class Costs:
             site = site_of([(each, each.f_lineno) for each in frames_inside(sys._getframe(1))], {})
             line = self._lines[key] = _Line(_noted(site.finding(code, message(), fix=fix), effect))
             self.news = True
-        line.seconds += seconds
+        self._open.append((line, seconds))
 
 
 def _noted(found: Finding, effect: Effect) -> Finding:

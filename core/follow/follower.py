@@ -20,7 +20,7 @@ from ..stepping.following import active
 from . import _torch, handles, interior, recorder, wrappers
 from .arguments import tensors_of
 from .context import AUTOCAST, GRAD, INFERENCE, STREAM, UNUSUAL, context_reader, nothing_unusual, on_stream
-from .costs import Costs
+from .costs import CUSTOM_FUNCTION, Costs
 from .early_reads import EarlyReads
 from .handles import Handle
 from .kinds import DATA, KINDS, NUMBER_READS, READ_ONLY, VIEWS, CallKind, is_slicing, name_of
@@ -40,18 +40,30 @@ _LISTENS = 2
 
 _QUERY, _AUTOGRAD_QUERY, _GRAD = CallKind.QUERY, CallKind.AUTOGRAD_QUERY, CallKind.GRAD
 _UNUSUAL = Verdict(
-    "unsupported", "runs under saved-tensor hooks, a dispatch mode or a transform, and so eagerly"
+    "unsupported",
+    "runs under saved-tensor hooks, a dispatch mode or a transform, and so eagerly",
+    "Activation checkpointing does that. If memory allows, go without it.",
 )
 _UNSEEN = Verdict("unsupported", "is out of torch's sight, and may use a tensor, a stream or another thread")
 _PROFILED = "cannot be recorded while a profiler has Python's hook"
 _HOOK = Verdict(
-    "unsupported", "needs the tensor's real history", "Use a parameter's hook, or a pure custom Function."
+    "unsupported",
+    "needs the tensor's real history",
+    "If it only serves to look at the gradient, do it on a few steps, not on each.",
 )
 _ASIDE = {
-    "function": Verdict("unsupported", "is a custom autograd Function, which runs eagerly"),
+    "function": CUSTOM_FUNCTION,
     "script": Verdict("unsupported", "is TorchScript, which runs eagerly", "Call the plain Python function."),
-    "compiled": Verdict("unsupported", "makes code that cannot be followed inside"),
-    "fast path": Verdict("unsupported", "may take torch's fast path for inference"),
+    "compiled": Verdict(
+        "unsupported",
+        "makes code that cannot be followed inside",
+        "Mend the other findings, so that the step is sealed with it, or leave it uncompiled.",
+    ),
+    "fast path": Verdict(
+        "unsupported",
+        "may take torch's fast path for inference",
+        "Call torch.backends.mha.set_fastpath_enabled(False).",
+    ),
 }
 _HISTORY_WANTED = "makes a tensor whose own gradient is asked for"
 _HISTORY_KEPT = "leaves tensors with a history that other code may differentiate"
@@ -96,7 +108,7 @@ class Follower(TorchFunctionMode):
             wrappers.uninstall()
             self._sharing.forget()
             self.store.events += 1
-            self.costs.step_done()
+            self.costs.step_done(timed=not self.interrupted)
         if self.recorded > MOST_RECORDED or (self.store.unused and not self.store.has_room()):
             self.forget()
 

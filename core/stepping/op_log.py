@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..doctor import rules
-from ..doctor._torch import running_node
+from ..doctor._torch import INDEXING_OPS, running_node
 from ..doctor.rules import Verdict
 from ..graphs._torch import TorchDispatchMode, in_fake_mode, is_higher_order, tree_leaves
 from ..graphs.opaque import in_opaque
@@ -107,11 +107,9 @@ class OpLog(TorchDispatchMode):
             return
         site = site_of([(frame, frame.f_lineno) for frame in frames], {})
         if site.place not in self.obstacles:
-            cause = verdict.cause.removesuffix(", so it cannot be captured").removesuffix(
-                ", which cannot be captured"
-            )
+            subject = "Indexing" if name in INDEXING_OPS else "This line"
             self.obstacles[site.place] = site.finding(
-                verdict.code, f"This line {cause}.", fix=verdict.fix, op=name
+                verdict.code, f"{subject} {verdict.deed}.", fix=verdict.fix, op=name
             )
 
 

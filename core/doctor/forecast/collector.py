@@ -12,21 +12,10 @@ from ...protocol.codes import OUTSIDE_THE_STEP
 from ...protocol.findings import Finding
 from ...purity.places import Site, blamed, frames_inside, is_plumbing, is_user
 from .._torch import running_node
-from ..rules import Verdict
+from ..rules import Verdict, spoken
 from .lines import Atlas, Lines
 from .statements import only_reports
 
-_SPOKEN = {
-    "__bool__": "Testing a tensor",
-    "__repr__": "Printing a tensor",
-    "__format__": "Formatting a tensor",
-    "__getitem__": "Indexing",
-    "__setitem__": "Assigning to an index",
-    "__array__": "Passing a tensor to numpy",
-    "__index__": "Using a tensor as a size or an index",
-    "__contains__": "`in`",
-    "": "This line",
-}
 _VALIDATION = Verdict(
     "host-read",
     "checks its arguments on the host, so it cannot be captured",
@@ -82,7 +71,7 @@ class FindingCollector:
 
     def block(self, verdict: Verdict, call: str, op: str = "", site: Site | None = None) -> None:
         frames = list(frames_inside(sys._getframe(1)))
-        subject = _SPOKEN.get(call) or f"`{call.strip('_')}`"
+        subject = spoken(call)
         node = running_node()
         if site is None:
             frame, site = blamed(frames), self.here()

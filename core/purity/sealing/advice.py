@@ -10,6 +10,7 @@ from .tracing import Trace
 
 _MOVE = "Do this outside the step."
 _PASS = "Do this outside the step, and pass the result in as a tensor."
+_SCHEDULER_STATE = ("last_epoch", "_step_count", "_last_lr")
 # By the start of a function's or class's name: what using it does, and the way out.
 _KINDS = (
     (("time.", "datetime."), "reads the clock", _PASS),
@@ -52,12 +53,17 @@ class Advice:
                 yield Impurity("reads", f"`{name}` is different on each call", fix, *place)
 
     def on_change(self, change: Change) -> Impurity:
-        if change.how.startswith("grew"):
+        if change.path.name in _SCHEDULER_STATE:
+            fix = "Call scheduler.step() outside the step."
+        elif change.how.startswith("grew"):
             fix = "Return the value from the step, and collect it outside."
         elif change.how.startswith("changed"):
             fix = "Update it outside the step, or keep it in a tensor on the device and update that in place."
         else:
-            fix = "Return the value from the step, or copy it into a buffer in place."
+            fix = (
+                "If later steps use it, update one tensor in place, with `copy_`, `lerp_` or `+=`. "
+                "If it is only to be looked at, return it from the step."
+            )
         return Impurity("changes", f"{change} during the call", fix, *self._place(change.path, writes=True))
 
     def on_obstacle(self, obstacle: Obstacle) -> Impurity:
