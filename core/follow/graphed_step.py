@@ -189,7 +189,7 @@ class GraphedStep:
         self.verifying = False
         taken = [StepArguments.of(args, kwargs, variant) for args, kwargs in calls]
         taken = [call for call in taken if call.signature == taken[0].signature]
-        route = self._route(taken[0], False, many=True) if self._wants_graph else None
+        route = self._route(taken[0], False) if self._wants_graph else None
         if route is None or (route.replay is None and not self.followed):
             why = (
                 "the run is in eager mode" if route is None else "no graph has run a batch of this shape yet"
@@ -329,6 +329,8 @@ class GraphedStep:
         if payoff is not None:
             payoff.skip()
         if route.way is Way.EAGER:
+            if self._warmup_left == 1 and refusal(call.node, call.leaves, self.subject.device):
+                return self.sealed.glance(args, kwargs)
             return self._run(*args, **kwargs)
         self.interrupted = True
         result = self.sealed.watch(call, args, kwargs)

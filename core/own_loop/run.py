@@ -19,6 +19,7 @@ from ..control.run_control import RunControl
 from ..protocol import events as ev
 from ..runs.plain_values import is_config
 from ..stepping.peers import Peers
+from .inside import after_the_call
 
 MOST_METRICS = 256  # in one step
 _LONGEST_STEP = 256  # graphed calls that a command waits for the end of a step
@@ -43,7 +44,6 @@ class Steering:
         self._leader: object = None  # the function that began it
         self._named = False  # `log` has given it its number, and will give the next one its own
         self._active = 0.0  # when it last logged or called
-        self.inside = False  # a graphed function is running
 
     def before(self, guest: GuestStep) -> None:
         control, rows = self.control, self.control.rows
@@ -134,6 +134,7 @@ class Run(Steering):
         self.control.start()
         Run.current = self
 
+    @after_the_call
     def log(self, metrics: dict[str, Any] | None = None, /, **named: Any) -> None:
         """Add numbers, or tensors of one element, to the current step. It never waits for the device.
 
@@ -156,6 +157,7 @@ class Run(Steering):
         self._active = time.time()
         self._termination.obey()
 
+    @after_the_call
     def log_validation(self, metrics: dict[str, Any] | None = None, /, **named: Any) -> None:
         """Report a validation, whose `loss` is drawn over the training loss. This reads its tensors."""
         self._check(metrics := {**(metrics or {}), **named})
@@ -216,10 +218,6 @@ class Run(Steering):
     def _check(self, metrics: dict[str, Any]) -> None:
         if Run.current is not self:
             raise RuntimeError("this run has ended: log inside its `with watch(...)` block")
-        if self.inside:
-            raise RuntimeError(
-                "a replay would not run this `log`: return the value, and log it after the call"
-            )
         for name, value in metrics.items():
             if not isinstance(name, str):
                 raise TypeError(f"a metric's name is a string, not {name!r}")
