@@ -68,7 +68,7 @@ class Costs:
         self._open.clear()
 
     def findings(self) -> list[Finding]:
-        """Over the steps since this was last asked. A line that cost nothing in them keeps its last figure."""
+        """Over the steps since this was last asked. A line that cost nothing in them keeps its figure."""
         for line in (each for each in self._lines.values() if each.seconds and self._steps):
             line.finding, line.seconds = replace(line.finding, seconds=line.seconds / self._steps), 0.0
         self._steps, self.news = 0, False

@@ -64,6 +64,9 @@ CASES = {
     "lr": (runs.trained, NARROW, [*"L3e"]),
 }
 AT_BOTH_SIZES = {
+    "followed": (lambda: [runs.followed()], []),
+    "costs": (lambda: [runs.followed()], ["d"]),
+    "edited": (lambda: [runs.edited()], []),
     "cursor": (lambda: [validated()], [*":20k", "enter", "right"]),
     "single_steps": (lambda: [runs.trained()], [*"ffnnz"]),
     "by_time": (lambda: [runs.trained()], [*"xs"]),

@@ -58,15 +58,14 @@ class Script:
         self.journal.append(self._events[-1])
         return self
 
-    def steps(self, mode=GRAPH, after=0.0, **columns):
+    def steps(self, mode=GRAPH, after=0.0, followed=False, **columns):
         rows = np.column_stack(np.broadcast_arrays(*columns.values())).astype("<f4")
-        self.add(
-            ev.Steps, self.step + 1, tuple(columns), rows.tobytes(), bytes([mode]) * len(rows), after=after
-        )
+        modes, flags = bytes([mode]) * len(rows), b"\1" * len(rows) * followed
+        self.add(ev.Steps, self.step + 1, tuple(columns), rows.tobytes(), modes, flags, after=after)
         self.step += len(rows)
         return self
 
-    def train(self, steps, mode=GRAPH, **extra):
+    def train(self, steps, mode=GRAPH, followed=False, **extra):
         """Steps of a falling, noisy loss with a skip every 211, and their timing."""
         n = np.arange(self.step + 1, self.step + steps + 1)
         noise = (n * 2654435761 % 1009) / 1009
@@ -74,6 +73,7 @@ class Script:
         self.steps(
             mode,
             after=steps * wall,
+            followed=followed,
             loss=(0.01 + 1.2 / (1 + n / 900) ** 2) * (0.75 + noise / 2),
             loss_scale=2.0 ** (np.minimum(8 + n // 1000, 17) - (n % 211 < 30)),
             lr=0.1 * 0.99999**n,
@@ -165,6 +165,52 @@ def fallen_back(link=None, **where):
     script = built(link=link).train(3, WARMUP).add(ev.Findings, 3, findings(**where))
     script.add(ev.ModeChanged, 3, "graph", "model.py:31: `x[mask]` has a size that depends on the data")
     return script.train(900, EAGER)
+
+
+def costly(split=12e-6):
+    """The cheapest comes first."""
+    where = {"file": "/srv/project/model.py", "source": SOURCE, "source_start": 28}
+    return (
+        Finding(
+            "note",
+            "host-read",
+            "`item` reads a device tensor on the host.",
+            "Return it.",
+            line=29,
+            effect="splits",
+            seconds=split,
+            **where,
+        ),
+        Finding(
+            "note",
+            "not-graphed",
+            "An op in this backward waits.",
+            line=30,
+            effect="eager",
+            seconds=85e-6,
+            **where,
+        ),
+        Finding(
+            "note",
+            "host-state",
+            "`self.seen` grew.",
+            "Collect it outside.",
+            line=31,
+            effect="python",
+            seconds=310e-6,
+            **where,
+        ),
+    )
+
+
+def followed():
+    script = built().train(3, WARMUP).add(ev.Captured, 3, 21, 2 * 2**20, 0.002, 2)
+    return script.add(ev.Findings, 7, costly()).train(9000, followed=True)
+
+
+def edited():
+    script = followed().add(ev.Findings, 9003, ()).train(4000)
+    return script.add(ev.EditTimed, script.step, 340e-6, 34e-6, "followed", "sealed")
 
 
 def profiled(script, mode):

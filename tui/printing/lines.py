@@ -6,8 +6,6 @@ import shlex
 import time
 from typing import Any
 
-import msgspec
-
 from ...core.protocol import events as ev
 from ...core.protocol.state import RunState
 from ...core.runs.export import strict
@@ -68,7 +66,7 @@ def progress_line(state: RunState) -> str:
     totals, total, rate = state.totals, state.setup and state.setup.total_steps, _steps_per_second(state)
     parts = [
         f"step {text.count(totals.step)}" + (f"/{text.count(total)}" if total else ""),
-        text.with_way(_graph_label(state), totals.way) if state.ran_as == "graph" else "eager",
+        _graph_label(state) if state.ran_as == "graph" else "eager",
         *(f"{text.one_line(name)} {text.number(value)}" for name, value in _metrics(state).items()),
     ]
     if totals.skipped:
@@ -77,6 +75,8 @@ def progress_line(state: RunState) -> str:
         parts.append(f"{text.number(rate, 3)} steps/s")
     if rate and total and total > totals.step:
         parts.append(f"ETA {text.seconds(math.ceil((total - totals.step) / rate))}")
+    if state.ran_as == "graph":
+        parts.append(totals.way)
     return time.strftime("%H:%M:%S ") + "  ".join(parts)
 
 
@@ -89,8 +89,7 @@ def progress_object(state: RunState) -> str:
 
 
 def summary_object(state: RunState) -> str:
-    fields = {"type": "summary", "status": state.status.status, **_figures(state)}
-    return json_line(fields | {"findings": msgspec.to_builtins(state.findings)})
+    return json_line({"type": "summary", "status": state.status.status, **_figures(state)})
 
 
 def _name(state: RunState) -> str:

@@ -12,7 +12,7 @@ from ..drawing import ink
 from ..drawing.ink import BLUE, BOLD, CYAN, DIM, GREEN, RED, Line, line
 
 _LABEL = 9
-_SHARED = " That is the time of the step's whole Python, which is saved once no line needs it to run."
+_SHARED = " That is the host's time in the whole step, which all such lines share."
 
 
 def in_order(findings: tuple[Finding, ...]) -> tuple[Finding, ...]:
