@@ -34,8 +34,8 @@ def spinner(view: View) -> str:
     return "◐◓◑◒"[int(view.clock() * 4) % 4]
 
 
-def badges(view: View) -> Line:
-    """The status, unless it is plain running, and the mode that the last step ran in."""
+def badges(view: View, brief: bool = False) -> Line:
+    """The status, unless it is plain running, and the mode that the last step ran in; `brief` omits its way."""
     state = view.state
     status = "lost" if view.over and not state.ended else state.status.status
     parts = []
@@ -45,7 +45,7 @@ def badges(view: View) -> Line:
     if state.totals.step and status != "starting":
         style = MODE_STYLES[view.ran] + BOLD
         text = view.ran.upper() + (" cpu tape" if view.ran == "graph" and view.state.on_tape else "")
-        text = with_way(text, state.totals.way)
+        text = text if brief else with_way(text, state.totals.way)
         parts.append(line((f" {text} ", style + REVERSE) if status == "running" else (text, style)))
     return ink.joined(parts, gap=" ")
 

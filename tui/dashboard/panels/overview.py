@@ -58,8 +58,10 @@ def glance(board: Board, width: int, height: int) -> list[Line]:
     warnings = [line((banner.title, banner.style + BOLD)) for banner in banners(view)[:1]]
     phases = view.state.phases
     busy = line((one_line(phases[-1].name), CYAN)) if phases and phases[-1].name != "training" else []
+    name = header.run_name(board)
+    brief = ink.length(header.badges(view)) + 1 + ink.length(name) > width
     rows = [
-        ink.joined([header.badges(view), header.run_name(board)], width, gap=" "),
+        ink.joined([header.badges(view, brief), name], width, gap=" "),
         *warnings,
         header.progress(view, width),
         readings.reading(board, board.metric, width) if board.metrics else [],
