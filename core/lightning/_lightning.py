@@ -74,7 +74,9 @@ class Internals:
         calls = import_module(f"{self.package.__name__}.trainer.call")
         self._call_hook = calls._call_lightning_module_hook
         optimization = os.path.join(os.path.dirname(self.package.loops.__file__), "optimization", "")
-        self.loop_files = (optimization, calls._call_lightning_module_hook.__code__.co_filename)
+        # `log` inspects a signature, which would make the guard look at everything.
+        signatures = import_module(f"{self.package.__name__}.utilities.signature_utils")
+        self.loop_files = (optimization, str(calls.__file__), str(signatures.__file__))
         self.takes_batch_idx = "batch_idx" in loop._build_kwargs(OrderedDict(), None, 0)
 
     def progresses(self) -> tuple[Any, ...]:
@@ -138,6 +140,11 @@ class Internals:
             return metrics(on_step)
 
         stack.enter_context(overriding(vars(results), log=partial(log, results.log), metrics=told))
+
+    @property
+    def has_results(self) -> bool:
+        """Until then, the Trainer's metrics are read without a look at the results."""
+        return bool(self._results)
 
     def log_again(self, hook: str, name: str, value: Tensor, batch_size: Any) -> bool:
         """Store a float32 scalar under a name that `self.log` has taken before, with the same options.
