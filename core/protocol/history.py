@@ -124,11 +124,19 @@ class Series:
         same = (low == high) & ~self.records["bad"].any(axis=0)
         return {self.names[at]: float(low[at]) for at in np.flatnonzero(same)}
 
+    def ends(self, limit: int = 0) -> NDArray[np.int64]:
+        """The last step that each bucket may hold; the last one's is `limit` at least.
+
+        A script can leave step numbers out, so a bucket of several may reach as far as the next one.
+        """
+        first, count = self.records["first"], self.records["count"]
+        return np.where(count > 1, np.maximum(first + count - 1, np.append(first[1:] - 1, limit)), first)
+
     def between(self, first: int, last: int) -> "Series":
         """The buckets that hold any of those steps."""
         firsts = self.records["first"]
         start, stop = np.searchsorted(firsts, (first, last), "right").tolist()
-        start -= bool(start and firsts[start - 1] + self.records["count"][start - 1] > first)
+        start -= bool(start and Series(self.names, self.records[start - 1 : start + 1]).ends()[0] >= first)
         return Series(self.names, self.records[start:stop])
 
     def only(self, name: str) -> "Series":

@@ -24,7 +24,7 @@ def level(name, loss, steps=1000, seconds=1.0, **config):
 
 def rows_of(text, mark):
     chart = text[text.index("╭─ loss") :].splitlines()[1:]
-    return {y: row.rindex(mark) for y, row in enumerate(chart) if row[0] == "│" and mark in row[6:]}
+    return {y: row.rindex(mark) for y, row in enumerate(chart) if row[0] == "│" and mark in row[9:]}
 
 
 @piloted
@@ -32,9 +32,9 @@ async def test_each_curve_carries_its_mark_and_ends_where_its_run_does():
     scripts = [level("high", 30, seconds=4), level("middle", 20, 500, seconds=8), level("low", 10, seconds=2)]
     async with comparing(scripts, NARROW) as user:
         (high,), (middle,), (low,) = (rows_of(user.text, mark).items() for mark in "123")
-        assert high[0] < middle[0] < low[0] and abs(middle[1] - 42) <= 1
+        assert high[0] < middle[0] < low[0] and abs(middle[1] - 43) <= 1
         (high,), (low,) = (rows_of(await user.press("x"), "1").values(), rows_of(user.text, "3").values())
-        assert abs(high - 42) <= 1 and abs(low - 24) <= 1
+        assert abs(high - 43) <= 1 and abs(low - 26) <= 1
 
 
 @piloted

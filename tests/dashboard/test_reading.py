@@ -131,6 +131,17 @@ async def test_a_metric_logged_now_and_then_is_read_at_its_own_step_and_has_no_g
 
 
 @piloted
+async def test_steps_whose_numbers_leave_gaps_are_found_and_read():
+    script = runs.built()
+    for at in range(1, 5000):
+        script.step = at * 20 - 1
+        script.steps(loss=[9 if at == 1003 else LOSS[at]])
+    async with watching(script, NARROW) as user:
+        assert (cursor(await user.press("n")), value(user.text)) == (20_060, 9)
+        assert value(await user.press(*go_to(3050))) == LOSS[152] and "at 3,040" in user.text
+
+
+@piloted
 async def test_smoothing_has_four_levels_and_changes_no_value():
     async with watching(runs.built().steps(loss=np.tile([1, 2], 40)), NARROW) as user:
         screens = [await user.press("left", "s"), await user.press("s"), await user.press("s")]

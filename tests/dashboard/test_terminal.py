@@ -111,7 +111,8 @@ from cgtop.core.protocol import events as ev
 from cgtop.core.protocol.state import RunState
 from cgtop.tui.dashboard.app import run_dashboard
 script, past = scripted_run.built("a\\x07\\x1b]2;b").steps(loss=[numpy.nan]), RunState()
-for event in script.steps(loss=numpy.ones(500)).add(ev.Stalled, 9, 30).add(ev.Stalled, 9, 40, over=True).poll():
+script.steps(loss=numpy.ones(500)).add(ev.Stalled, 9, 30).add(ev.Stalled, 9, 40, over=True)
+for event in script.poll():
     past.apply(event)
 script._events = past.replay()
 news = [

@@ -21,7 +21,8 @@ from .pages.frame import Frame
 from .terminal import TerminalApp
 from .view import View
 
-_EAGER_FRAME, _QUICK_FRAME, _FRAME, _SLOW_FRAME = 0.02, 0.08, 0.25, 1.0  # seconds
+_QUICK_FRAME, _FRAME, _SLOW_FRAME = 0.08, 0.25, 1.0  # seconds
+_LOOK = 0.01  # seconds between two looks for a journal's answer
 _CPU_SHARE = 0.06  # of a core; a huge terminal or a slow machine gets fewer frames
 _PAGES: dict[str, type[Frame]] = {
     "metrics": MetricsPage,
@@ -51,6 +52,8 @@ class Dashboard(TerminalApp[None]):
         self.board = Board(feeds, clock)
         self._alarm = Alarm(self.board.views, self._write, ascii_only.wanted())
         self._drawn: object = None
+        self._key_pending = False
+        self._due = 0.0  # the next frame
         self._timer: Timer | None = None
         self._cpu_time = time.process_time()
         self._quick_until = time.monotonic() + 1  # the history is on its way
@@ -85,8 +88,13 @@ class Dashboard(TerminalApp[None]):
             await super().on_event(event)
         if isinstance(event, events.Key | events.Paste):
             self._alarm.acknowledge()
-            self._quick_until, self._drawn = time.monotonic() + 1, None
-            self._frame()
+            if board.view.awaited:
+                self._quick_until = time.monotonic() + 1
+            board.measure()
+            # Behind the keys that are already waiting, so that a held key shares frames and never lags.
+            if not self._key_pending:
+                self._key_pending = True
+                self.call_later(self._frame)
 
     def _write(self, sequence: str) -> None:
         """Through the driver, so that it does not land inside a sequence of Textual's."""
@@ -98,16 +106,32 @@ class Dashboard(TerminalApp[None]):
         self.tick()
         before, self._cpu_time = self._cpu_time, time.process_time()
         pause = min(max((self._cpu_time - before) / _CPU_SHARE, _FRAME), _SLOW_FRAME)
-        if time.monotonic() < self._quick_until:
-            pause = _EAGER_FRAME if self.board.waiting else _QUICK_FRAME
-        elif any("stop" in view.awaited and not view.over for view in self.board.views):
-            pause = _QUICK_FRAME
+        stopping = any("stop" in view.awaited and not view.over for view in self.board.views)
+        self._due = time.monotonic() + (
+            _QUICK_FRAME if stopping or time.monotonic() < self._quick_until else pause
+        )
+        self._plan()
+
+    def _plan(self) -> None:
         if self._timer:
             self._timer.stop()
-        self._timer = self.set_timer(pause, self._frame)
+        left = max(self._due - time.monotonic(), _LOOK)
+        self._timer = (
+            self.set_timer(_LOOK, self._look) if self.board.waiting else self.set_timer(left, self._frame)
+        )
+
+    def _look(self) -> None:
+        """Draw once the journals have answered, or a frame is due."""
+        self.board.receive()
+        self.board.ask_for_detail()
+        if self.board.waiting and time.monotonic() < self._due:
+            self._plan()
+        else:
+            self._frame()
 
     def tick(self) -> None:
         board, views = self.board, self.board.views
+        pressed, self._key_pending = self._key_pending, False
         board.receive()
         self._alarm.sound()
         stopping = [view.over for view in views if "stop" in view.awaited]
@@ -116,7 +140,7 @@ class Dashboard(TerminalApp[None]):
         board.ask_for_detail()
         # A run that is over has no clocks ticking, and may be left open for days.
         standing = [(view.events, view.link, view.notice) for view in views]
-        if (standing != self._drawn or not all(view.over for view in views)) and self.screen_stack:
+        if (pressed or standing != self._drawn or not all(view.over for view in views)) and self.screen_stack:
             cast(Frame, self.screen).canvas.redraw()
         self._drawn = standing
 

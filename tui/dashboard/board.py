@@ -64,7 +64,7 @@ class Board:
     def receive(self) -> None:
         for controls in self._controls:
             controls.receive()
-        self._measure()
+        self.measure()
         self._go_on_seeking()
 
     def ask_for_detail(self) -> None:
@@ -95,7 +95,7 @@ class Board:
                 )
                 viewport.span = viewport.span and max(last - first + 1, 2)
                 viewport.end, viewport.cursor = viewport.end and last, viewport.cursor and cursor
-            self._measure()
+            self.measure()
 
     @property
     def metrics(self) -> list[Metric]:
@@ -164,8 +164,8 @@ class Board:
         self._jumps.append(forward)
         self._go_on_seeking()
 
-    def _measure(self) -> None:
-        """With time as the axis, the viewport still counts steps: those of the selected run."""
+    def measure(self) -> None:
+        """Tell the viewport what steps there are. With time as the axis, it counts the selected run's."""
         histories = {view: view.state.history.series() for view in self.shown}
         histories = {view: history for view, history in histories.items() if len(history)}
         self._clocks = {}

@@ -44,7 +44,9 @@ def line(*parts: Part) -> Line:
 
 
 def length(part: Part) -> int:
-    return Segment.get_line_length(line(part))
+    if isinstance(part, list):
+        return sum([cell_len(segment.text) for segment in part])
+    return cell_len(part if isinstance(part, str) else part[0])
 
 
 def clip(part: Part, width: int) -> Line:
@@ -57,8 +59,12 @@ def clip(part: Part, width: int) -> Line:
 
 def fit(part: Part, width: int) -> Line:
     """Exactly `width` cells, flush left."""
-    kept = clip(part, width)
-    return line(kept, " " * (width - length(kept)))
+    whole = line(part)
+    spare = width - length(whole)
+    if spare < 0:
+        whole = clip(whole, width)
+        spare = width - length(whole)
+    return [*whole, Segment(" " * spare, PLAIN)] if spare > 0 else whole
 
 
 def spread(left: Part, right: Part, width: int) -> Line:
@@ -70,10 +76,12 @@ def spread(left: Part, right: Part, width: int) -> Line:
 def joined(parts: Iterable[Part], width: int = 10**6, gap: Part = DOT) -> Line:
     """The first of `parts`, and each of the others that there is room for."""
     whole: Line = []
+    used, between = 0, length(gap)
     for part in parts:
-        if length(part) and (not whole or length(whole) + length(gap) + length(part) <= width):
-            whole = line(whole, gap if whole else "", part)
-    return clip(whole, width)
+        if (size := length(part)) and (not whole or used + between + size <= width):
+            used += size + (between if whole else 0)
+            whole += line(gap if whole else "", part)
+    return whole if used <= width else clip(whole, width)
 
 
 def flowed(parts: Iterable[Line], width: int) -> list[Line]:

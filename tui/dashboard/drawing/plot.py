@@ -69,21 +69,31 @@ class Curve:
     @classmethod
     def of(cls, window: Window, name: str, columns: int, smoothing: Smoothing = "off") -> Self:
         low, high, mean = np.full((3, columns), np.nan)
-        bad, series = np.zeros(columns, bool), window.series.only(name)
-        if not len(series):
+        bad, series = np.zeros(columns, bool), window.series
+        if name not in series.names or not len(series):
             return cls(low, high, mean, bad)
+        # Only this metric's fields are touched: a frame may draw a hundred curves of 5,000 buckets.
+        records, index = series.records, series.names.index(name)
+        finite, broken, means = (records[field][:, index] for field in ("finite", "bad", "mean"))
+        everywhere = window.column(records["first"], columns)
+        starts = np.flatnonzero(np.append(True, everywhere[1:] != everywhere[:-1]))
+        weights, nans = np.add.reduceat(finite, starts), np.add.reduceat(broken, starts)
         # Columns between two reports are joined up; next to a NaN step they are not.
-        records = series.merged(window.column(series.records["first"], columns)).records
-        at = window.column(records["first"], columns)
-        bad[at] = records["bad"][:, 0] > 0
-        values = {field: records[field][:, 0].astype(float) for field in ("low", "high", "mean")}
-        values["mean"] = _smoothed(
-            values["mean"], records["finite"][:, 0], smoothing, taper=window.first == 1
-        )
-        end = int(window.column(series.last, columns))  # the last bucket may be wider than a column
-        for field, out in (("low", low), ("high", high), ("mean", mean)):
-            out[: end + 1] = np.interp(np.arange(end + 1), at, values[field], left=np.nan)
-            out[at] = values[field]
+        if not (known := weights + nans > 0).any():
+            return cls(low, high, mean, bad)
+        at = everywhere[starts[known]]
+        bad[at] = nans[known] > 0
+        with np.errstate(invalid="ignore"):
+            average = np.add.reduceat(np.where(finite, means, 0) * finite.astype(float), starts) / weights
+        # The last bucket may be wider than a column.
+        end = int(window.column(series.last, columns) if finite[-1] == records["count"][-1] else at[-1])
+        for out, values in (
+            (low, np.fmin.reduceat(records["low"][:, index], starts)[known]),
+            (high, np.fmax.reduceat(records["high"][:, index], starts)[known]),
+            (mean, _smoothed(average[known], weights[known], smoothing, taper=window.first == 1)),
+        ):
+            out[: end + 1] = np.interp(np.arange(end + 1), at, values, left=np.nan)
+            out[at] = values
         return cls(low, high, mean, bad)
 
 
@@ -95,12 +105,15 @@ def _smoothed(means: Floats, weights: NDArray[Any], smoothing: Smoothing, taper:
     if not reach:
         return means
     index = np.arange(size)
-    near = np.abs(index[:, None] - index) <= (np.minimum(index // 2, reach)[:, None] if taper else reach)
-    with np.errstate(invalid="ignore"):
-        average = np.einsum("ij,j", near, np.nan_to_num(means) * weights) / np.einsum(
-            "ij,j", near, weights * 1.0
-        )
-    return np.where(np.isnan(means), np.nan, average)
+    reaches = np.minimum(index // 2, reach) if taper else reach
+    edges = np.clip(np.column_stack([index - reaches, index + reaches + 1]), 0, size).ravel()
+    gaps = np.isnan(means)
+    # Not differences of a running sum, in which one huge value would drown all that follow.
+    sums, counts = (
+        np.add.reduceat(np.append(each, 0), edges)[::2]
+        for each in (np.where(gaps, 0, means) * weights, weights)
+    )
+    return np.where(gaps, np.nan, sums / np.maximum(counts, 1))
 
 
 @dataclass(frozen=True)
@@ -180,8 +193,14 @@ class Plot:
 
     def points(self, columns: NDArray[Any], values: Floats, glyph: str, style: Style) -> None:
         """Marks at dot `columns`."""
-        rows = self.axis.dot_row(values, self._height * 4).astype(int) // 4
-        self._put((rows, columns // 2), ord(glyph), style)
+        self._put((self._rows(values), columns // 2), ord(glyph), style)
+
+    def cells(self, columns: NDArray[Any], values: Floats) -> list[tuple[int, int]]:
+        """The row and the cell in it that each of `points` would take."""
+        return list(zip(self._rows(values).tolist(), (columns // 2).tolist(), strict=True))
+
+    def _rows(self, values: Floats) -> NDArray[Any]:
+        return self.axis.dot_row(values, self._height * 4).astype(int) // 4
 
     def flags(self, columns: NDArray[Any], glyph: str, style: Style) -> None:
         """Marks along the top edge."""
@@ -205,5 +224,5 @@ class Plot:
 
 def _stretched(near: Floats, far: Floats) -> Floats:
     """Move each `near` edge halfway to a neighbour that lies wholly beyond it."""
-    neighbour = np.fmin(np.r_[np.nan, far[:-1]], np.r_[far[1:], np.nan])
+    neighbour = np.fmin(np.append(np.nan, far[:-1]), np.append(far[1:], np.nan))
     return np.where(neighbour < near, np.ceil((neighbour + near) / 2), near)

@@ -50,7 +50,7 @@ class Frame(Screen[None], inherit_bindings=False):
         top = [] if tiny else header(self.view, run_name(self.board), width)
         room = max(height - len(top) - 1, 1)
         rows = ink.block([*top, *self.body(width, room, tiny)], width, len(top) + room)
-        margin = 0 if tiny else 2
+        margin = 0 if tiny else 1
         toast = _toast(self.board, width - 2 * margin)[: max(min(room - 2, 3), 1)]
         rows = ink.overlay(rows, toast, margin, len(rows) - len(toast))
         if self.board.prompt:

@@ -95,7 +95,7 @@ def strip_room(charted: list[Metric], width: int) -> int:
 
 
 def is_log(board: Board, metric: Metric) -> bool:
-    return _is_log(board, metric, _values_shown(board, metric))
+    return _is_log(board, metric, _values_shown(board, metric, _compared_curves(board, metric, 100)))
 
 
 def _is_log(board: Board, metric: Metric, values: Floats) -> bool:
@@ -171,13 +171,16 @@ def _validations(board: Board, metric: Metric) -> tuple[list[int], Floats]:
     return [each.step for each in shown], np.array([each.metrics[metric.name] for each in shown], float)
 
 
-def _values_shown(board: Board, metric: Metric) -> Floats:
+def _values_shown(board: Board, metric: Metric, curves: list[Curve]) -> Floats:
     """What the axis must hold."""
     if board.alone:
         series = board.window(board.view, metric).series
         return np.r_[_column(series, metric.name, "low", "high"), _validations(board, metric)[1]]
-    # The labels' width, and so the curves', follows from the axis: it is fitted to curves of a usual width.
-    return np.concatenate([_curve(board, view, metric, 200).mean for view in board.views])
+    return np.concatenate([curve.mean for curve in curves])
+
+
+def _compared_curves(board: Board, metric: Metric, cells: int) -> list[Curve]:
+    return [] if board.alone else [_curve(board, view, metric, 2 * max(cells, 1)) for view in board.views]
 
 
 def _curve(board: Board, view: View, metric: Metric, columns: int) -> Curve:
@@ -188,13 +191,23 @@ def _curve(board: Board, view: View, metric: Metric, columns: int) -> Curve:
 def _chart(board: Board, metric: Metric, width: int, height: int) -> _Chart:
     if metric == _SKIPPED and board.alone:
         return _skip_chart(board, width, height)
-    values, scale = _values_shown(board, metric), metric.name == "loss_scale"
+    # Compared curves set the axis, whose labels set their width in turn: so those get a usual width.
+    least = 5 if board.alone else 7
+    curves = _compared_curves(board, metric, width - least)
+    values, scale = _values_shown(board, metric, curves), metric.name == "loss_scale"
     axis = Axis.over(values, _is_log(board, metric, values))
     labels = _labels(axis, height, readings.power_of_two if scale else number, not scale)
     labels = labels if np.isfinite(values).any() else {}
-    gutter = max(map(len, ["1234", *labels.values()])) + 1
+    gutter = max([least, *(len(label) + 1 for label in labels.values())])
     plot = Plot(axis, max(width - gutter, 1), height)
-    (_draw_run if board.alone else _draw_runs)(plot, board, metric)
+    if board.alone:
+        _draw_run(plot, board, metric)
+    else:
+        _draw_runs(
+            plot,
+            curves if gutter == least else _compared_curves(board, metric, width - gutter),
+            board.selected,
+        )
     return _finished(plot, board, labels, gutter)
 
 
@@ -208,24 +221,27 @@ def _draw_run(plot: Plot, board: Board, metric: Metric) -> None:
     plot.flags(np.r_[np.flatnonzero(curve.bad), at[~finite]], "!", RED + BOLD)
 
 
-def _draw_runs(plot: Plot, board: Board, metric: Metric) -> None:
+def _draw_runs(plot: Plot, of_runs: list[Curve], selected: int) -> None:
     """Each curve carries its run's mark now and then, so that it can be told without colour."""
-    order = sorted(range(len(board.views)), key=lambda index: index == board.selected)
-    curves = {index: _curve(board, board.views[index], metric, plot.columns) for index in order}
+    order = sorted(range(len(of_runs)), key=lambda index: index == selected)
+    curves = {index: of_runs[index] for index in order}
     for index, curve in curves.items():
-        plot.curve(
-            curve.mean, run_mark(index)[1] + (BOLD if index == board.selected else ink.PLAIN), over=True
-        )
+        plot.curve(curve.mean, run_mark(index)[1] + (BOLD if index == selected else ink.PLAIN), over=True)
+    for index, curve in curves.items():
+        plot.flags(np.flatnonzero(curve.bad), "!", run_mark(index)[1] + BOLD)
     period = max(_MARK_EVERY, 3 * len(order))
-    for index, curve in curves.items():
-        mark, style = run_mark(index)
-        plot.flags(np.flatnonzero(curve.bad), "!", style + BOLD)
-        if len(drawn := np.flatnonzero(np.isfinite(curve.mean))):
-            offset = (2 * index + 1) * min(period, plot.columns // 2) // (2 * len(order))
-            at = drawn[(drawn % (2 * period) == 2 * offset) & (drawn < drawn[-1] - 8)]
-            ends_early = drawn[-1] < plot.columns - 2  # at the edge, marks would cover each other
-            at = np.r_[at, drawn[-1]] if ends_early or not len(at) else at
-            plot.points(at, curve.mean[at], mark, style + BOLD)
+    taken: set[tuple[int, int]] = set()  # cells; two marks side by side would read as one number
+    for index, curve in reversed(curves.items()):
+        if not len(drawn := np.flatnonzero(np.isfinite(curve.mean))):
+            continue
+        offset = (2 * index + 1) * min(period, plot.columns // 2) // (2 * len(order))
+        wanted = drawn[(drawn % (2 * period) == 2 * offset) & (drawn < drawn[-1] - 8)].tolist()
+        if drawn[-1] < plot.columns - 2 or not wanted:  # a curve that ends early is marked there
+            wanted.append(int(drawn[-1]))
+        cells = dict(zip(wanted, plot.cells(np.array(wanted), curve.mean[wanted]), strict=True))
+        at = [column for column, cell in cells.items() if cell not in taken]
+        taken |= {(cells[column][0], cells[column][1] + side) for column in at for side in (-1, 0, 1)}
+        plot.points(np.array(at, int), curve.mean[at], run_mark(index)[0], run_mark(index)[1] + BOLD)
 
 
 def _skip_chart(board: Board, width: int, height: int) -> _Chart:

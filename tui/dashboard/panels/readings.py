@@ -20,6 +20,11 @@ def colour(metric: Metric) -> Style:
     return MAGENTA if metric.validated else _COLOURS.get(metric.name, GREEN)
 
 
+def _ink(board: Board, metric: Metric) -> Style:
+    """Among compared runs, a colour stands for a run."""
+    return colour(metric) + BOLD if board.alone else BOLD
+
+
 def label(metric: Metric) -> str:
     return ("val " if metric.validated else "") + one_line(_TITLES.get(metric.name, metric.name))
 
@@ -47,7 +52,7 @@ def figure(board: Board, view: View, metric: Metric) -> Line:
     if value is None:
         return []
     text = power_of_two(value, 4) if name == "loss_scale" else number(value)
-    return line((text, (colour(metric) if math.isfinite(value) else RED) + BOLD))
+    return line((text, _ink(board, metric) if math.isfinite(value) else RED + BOLD))
 
 
 def last_validated(view: View, name: str) -> float | None:
@@ -59,7 +64,7 @@ def last_validated(view: View, name: str) -> float | None:
 def _at_cursor(board: Board, view: View, metric: Metric) -> Line:
     if (readout := board.readout(view, metric)) is None:
         return []
-    value, style, cursor = readout.value, colour(metric) + BOLD, board.cursor(view)
+    value, style, cursor = readout.value, _ink(board, metric), board.cursor(view)
     if not math.isfinite(value):
         text, style = "not finite", RED + BOLD
     elif not readout.exact:

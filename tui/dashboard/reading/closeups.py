@@ -20,7 +20,7 @@ def width_for(first: int, last: int) -> int:
 
 
 def widest(series: Series) -> int:
-    return int(series.records["count"].max(initial=0))
+    return int((series.ends() - series.records["first"] + 1).max(initial=0))
 
 
 @dataclass(frozen=True)
@@ -89,13 +89,13 @@ class Closeups:
             self.ask(Query(purpose, max(first - margin, 1), min(last + margin, history.last), width))
 
     def finest(self, history: Series, first: int, last: int) -> Series:
-        """These steps, from whatever has them all in the most buckets."""
+        """These steps, from whatever has them all in the narrowest buckets."""
         sources = [history]
         for excerpt in self._held.values():
             if excerpt.query.first <= first and min(last, history.last) <= excerpt.query.last:
-                sources.append(excerpt.series)
+                sources += [excerpt.series] if excerpt.buckets else []
         parts = [source.between(first, last) for source in sources]
-        return max(parts, key=lambda part: (len(part), -widest(part)))
+        return min(parts, key=widest) if len(parts) > 1 else parts[0]
 
     def clock(self, totals: Totals) -> StepClock | None:
         """None until the journal has said."""

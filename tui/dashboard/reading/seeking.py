@@ -29,7 +29,7 @@ class _Lead(NamedTuple):
     closer: "Finder"  # for the buckets that this one is made of
 
 
-Finder = Callable[[Series], list[_Lead]]
+Finder = Callable[[Series, int], list[_Lead]]  # of a series, and the step that it reaches at least
 Search = Generator[Query, Series, Found | None]
 
 
@@ -42,7 +42,7 @@ def seek(target: Target, name: str, history: Series, shown: Series, start: int, 
     if len(shown) and (found := (yield from _nearest(partial(_spikes, name), shown, start, forward))):
         return found
     while len(head := Series(history.names, history.records[:_HEAD])) and head.records["count"].max() > 1:
-        finer = yield _query(Found(int(head.records["first"][0]), head.last))
+        finer = yield _query(Found(int(head.records["first"][0]), int(history.ends()[len(head) - 1])))
         if len(finer) <= len(head):
             break
         history = Series.joined([finer, Series(history.names, history.records[_HEAD:])])
@@ -53,36 +53,37 @@ def _query(steps: Found) -> Query:
     return Query("seek", *steps, width_for(*steps))
 
 
-def _nearest(finder: Finder, series: Series, start: int, forward: bool) -> Search:
-    for bucket, closer in finder(series)[:: 1 if forward else -1]:
+def _nearest(finder: Finder, series: Series, start: int, forward: bool, limit: int = 0) -> Search:
+    for bucket, closer in finder(series, limit)[:: 1 if forward else -1]:
         if not (bucket.last > start if forward else bucket.first < start):
             continue
         if bucket.first == bucket.last:
             return bucket
         finer = yield _query(bucket)
-        if len(finer) > 1 and finer.records["count"].max() <= bucket.last - bucket.first:
-            if found := (yield from _nearest(closer, finer, start, forward)):
+        if len(finer) > 1:
+            if found := (yield from _nearest(closer, finer, start, forward, bucket.last)):
                 return found
         elif not bucket.first <= start <= bucket.last:
             return bucket
     return None
 
 
-def _reports(series: Series, name: str) -> dict[str, NDArray[Any]]:
+def _reports(series: Series, name: str, limit: int) -> dict[str, NDArray[Any]]:
     """One metric's fields, in the buckets that have it."""
     if not len(records := series.only(name).records):
         return {}
     fields = {field: records[field][:, 0].astype(float) for field in ("low", "high", "mean", "finite", "bad")}
-    return fields | {"first": records["first"], "last": records["first"] + records["count"] - 1}
+    ends = series.ends(limit)[np.searchsorted(series.records["first"], records["first"])]
+    return fields | {"first": records["first"], "last": ends}
 
 
 def _bucket(fields: dict[str, NDArray[Any]], at: int) -> Found:
     return Found(int(fields["first"][at]), int(fields["last"][at]))
 
 
-def _onsets(name: str | None, under_way: bool, series: Series) -> list[_Lead]:
+def _onsets(name: str | None, under_way: bool, series: Series, limit: int) -> list[_Lead]:
     """Where `name` stops being finite or, without one, where skipping starts."""
-    if not (fields := _reports(series, name or "skipped")):
+    if not (fields := _reports(series, name or "skipped", limit)):
         return []
     some, every = (
         (fields["bad"] > 0, fields["finite"] == 0) if name else (fields["high"] > 0, fields["low"] > 0)
@@ -92,9 +93,9 @@ def _onsets(name: str | None, under_way: bool, series: Series) -> list[_Lead]:
     return [_Lead(_bucket(fields, at), partial(_onsets, name, bool(all_before[at]))) for at in starts]
 
 
-def _spikes(name: str, series: Series, level: float | None = None) -> list[_Lead]:
+def _spikes(name: str, series: Series, limit: int, level: float | None = None) -> list[_Lead]:
     """The top of each rise above `level`; without one, above what came before by more than the noise."""
-    fields = _reports(series, name)
+    fields = _reports(series, name, limit)
     if not fields or not (finite := fields["finite"] > 0).any():
         return []
     fields = {field: values[finite] for field, values in fields.items()}
