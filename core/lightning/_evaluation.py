@@ -26,7 +26,8 @@ class Evaluation:
 
     def metrics(self) -> dict[str, Tensor]:
         """Of the validation that is ending, from all its loaders. Lightning gives one loader's at a time."""
-        results, found = self._loop._results, {}
+        results = self._loop._results
+        found: dict[str, Tensor] = {}
         for loader in dict.fromkeys(each.meta.dataloader_idx for each in results.values()):
             with overriding(vars(results), dataloader_idx=loader):
                 found |= results.metrics(on_step=False)["callback"]

@@ -201,6 +201,7 @@ class Run(Steering):
             return False
         if step == current and repeats:
             self._warn_once("again", f"`step={number}` was given a name twice, and keeps the last value.")
+            self._attend_alone()  # the number may stay the same for a whole epoch
         if step > current and (repeats or self._named or (step == current + 1 and self._complete())):
             self._close_step()
             self._attend_alone()

@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 from configs import write_fixture  # noqa: F401
+from run_helpers import invoke
 
 from cgtop.core.config.errors import ConfigError
 from cgtop.core.config.loader import load_config
@@ -112,6 +113,11 @@ def test_what_cannot_work_names_its_line(given, declared, value, cause):
 def test_what_the_code_may_want_as_it_is_gets_there_with_a_warning(given, declared, value, expected, cause):
     got, (warning,) = given(declared, value)
     assert got == expected and "c.yaml:5: " in warning and cause in warning
+
+
+def test_check_gives_the_warning_too(write):
+    path = write("c.yaml", "data: a.B\nmodel: {class_path: torch.nn.Identity, init_args: {tag: '${seed}'}}")
+    assert "c.yaml:2: `model.init_args.tag` is passed on as the text" in invoke("check", path).stderr
 
 
 @pytest.mark.parametrize("line", ["steps: ${n}", "init_from: ${root}/a.pt", "loss: ${loss}", "graph: ${g}"])

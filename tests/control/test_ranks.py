@@ -82,6 +82,14 @@ def test_switches_and_resumes_change_no_bit(runs):
     assert 6 <= runs["stopped"].state.totals.step < 24
 
 
+def test_a_sharded_run_keeps_its_best_checkpoint(runs):
+    validations = [each for name in ("best stopped", "best resumed") for each in runs[name].of(ev.Validated)]
+    step = min(validations, key=lambda each: each.metrics["loss"]).step
+    folder = runs["best resumed"].folder / "checkpoints"
+    assert step > 2  # so one folder has replaced another
+    assert_identical(read_weights(folder / "best.pt"), read_weights(folder / f"step-{step}"))
+
+
 def test_a_failed_capture_on_one_rank_keeps_both_eager_and_names_the_rank(runs):
     assert runs["failing"].replayed == 0
     assert [each.rank for each in runs["failing"].errors if "not on this rank" in each.message] == [1]

@@ -58,6 +58,10 @@ def samples():
     return TensorDataset(x, y)
 
 
+BEST = [
+    "validate={data: {class_path: ranks_scenarios.samples, batch_size: 32}, every: 2, batches: 2}",
+    "checkpoint={best: loss, every: 2, keep: 9}",
+]
 SCENARIOS = {
     "ddp": (["parallel=ddp"], {}),
     "switching": (
@@ -70,6 +74,8 @@ SCENARIOS = {
     "resumed": (["parallel=ddp"], {}),
     "fsdp stopped": (["parallel=fsdp"], {6: ["stop"]}),
     "fsdp resumed": (["parallel=fsdp"], {}),
+    "best stopped": (["parallel=fsdp", *BEST], {3: ["stop"]}),
+    "best resumed": (["parallel=fsdp", "steps=8", *BEST], {}),
 }
 
 

@@ -7,6 +7,7 @@ from own_loops import batches, messages_of, network, rows_of, state_of
 from run_helpers import invoke
 
 from cgtop.core import graphed, watch
+from cgtop.core.protocol.commands import Command
 
 
 def values(name):
@@ -91,6 +92,14 @@ def test_micro_batches_logged_under_one_step_stay_in_it(loop):
             update()
     assert values("micro") == dict.fromkeys(range(1, 7), 2) and len(rows_of("run")) == 6
     assert messages_of("run").count("keeps the last value") == 1
+
+
+def test_a_stop_is_heard_while_the_step_stays_the_same():
+    with watch("run") as run:
+        run.control.commands.append(Command("stop"))
+        for index in range(5):
+            run.log(loss=index, step=1)
+    assert (state_of("run").status.status, values("loss")) == ("stopped", {1: 0})
 
 
 @pytest.mark.parametrize(("step", "said"), [(2, "is over"), (0.5, "whole number"), (-1, "whole number")])

@@ -9,6 +9,7 @@ from pathlib import Path
 import click
 import msgspec
 
+from ...core.config.hydra import all_remarks
 from ...core.config.loader import load_config
 from ...core.protocol.findings import Finding, errors_first
 from ...core.runs.errors import RunError
@@ -32,6 +33,8 @@ def check(config: Path, overrides: tuple[str, ...], as_json: bool) -> None:
       cgtop check model.yaml device=cpu --json
     """
     loaded = load_config(config, overrides)
+    for remark in all_remarks(loaded):
+        click.echo(text.plain(f"warning: {remark.place}: {remark.cause}"), err=True)
 
     from ...core.launch import checking
     from ...core.protocol.codes import as_written
