@@ -4,6 +4,7 @@ from typing import Literal
 
 import numpy as np
 from msgspec import Struct
+from numpy.typing import ArrayLike
 
 from . import events as ev
 from .history import Buckets, Series
@@ -121,7 +122,7 @@ class AlertRule:
         self._best_scale = 0.0  # a run that settles at the lower scale is not in trouble for ever
         return [Alert("overflow", step, text)]
 
-    def _begins(self, kind: AlertKind, series: Series, troubled: np.ndarray, time: float) -> int | None:
+    def _begins(self, kind: AlertKind, series: Series, troubled: ArrayLike, time: float) -> int | None:
         """The bucket in which new trouble begins."""
         if not len(found := np.flatnonzero(troubled)):
             return None

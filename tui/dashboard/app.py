@@ -103,13 +103,14 @@ class Dashboard(TerminalApp[None]):
 
     def _frame(self) -> None:
         """Draw, and plan the next frame: soon while a key awaits its answer, later if frames cost much."""
-        self.tick()
+        # A key's answer does not wait for the other runs' news, nor does it put that off.
+        early = self._key_pending and time.monotonic() < self._due
+        self.tick(only_selected=early)
         before, self._cpu_time = self._cpu_time, time.process_time()
         pause = min(max((self._cpu_time - before) / _CPU_SHARE, _FRAME), _SLOW_FRAME)
         stopping = any("stop" in view.awaited and not view.over for view in self.board.views)
-        self._due = time.monotonic() + (
-            _QUICK_FRAME if stopping or time.monotonic() < self._quick_until else pause
-        )
+        due = time.monotonic() + (_QUICK_FRAME if stopping or time.monotonic() < self._quick_until else pause)
+        self._due = min(due, self._due) if early else due
         self._plan()
 
     def _plan(self) -> None:
@@ -129,10 +130,10 @@ class Dashboard(TerminalApp[None]):
         else:
             self._frame()
 
-    def tick(self) -> None:
+    def tick(self, only_selected: bool = False) -> None:
         board, views = self.board, self.board.views
         pressed, self._key_pending = self._key_pending, False
-        board.receive()
+        board.receive(only_selected)
         self._alarm.sound()
         stopping = [view.over for view in views if "stop" in view.awaited]
         if (stopping and all(stopping)) or all(view.state.status.bad_config for view in views):

@@ -61,8 +61,8 @@ class Board:
         """Whether a journal's answer is on its way."""
         return any(view.closeups.waiting for view in self.views)
 
-    def receive(self) -> None:
-        for controls in self._controls:
+    def receive(self, only_selected: bool = False) -> None:
+        for controls in [self.controls] if only_selected else self._controls:
             controls.receive()
         self.measure()
         self._go_on_seeking()
@@ -140,7 +140,9 @@ class Board:
             history.between(first, last) if metric.validated else view.closeups.finest(history, first, last)
         )
         clock = self._clocks.get(view)
-        return Window(first, last, series, clock and TimeScale(clock.seconds_at, *self._seconds_shown()))
+        return Window(
+            first, last, series, TimeScale(clock.seconds_at, *self._seconds_shown()) if clock else None
+        )
 
     def cursor(self, view: View) -> int | None:
         """The step of `view` that the cursor is on."""
@@ -203,7 +205,7 @@ class Board:
         while self._jumps:
             search, query = self._search or (self._begin_search(self._jumps[0]), None)
             self._search = search, query
-            answer = query and self.view.closeups.answer(query)
+            answer = self.view.closeups.answer(query) if query else None
             if query and answer is None:
                 return
             try:

@@ -190,7 +190,8 @@ class MetricsPage(ChartPage):
     def body(self, width: int, height: int, tiny: bool) -> list[Line]:
         board, (charted, flat) = self.board, self._listed()
         constants = metrics.constants(board, flat, width, min(3, height // 5) if charted else height - 1)
-        rows, room = [], height - 1 - len(constants)
+        rows: list[Line] = []
+        room = height - 1 - len(constants)
         if self._chosen and room >= 3 and width >= 16:
             rows, self._page = metrics.grid(board, charted, self._chosen, width, room)
         return [line(" ", self._heading(len(charted), len(flat), width - 2)), *rows, *constants]

@@ -20,12 +20,12 @@ def about(view: View, views: Sequence[View], width: int) -> list[Line]:
     rows = _section("Run", _origin(view), width)
     if len(views) > 1:
         rows += _differences(views, width)
+    rows += _section("Versions", provenance.versions.items() if provenance else (), width)
+    rows += _section("Hardware", _hardware(view), width)
     if config:
         rows += _section(
             "Config", ((key, value_text(value)) for key, value in flattened(config).items()), width
         )
-    rows += _section("Versions", provenance.versions.items() if provenance else (), width)
-    rows += _section("Hardware", _hardware(view), width)
     if provenance is None:
         rows += ink.wrap("This run has no record of its command, config, commit or versions.", width, DIM)
     elif not config:

@@ -187,8 +187,7 @@ def _memory_meter(label: str, used: int, total: int | None, width: int) -> Line:
 
 def _gpu_panel(machine: ev.Machine, width: int) -> tuple[Line, list[Line]]:
     if not machine.gpus:
-        problem = one_line(machine.gpu_problem)
-        return line(("GPU", BOLD)), ink.wrap(problem, width, DIM)[:2] if problem else []
+        return [], []
     gpu, rows = machine.gpus[0], []
     if gpu.utilization is not None:
         rows.append(_meter("load", gpu.utilization / 100, f"{gpu.utilization:.0f}%", width, GREEN))
@@ -210,7 +209,9 @@ def _temperature(gpu: ev.Gpu) -> Line:
 
 
 def _host_rows(machine: ev.Machine, width: int) -> list[Line]:
-    rows = []
+    """Why there are no GPU readings is said here, and gets no panel of its own."""
+    problem = "" if machine.gpus else one_line(machine.gpu_problem)
+    rows = ink.wrap(problem, width, DIM)[:2] if problem else []
     if machine.cpu is not None:
         rows.append(_meter("CPU", machine.cpu / 100, f"{machine.cpu:.0f}%", width, BLUE))
     if machine.rss is not None:

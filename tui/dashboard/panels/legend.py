@@ -23,14 +23,14 @@ _WIDEST_SETTING = 18
 
 
 @dataclass(frozen=True)
-class _Column:
+class _LegendColumn:
     heading: str
     cells: list[Line]
     widest: int = 40
 
     @property
     def width(self) -> int:
-        return min(max(map(ink.length, [self.heading, *self.cells])), self.widest)
+        return min(max(ink.length(self.heading), *map(ink.length, self.cells)), self.widest)
 
 
 def run_mark(index: int) -> tuple[str, Style]:
@@ -61,11 +61,15 @@ def legend(board: Board, width: int, most: int) -> list[Line]:
     views, metric = board.views, board.metric
     listed = ink.around(board.selected, len(views), most)
     where = f"{listed.start + 1}-{listed.stop} of {len(views)}" if len(listed) < len(views) else "run"
-    names = _Column(f"    {where}", [_name(board, index) for index in range(len(views))], max(width // 4, 16))
-    status = _Column("", [_status(view) for view in views])
-    value = _Column(readings.label(metric), [readings.figure(board, view, metric) for view in views], 24)
+    names = _LegendColumn(
+        f"    {where}", [_name(board, index) for index in range(len(views))], max(width // 4, 16)
+    )
+    status = _LegendColumn("", [_status(view) for view in views])
+    value = _LegendColumn(
+        readings.label(metric), [readings.figure(board, view, metric) for view in views], 24
+    )
     settings = [
-        _Column(name, [line(each) for each in values], _WIDEST_SETTING)
+        _LegendColumn(name, [line(each) for each in values], _WIDEST_SETTING)
         for _, name, values in differences(views)
     ]
     best, extras = _best(views), _extras(board)
@@ -73,7 +77,7 @@ def legend(board: Board, width: int, most: int) -> list[Line]:
     kept = _fitting(settings, room)
     if len(kept) < len(settings):
         kept = _fitting(settings, room - len(f"+{len(settings)} i") - _GAP)
-        kept.append(_Column(f"+{len(settings) - len(kept)} i", [[]] * len(views)))
+        kept.append(_LegendColumn(f"+{len(settings) - len(kept)} i", [[]] * len(views)))
     extras = _fitting(extras, room - sum(each.width + _GAP for each in kept))
     columns = [names, status, *kept, value, *best, *extras]
     widths = [each.width for each in columns]
@@ -87,7 +91,7 @@ def legend(board: Board, width: int, most: int) -> list[Line]:
     ]
 
 
-def _fitting(columns: list[_Column], room: int) -> list[_Column]:
+def _fitting(columns: list[_LegendColumn], room: int) -> list[_LegendColumn]:
     kept = []
     for column in columns:
         if column.width + _GAP <= room:
@@ -113,26 +117,26 @@ def _status(view: View) -> Line:
     return line((state.status.status, STATUS_STYLES[state.status.status]))
 
 
-def _best(views: Sequence[View]) -> list[_Column]:
+def _best(views: Sequence[View]) -> list[_LegendColumn]:
     """By the criterion of the first run that has a best validation; the winner is starred."""
     criterion = next((view.state.criterion for view in views if view.state.best_validation), None)
     if criterion is None:
         return []
     bests = [best_of(view.state.validations, criterion) for view in views]
-    values = [best and best.metrics[criterion.metric] for best in bests]
+    values = [best.metrics[criterion.metric] if best else None for best in bests]
     winner = min(values, key=criterion.cost)
     cells = [
         [] if value is None else line((f"{number(value)} *", BOLD) if value == winner else number(value))
         for value in values
     ]
-    return [_Column(f"best {readings.label(Metric(criterion.metric, validated=True))}", cells, 20)]
+    return [_LegendColumn(f"best {readings.label(Metric(criterion.metric, validated=True))}", cells, 20)]
 
 
-def _extras(board: Board) -> list[_Column]:
+def _extras(board: Board) -> list[_LegendColumn]:
     views = board.views
     steps = [min(board.cursor(view) or view.state.totals.step, view.state.totals.step) for view in views]
     paces = [view.state.steps_per_second for view in views]
     return [
-        _Column("step", [line(count(step)) for step in steps]),
-        _Column("steps/s", [line(number(pace, 3) if pace else "") for pace in paces]),
+        _LegendColumn("step", [line(count(step)) for step in steps]),
+        _LegendColumn("steps/s", [line(number(pace, 3) if pace else "") for pace in paces]),
     ]

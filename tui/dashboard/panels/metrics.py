@@ -50,7 +50,8 @@ def grid(
     start = metrics.index(chosen) // (across * down) * across * down
     page, rows = metrics[start : start + across * down], []
     for row, tall in enumerate(ink.shares(height, down)):
-        cells = zip(page[row * across : (row + 1) * across], ink.shares(width, across), strict=False)
+        beside = page[row * across : (row + 1) * across]
+        cells = zip(beside, ink.shares(width, len(beside)), strict=True)
         rows += ink.beside(
             *(charts.small_chart(board, m, wide, tall, chosen=m == chosen) for m, wide in cells)
         )
