@@ -1,6 +1,7 @@
 """`cgtop demo`: the configs that ship with the package."""
 
 import difflib
+import os
 import re
 import shlex
 import shutil
@@ -76,6 +77,8 @@ def demo(
     if copy is None:
         if smaller := cut_down(config.stem, overrides):
             click.echo(f"Without a GPU, the demo is cut down: {shlex.join(smaller)}", err=True)
+            # At these sizes more threads only wait for each other, which on a busy machine takes long.
+            os.environ.setdefault("OMP_NUM_THREADS", "1")
         ctx.invoke(run, config=config, overrides=(*smaller, *overrides), **options)
     else:
         _copy(config, Path(copy))

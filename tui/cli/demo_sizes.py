@@ -18,7 +18,7 @@ def _annealed(steps: int) -> tuple[str, str]:
 
 # By the start of the demo's name.
 _ON_A_CPU = {
-    "linear": ("steps=15_000",),
+    "linear": ("steps=12_000",),
     "mlp": (_FP32, *_annealed(2000)),
     "gpt": (*_GPT, *_annealed(2000)),
     "compute_bound": (*_GPT, *_annealed(2000)),
