@@ -103,13 +103,18 @@ def until(terminal, text, start, cpu_before=0.0):
     return time.perf_counter() - start, cpu_time(terminal) - cpu_before
 
 
+def best(tries):
+    """The least seconds, and the least CPU seconds."""
+    return tuple(map(min, *tries))
+
+
 def start_up(text, *command):
     times = []
     for _ in range(5):
         start = time.perf_counter()
         with Terminal(*command) as terminal:
             times.append(until(terminal, text, start))
-    return min(times)
+    return best(times)
 
 
 def new_run_start_up():
@@ -122,7 +127,7 @@ def new_run_start_up():
             until(terminal, b"importing", start)
             terminal.type("qs")
             terminal.wait()
-    return min(times)
+    return best(times)
 
 
 def idle(terminal, seconds):
@@ -148,7 +153,7 @@ def zooming(size):
             until(terminal, b"loss scale", time.perf_counter())
             terminal.type(f":{step}")
             times.append(pressed(terminal, "\rz", [b"50 steps", exact.encode()]))
-    return min(times)
+    return best(times)
 
 
 def in_use(names, drawn, keys, seconds, size):
@@ -163,8 +168,9 @@ def in_use(names, drawn, keys, seconds, size):
         for keys in ("x", "x", "n", "+", "[", "+", "[", "z"):  # the journals are read
             terminal.type(keys)
             idle(terminal, 0.5)
+        slowest = tuple(map(max, *map(best, zip(*rounds, strict=True))))
         status = Path(f"/proc/{terminal.process.pid}/status").read_text()
-        return max(map(min, *rounds)), share, int(status.split("VmHWM:")[1].split()[0]) / 1024
+        return slowest, share, int(status.split("VmHWM:")[1].split()[0]) / 1024
 
 
 def one_run(options):
