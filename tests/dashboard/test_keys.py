@@ -26,7 +26,7 @@ async def test_keys_send_their_commands_from_any_page():
 async def test_the_mode_shown_is_the_mode_that_ran():
     script = runs.trained()
     async with watching(script) as user:
-        assert "GRAPH   → eager" in top(await user.press("m"))
+        assert "GRAPH sealed   → eager" in top(await user.press("m"))
         script.add(ev.ModeChanged, script.step, "eager")
         assert "GRAPH" in top(user.look()) and "Switching" not in user.text
         script.train(1, EAGER)

@@ -16,7 +16,7 @@ from cgtop.core.config.loader import load_config
 from cgtop.core.engine.engine import EventQueue
 from cgtop.core.launch.from_config import launch
 from cgtop.core.protocol.commands import Command
-from cgtop.core.protocol.events import Captured, Findings, Message, StatusChanged, StepMode, Steps
+from cgtop.core.protocol.events import Captured, EditTimed, Findings, Message, StatusChanged, StepMode, Steps
 from cgtop.core.workloads import RandomRegression
 from cgtop.tui.cli import main
 
@@ -141,6 +141,8 @@ def test_a_live_run_survives_bad_edits_and_is_sealed_after_the_last_fix(demo, de
         until(Captured)
         until(Steps, lambda event: event.modes[-1] == StepMode.GRAPH)
         assert not costly(findings[-1])
+        gain = until(EditTimed, lambda event: event.way_after == "sealed")
+        assert gain.way_before == "followed"
     finally:
         driver.send(Command("stop"))
         driver.join()
