@@ -1,5 +1,6 @@
 """Many small Steps into few large ones, and large ones into buckets."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable
 
@@ -10,11 +11,15 @@ from .history import Buckets, Series
 from .state import Reset, Totals
 
 _BLOCK_BYTES = 1 << 20
+BLOCK_SECONDS = 0.12  # the most between the parts of a block in a journal
 BARRIERS = (Rewound, Reset, Started, StatusChanged, Totals)  # steps must not move across these
 
 
-def coalesce(events: Iterable[Event]) -> list[Event]:
-    """Join consecutive steps, of any size, into blocks of 1 MiB at most, each in its first part's place."""
+def coalesce(events: Iterable[Event], seconds: float = math.inf) -> list[Event]:
+    """Join consecutive steps, of any size, into blocks of 1 MiB at most, each in its first part's place.
+
+    A block has its last part's time, which is within `seconds` of its first part's.
+    """
     joined: list[Event] = []
     parts: list[Steps] = []
     place = following = size = 0
@@ -22,7 +27,12 @@ def coalesce(events: Iterable[Event]) -> list[Event]:
     def close_block() -> None:
         if len(parts) > 1:
             values, modes = b"".join([p.values for p in parts]), b"".join([p.modes for p in parts])
-            joined[place] = Steps(parts[0].first, parts[0].names, values, modes, time=parts[-1].time)
+            followed = b""
+            if any(p.followed for p in parts):
+                followed = b"".join([p.followed or bytes(len(p.modes)) for p in parts])
+            joined[place] = Steps(
+                parts[0].first, parts[0].names, values, modes, followed, time=parts[-1].time
+            )
         parts.clear()
 
     for event in events:
@@ -32,7 +42,8 @@ def coalesce(events: Iterable[Event]) -> list[Event]:
             joined.append(event)
             continue
         size += len(event.values)
-        if parts and event.first == following and size <= _BLOCK_BYTES and event.names == parts[0].names:
+        follows = parts and event.first == following and event.time - parts[0].time <= seconds
+        if follows and size <= _BLOCK_BYTES and event.names == parts[0].names:
             parts.append(event)
         else:
             close_block()
@@ -56,7 +67,7 @@ def part(steps: Steps, start: int, stop: int) -> Steps:
     """Rows `start` to `stop`, as in a slice."""
     row = 4 * len(steps.names)
     values, modes = steps.values[start * row : stop * row], steps.modes[start:stop]
-    return Steps(steps.first + start, steps.names, values, modes, time=steps.time)
+    return Steps(steps.first + start, steps.names, values, modes, steps.followed[start:stop], time=steps.time)
 
 
 def gathered(blocks: Iterable[Steps | Buckets], first: int, last: int, width: int) -> Series:

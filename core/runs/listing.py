@@ -32,6 +32,11 @@ class RunEntry:
     source: str = ""
     settings: dict[str, Any] | None = field(default=None, hash=False)  # the config, by dotted key
     remote: str = ""  # the name by which ssh reached it
+    way: str = ""  # of the last step: sealed, followed or eager; empty from version 0.1.0
+
+    @property
+    def ended(self) -> bool:
+        return self.status in ENDED
 
 
 def _number(text: str) -> float | None:
@@ -82,6 +87,7 @@ class Lister:
             status=status,
             step=summary.step,
             mode=summary.mode,
+            way=summary.way,
             total_steps=summary.total_steps,
             loss=_number(summary.loss),
             host=summary.host,
@@ -98,7 +104,7 @@ class Lister:
 
 
 def in_usual_order(entries: list[RunEntry]) -> list[RunEntry]:
-    return sorted(entries, key=lambda e: -e.updated if e.status in ENDED else float("-inf"))
+    return sorted(entries, key=lambda e: -e.updated if e.ended else float("-inf"))
 
 
 def list_runs(*, thorough: bool = True) -> list[RunEntry]:
@@ -108,7 +114,7 @@ def list_runs(*, thorough: bool = True) -> list[RunEntry]:
 def default_run() -> Path:
     """The run that is meant when none is named: the only live one or, with none live, the newest."""
     entries = list_runs(thorough=False)
-    live = [entry.name for entry in entries if entry.status not in ENDED]
+    live = [entry.name for entry in entries if not entry.ended]
     if len(live) > 1:
         raise BadRequest(f"several runs are live. Name one of {', '.join(live)}")
     if not entries:

@@ -20,6 +20,7 @@ def test_json_is_strict_ends_with_the_summary_and_holds_every_print(shell):
         "steps": 70,
         "skipped": 10,
         "graph_steps": 70,
+        "followed_steps": 0,
         "eager_steps": 0,
         "captures": 0,
         "loss": pytest.approx(1 / 70),

@@ -1,6 +1,7 @@
 """The same commands and faults, sent as a user sends them, against each way in."""
 
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -114,6 +115,20 @@ def test_a_loss_that_stays_nan_is_warned_of_once(driver, device, tmp_path):
     train(driver, "nan", 80, device, tmp_path)
     assert messages_of("run").count("The loss has not been finite since step 10.") == 1
     assert state_of("run").totals.step == 80
+
+
+@pytest.mark.parametrize(("fault", "way"), [("", "sealed"), ("read", "followed")])
+def test_a_run_says_how_its_steps_ran_and_what_a_line_costs(driver, fault, way, tmp_path):
+    train(driver, fault, 40, "cpu", tmp_path)
+    shown = json.loads(invoke("show", "run", "--json").stdout)
+    assert (shown["mode"], shown["way"]) == ("graph", way) and shown["graph_steps"] > 30
+    assert shown["followed_steps"] == (shown["graph_steps"] if fault else 0)
+    assert json.loads(invoke("ls", "--json").stdout)["way"] == way and way in invoke("ls").stdout
+    costly = [each for each in shown["findings"] if each["effect"]]
+    assert [(each["effect"], each["seconds"] > 0) for each in costly] == [("splits", True)] * bool(fault)
+    for command in ("logs", "show"):
+        said = re.findall(r"driven_project.py:\d+: (.*), [\d.]+ [µm]?s a step", invoke(command, "run").stdout)
+        assert said == ["splits the graph"] * bool(fault)
 
 
 def test_a_print_reaches_the_log_and_the_terminal(driver, tmp_path, shell, capsys):

@@ -21,6 +21,8 @@ class Plain(torch.nn.Linear):
     def forward(self, x):
         if len(x) == 3:
             raise ValueError("a short batch")
+        if self.fault == "read" and x.square().sum().item() < 0:
+            raise ValueError("a negative square")
         return super().forward(x)
 
     def state_dict(self, *args, **kwargs):

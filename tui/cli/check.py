@@ -9,6 +9,7 @@ from pathlib import Path
 import click
 import msgspec
 
+from ...core.config.hydra import all_remarks
 from ...core.config.loader import load_config
 from ...core.protocol.findings import Finding, errors_first
 from ...core.runs.errors import RunError
@@ -32,6 +33,8 @@ def check(config: Path, overrides: tuple[str, ...], as_json: bool) -> None:
       cgtop check model.yaml device=cpu --json
     """
     loaded = load_config(config, overrides)
+    for remark in all_remarks(loaded):
+        click.echo(text.plain(f"warning: {remark.place}: {remark.cause}"), err=True)
 
     from ...core.launch import checking
     from ...core.protocol.codes import as_written
@@ -56,7 +59,7 @@ def _lines(findings: Sequence[Finding]) -> Iterator[str]:
     for one in findings:
         place = f"{_short(one.place)}: " if one.place else ""
         module = f" in {one.module}" if one.module else ""
-        yield f"{place}{one.severity} [{one.code}]{module}: {one.message}"
+        yield f"{place}{text.verdict(one)}{module}: {one.message}"
         source = one.source.splitlines()[one.line - one.source_start :][:1]
         yield from (f"  {one.line} | {line.strip()}" for line in source)
         if one.fix and one.severity == "error":

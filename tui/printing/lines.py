@@ -21,7 +21,7 @@ def log_line(event: ev.Event, on_tape: bool) -> str | None:
     if isinstance(event, ev.Phase):
         said: str | None = text.plain(f"{event.name}: {event.detail}" if event.detail else event.name)
     else:
-        said = text.describe(event, on_tape)
+        said = text.describe(event, on_tape, advice=True)
     if said is None:
         return None
     return time.strftime("%H:%M:%S ", time.localtime(event.time)) + said.replace("\n", "\n" + " " * 9)
@@ -46,6 +46,7 @@ def _figures(state: RunState) -> dict[str, Any]:
         "steps": totals.step,
         "skipped": totals.skipped,
         "graph_steps": totals.graph_steps,
+        "followed_steps": totals.followed_steps,
         "eager_steps": totals.step - totals.graph_steps,
         "captures": len(state.capture_steps),
         **{name: totals.latest.get(name) for name in ("loss", "loss_scale", "lr")},
@@ -74,13 +75,17 @@ def progress_line(state: RunState) -> str:
         parts.append(f"{text.number(rate, 3)} steps/s")
     if rate and total and total > totals.step:
         parts.append(f"ETA {text.seconds(math.ceil((total - totals.step) / rate))}")
+    if state.ran_as == "graph":
+        parts.append(totals.way)
     return time.strftime("%H:%M:%S ") + "  ".join(parts)
 
 
 def progress_object(state: RunState) -> str:
     figures = _figures(state)
     fields = {"type": "progress", "time": state.totals.time, "step": figures.pop("steps")}
-    return json_line(fields | {"mode": state.ran_as, **figures, "metrics": _metrics(state)})
+    return json_line(
+        fields | {"mode": state.ran_as, "way": state.totals.way, **figures, "metrics": _metrics(state)}
+    )
 
 
 def summary_object(state: RunState) -> str:
@@ -97,10 +102,10 @@ def closing_line(state: RunState) -> str:
     if "loss" in totals.latest:
         parts.append(f"loss {text.number(totals.latest['loss'])}")
     if totals.step:
-        parts += [
-            f"{text.count(totals.graph_steps)} as a {_graph_label(state)}",
-            f"{totals.skipped:,} skipped",
-        ]
+        parts.append(f"{text.count(totals.graph_steps)} as a {_graph_label(state)}")
+        if totals.followed_steps:
+            parts.append(f"{text.count(totals.followed_steps)} of them followed")
+        parts.append(f"{totals.skipped:,} skipped")
     return ", ".join(parts)
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from rich.style import Style
 
-from ...text import count, counted, plain, seconds, shorten_paths, stall, tally
+from ...text import count, counted, gain, plain, seconds, shorten_paths, stall, tally
 from ..drawing import ink
 from ..drawing.ink import BOLD, CYAN, GREEN, RED, YELLOW, Line, line
 from ..view import View
@@ -21,6 +21,7 @@ class Banner:
     title: str
     text: str
     keys: tuple[tuple[str, str], ...] = ()
+    routine: bool = False  # nothing has gone wrong
 
     def draw(self, folder: str, width: int, most: int) -> list[Line]:
         """At most `most` rows of text, in a frame."""
@@ -33,7 +34,7 @@ class Banner:
 
 def banners(view: View) -> list[Banner]:
     """The most pressing first."""
-    kinds = (_ending, _link, _stall, _verdict, _no_gpu, _fallback, _stuck)
+    kinds = (_ending, _link, _stall, _verdict, _edit, _no_gpu, _fallback, _stuck)
     return [banner for kind in kinds for banner in kind(view)]
 
 
@@ -47,7 +48,7 @@ def _ending(view: View) -> Iterator[Banner]:
         yield Banner(RED, f"Failed after {steps}", text, keys)
     elif state.ended:
         text = f"{status.cause} {saved or 'cgtop wrote no checkpoint.'}"
-        yield Banner(CYAN, f"{status.status.capitalize()} after {steps}", text)
+        yield Banner(CYAN, f"{status.status.capitalize()} after {steps}", text, routine=True)
     elif view.over:
         text = view.link.detail or "The run's journal ends without a last word."
         yield Banner(RED, f"Lost after {steps}", f"{text}\n{saved}")
@@ -86,10 +87,16 @@ def _verdict(view: View) -> Iterator[Banner]:
         yield Banner(RED, f"Verify failed at step {count(verified.step)}", verified.message)
 
 
+def _edit(view: View) -> Iterator[Banner]:
+    if (timed := view.edit_timed) and not view.over and view.now - timed.time < _VERDICT_SECONDS:
+        slower = timed.after > 1.05 * timed.before
+        yield Banner(YELLOW if slower else GREEN, "Your edit", gain(timed), routine=True)
+
+
 def _fallback(view: View) -> Iterator[Banner]:
     state = view.state
     errors = any(finding.severity == "error" for finding in state.findings)
-    keys = [("d", tally(state.findings)), ("e", "edit")] if state.findings else []
+    keys = [("d", counts), ("e", "edit")] if (counts := tally(state.findings)) else []
     if not view.over:
         keys.append(("r", "reload edits and recapture"))
     if state.mode.wanted == "graph" and state.mode.fallback:

@@ -59,7 +59,11 @@ def folded(view: View, width: int) -> list[Line]:
     """The same figures in two lines."""
     inner, state = width - 2, view.state
     machine = state.machines.get(0, ev.Machine())
-    first: list[ink.Part] = [speed(view, inner), _data_wait(view)]
+    first: list[ink.Part] = [
+        speed(view, inner),
+        [] if state.mode.fallback else _findings(view),
+        _data_wait(view),
+    ]
     if graph := state.graph:
         first += [f"{_nodes(view, graph)}, {size(graph.memory)}"]
     second: list[ink.Part] = [_gpu_line(gpu, 5) for gpu in machine.gpus[:1]]
@@ -131,17 +135,7 @@ def _breakdown(view: View, width: int) -> list[Line]:
         return []
     parts = [("gpu", timing.device), ("host", timing.host)]
     spent = [labelled(label, seconds(value)) for label, value in parts if value is not None]
-    return _flowed([_data_wait(view), *spent], width)
-
-
-def _flowed(parts: list[Line], width: int) -> list[Line]:
-    rows: list[Line] = []
-    for part in filter(None, parts):
-        if rows and ink.length(rows[-1]) + 3 + ink.length(part) <= width:
-            rows[-1] = line(rows[-1], ink.DOT, part)
-        else:
-            rows.append(part)
-    return rows
+    return ink.flowed([_data_wait(view), *spent], width)
 
 
 def _replayed(view: View) -> Line:
@@ -150,6 +144,18 @@ def _replayed(view: View) -> Line:
         return []
     # Rounded down: 100% would hide the eager steps.
     return line(f"{totals.graph_steps * 1000 // totals.step / 10:g}%", (" replayed", DIM))
+
+
+def _followed(view: View) -> Line:
+    """Only where the header's word does not hold for all that was replayed."""
+    totals = view.state.totals
+    if totals.followed_steps in (0, totals.graph_steps):
+        return []
+    return line(count(totals.followed_steps), (" followed", DIM))
+
+
+def _findings(view: View) -> Line:
+    return line(("d ", KEY), counts) if (counts := tally(view.state.findings)) else []
 
 
 def _nodes(view: View, graph: ev.Captured) -> str:
@@ -164,19 +170,20 @@ def _captures(view: View) -> Line:
 
 def _graph_rows(view: View, width: int) -> list[Line]:
     state = view.state
-    found = line(("d ", KEY), tally(state.findings)) if state.findings else []
+    found = _findings(view)
     if (graph := state.graph) is None:
         return [line(("not captured", DIM)), found] if found else [line(("not captured", DIM))]
     shape = [
         line(_nodes(view, graph)),
         line(size(graph.memory)),
         _replayed(view),
+        _followed(view),
         _captures(view),
         labelled("unroll", count(graph.unroll)) if graph.unroll > 1 else [],
         line(counted(graph.graphs, "graph")) if graph.graphs > 1 else [],
         found,
     ]
-    return _flowed(shape, width)
+    return ink.flowed(shape, width)
 
 
 def _meter(label: str, share: float | None, text: str, width: int, style: ink.Style) -> Line:
@@ -197,8 +204,7 @@ def _memory_meter(label: str, used: int, total: int | None, width: int) -> Line:
 
 def _gpu_panel(machine: ev.Machine, width: int) -> tuple[Line, list[Line]]:
     if not machine.gpus:
-        problem = one_line(machine.gpu_problem)
-        return line(("GPU", BOLD)), ink.wrap(problem, width, DIM)[:2] if problem else []
+        return [], []
     gpu, rows = machine.gpus[0], []
     if gpu.utilization is not None:
         rows.append(_meter("load", gpu.utilization / 100, f"{gpu.utilization:.0f}%", width, GREEN))
@@ -220,7 +226,9 @@ def _temperature(gpu: ev.Gpu) -> Line:
 
 
 def _host_rows(machine: ev.Machine, width: int) -> list[Line]:
-    rows = []
+    """Why there are no GPU readings is said here, and gets no panel of its own."""
+    problem = "" if machine.gpus else one_line(machine.gpu_problem)
+    rows = ink.wrap(problem, width, DIM)[:2] if problem else []
     if machine.cpu is not None:
         rows.append(_meter("CPU", machine.cpu / 100, f"{machine.cpu:.0f}%", width, BLUE))
     if machine.rss is not None:
