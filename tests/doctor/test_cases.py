@@ -64,6 +64,8 @@ def test_a_case_trains_as_in_a_plain_loop(case, device):
     batches = [[each.to(device) for each in batch] for batch in batches]
     record = train(model, torch.optim.SGD(model.parameters(), 0.05), batches, steps=STEPS, device=device)
     rounding = 0 if device == "cpu" else 1e-3  # a GPU's update is fused
+    if "noisy_or" in case.path.stem:  # while a step is watched, the backward of `prod` takes another formula
+        rounding = max(rounding, 1e-6)
     np.testing.assert_allclose(record.rows[:, 0], [each.item() for each in plain.losses], rtol=rounding)
     torch.testing.assert_close(model.state_dict(), plain.model.state_dict(), rtol=rounding, atol=rounding)
     assert all(each.severity == "note" for each in record.state.findings)
