@@ -13,7 +13,10 @@ ROOT = Path(__file__).parents[2]
 
 
 def test_the_linear_demo_is_steered_from_the_dashboard(device, tmp_path):
-    config, graph = ROOT / "demo_configs" / "linear.yaml", "GRAPH cpu tape " if device == "cpu" else "GRAPH  "
+    config, graph = (
+        ROOT / "demo_configs" / "linear.yaml",
+        "GRAPH cpu tape sealed" if device == "cpu" else "GRAPH sealed",
+    )
     try:
         with Terminal(CGTOP, str(config), f"device={device}", "--name", "steered") as terminal:
             terminal.expect(graph)

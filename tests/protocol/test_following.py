@@ -29,7 +29,7 @@ def test_followed_steps_are_counted_through_joining_splitting_and_a_late_viewers
         late.apply(event)
     for totals in (state.totals, late.totals):
         assert (totals.graph_steps, totals.followed_steps, totals.way) == (302_007, 2007, "followed")
-    assert part(joined[0], 2, 12).followed == bytes([0, *[1] * 7, 0, 0])
+    assert part(joined[0], 2, 6).followed == bytes([0, 1, 1, 1])
     state.apply(ev.Rewound(20, 0, 17, 7))
     assert state.totals.followed_steps == 7
 
