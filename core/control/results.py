@@ -39,15 +39,15 @@ class StepResult(Constant):
         self.updated, self.switches = updated, switches
         self._fns, self._names = [each.fn for each in deferred], tuple(metrics)
         leaves, self.node = flatten((result, *((each.args, each.kwargs) for each in deferred)))
-        returned, node = flatten(result)
+        returned = flatten(result)[0]
         self.learns = any(leaf.requires_grad for leaf in returned)
         self.leaves = [leaf.detach() for leaf in (*leaves, *metrics.values())]
         self._packed: Tensor | None = None
         self._own = not capturing(device)  # the step's Python has made this very result, for one call
         count = self._count = len(returned)
         if self._own:
-            cut = [new if _has_history(old) else old for old, new in zip(returned, self.leaves, strict=False)]
-            self._result = unflatten(node, cut) if self.learns and _can_be_rebuilt(returned, node) else result
+            pairs = zip(returned, self.leaves, strict=False)
+            self._result = _with({id(old): new for old, new in pairs if _has_history(old)}, result)
             self._calls_node = flatten((None, *((each.args, each.kwargs) for each in deferred)))[1]
             # What is put off must see today's values. Copies cost nothing inside a followed graph.
             self.leaves[count:] = [leaf.clone() for leaf in self.leaves[count:]]
@@ -110,6 +110,20 @@ def parts_of(result: object) -> Iterator[object]:
 
 def _has_history(tensor: Tensor) -> bool:
     return tensor.requires_grad and not isinstance(tensor, torch.nn.Parameter)
+
+
+def _with(others: Mapping[int, Tensor], tree: Any) -> Any:
+    """Puts them in the place of the tensors with those ids. What holds none, or cannot be rebuilt, is kept."""
+    if isinstance(tree, Tensor):
+        return others.get(id(tree), tree)
+    leaves, node = flatten(tree)
+    if others.keys().isdisjoint(map(id, leaves)):
+        return tree
+    if type(tree) in (tuple, list):
+        return type(tree)(_with(others, each) for each in tree)
+    if type(tree) is dict:
+        return {key: _with(others, each) for key, each in tree.items()}
+    return unflatten(node, _with(others, leaves)) if _can_be_rebuilt(leaves, node) else tree
 
 
 def _can_be_rebuilt(leaves: list[Tensor], node: Node) -> bool:

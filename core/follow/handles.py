@@ -35,16 +35,16 @@ class Handle(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = _launched((args, kwargs or {}))
+        args, kwargs = launched((args, kwargs or {}))
         return func(*args, **kwargs)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        args, kwargs = _launched((args, kwargs or {}))
+        args, kwargs = launched((args, kwargs or {}))
         return func(*args, **kwargs)
 
     def as_subclass(self, cls: Any) -> Any:
-        return _launched(self).as_subclass(cls)
+        return launched(self).as_subclass(cls)
 
 
 def new_handle(layout: TensorLayout, device: torch.device) -> Tensor:
@@ -72,7 +72,7 @@ def become(handle: Tensor, real: Tensor) -> tuple[Tensor, Tensor | None]:
     return handle, real
 
 
-def _launched(tree: Any) -> Any:
+def launched(tree: Any) -> Any:
     for tensor in tensors_of(tree):
         for launch in tuple(launchers) if type(tensor) is Handle else ():
             launch(tensor)

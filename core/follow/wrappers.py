@@ -10,6 +10,7 @@ import torch
 
 from ..stepping.following import active
 from . import _torch
+from .handles import Handle, launched
 
 _ABSENT = object()
 _FAST_PATH_FILES = ("torch/nn/modules/transformer.py", "torch/nn/modules/activation.py")
@@ -88,6 +89,15 @@ def _clearing(_: object) -> object:
     return _clear_casts
 
 
+def _with_real_data(new: Callable[..., Any]) -> Any:
+    """`Parameter` asks for the exact class of its data, and would take a handle for a subclass to keep."""
+
+    def wrapper(cls: type, data: Any = None, *args: Any, **kwargs: Any) -> Any:
+        return new(cls, launched(data) if type(data) is Handle else data, *args, **kwargs)
+
+    return staticmethod(wrapper)
+
+
 def install() -> None:
     global _users
     with _lock:
@@ -97,6 +107,7 @@ def install() -> None:
         _replace(_torch.FUNCTION_BASE, "apply", _functions)
         _replace(torch, "clear_autocast_cache", _clearing)
         _replace(torch.overrides, "has_torch_function", _asks_for_modes)
+        _replace(torch.nn.Parameter, "__new__", _with_real_data)
         for kind in (torch.jit.ScriptFunction, torch.ScriptMethod):
             _replace(kind, "__call__", _scripted)
         if entry := _torch.compile_entry():

@@ -1,4 +1,4 @@
-"""The ATen ops of one whole call: whether one graph could hold them, and whether a capture launched the same."""
+"""The ATen ops of one whole call: whether a graph could hold them, and a capture launched the same."""
 
 import sys
 from collections.abc import Callable, Hashable, Sequence
@@ -14,7 +14,7 @@ from ..doctor._torch import INDEXING_OPS, running_node
 from ..doctor.rules import Verdict
 from ..graphs._torch import TorchDispatchMode, in_fake_mode, is_higher_order, tree_leaves
 from ..graphs.opaque import in_opaque
-from ..graphs.undo import is_wrapper, storage_id, written_by
+from ..graphs.undo import is_wrapper, run_counting, storage_id, written_by
 from ..protocol.findings import Finding
 from ..purity.places import author_of_file, frames_inside, site_of
 
@@ -54,7 +54,8 @@ class OpLog(TorchDispatchMode):
         if not (in_fake_mode() or is_higher_order(func) or func.namespace == "profiler"):
             self._note(func, args, kwargs)
         with self._around_op():
-            return func(*args, **kwargs)
+            plain = not (in_fake_mode() or is_higher_order(func))
+            return run_counting(func, args, kwargs) if plain else func(*args, **kwargs)
 
     def note_use(self, tensors: Sequence[Tensor]) -> None:
         self.read.update(map(storage_id, tensors))

@@ -413,6 +413,8 @@ class Reach:
                 self._probe(read, tensor, Path(path, what))
             if not tensor.is_leaf:
                 self._probe(_RETAINS, tensor, path, "retains_grad")
+                for leaf in _leaves_behind(tensor):
+                    self._add(leaf, Path(path, "'s source"))
         if tensor.layout is not torch.strided or tensor.is_nested:
             self.obstacles.append(Obstacle("object", path, "sparse or nested tensor"))
             return
@@ -426,6 +428,17 @@ class Reach:
         on_host = tensor.device.type == "cpu" != self._device.type
         if on_host and self._fits(_span(tensor), path, MOST_BYTES, "bytes"):
             self.facts.append(Probe(_host_value, tensor, path, exact=False, what="value"))
+
+
+def _leaves_behind(tensor: Tensor) -> list[Tensor]:
+    """A backward through it gives these a gradient, though no line names them."""
+    waiting: list[Any] = [tensor.grad_fn]
+    nodes: set[Any] = set()
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in nodes:
+            nodes.add(node)
+            waiting += (child for child, _ in node.next_functions)
+    return [node.variable for node in nodes if type(node).__name__ == "AccumulateGrad"]
 
 
 def _is_stock(kind: type) -> bool:
