@@ -113,7 +113,7 @@ def _has_history(tensor: Tensor) -> bool:
 
 
 def _with(others: Mapping[int, Tensor], tree: Any) -> Any:
-    """Puts them in the place of the tensors with those ids. What holds none, or cannot be rebuilt, is kept."""
+    """Swaps them for the tensors with those ids. What holds none, or cannot be rebuilt, is kept."""
     if isinstance(tree, Tensor):
         return others.get(id(tree), tree)
     leaves, node = flatten(tree)

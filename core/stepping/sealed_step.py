@@ -254,7 +254,7 @@ class SealedStep:
             fix = "Pass a clone, if they need not be shared."
         elif not self._keeps_grads:
             return None
-        elif known.named != _named_in(call, known.guard):
+        elif not _named_in(call, known.guard) <= known.named:  # the capture has tried the other way round
             message = "An argument is at times a tensor that the step also reaches by another name."
             fix = "Pass a clone, if the step need not tell them apart."
         elif (lent and lent.kept()) or (self._peers.size == 1 and any_held(known.added_to, lent)):
