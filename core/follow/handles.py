@@ -40,7 +40,8 @@ class Handle(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        args, kwargs = launched((args, kwargs or {}))
+        with torch.overrides.enable_reentrant_dispatch():  # or the pending calls would get no history
+            args, kwargs = launched((args, kwargs or {}))
         return func(*args, **kwargs)
 
     def as_subclass(self, cls: Any) -> Any:

@@ -29,7 +29,7 @@ from .peers import Peers
 from .replay import Reached, Replay, StepArguments, Writes
 from .signatures import Sealable
 from .staleness import Staleness
-from .steadiness import noting_changes
+from .steadiness import bypassed, noting_changes
 
 STRIKES = 2  # watched calls in a row that are not pure; the first may only have made something that lasts
 MOST_WATCHED = 400  # with no verdict, as when a loss scale has far to fall before the first update
@@ -158,7 +158,8 @@ class SealedStep:
         against += [_as_finding(each) for each in impurities if each.kind != "unsettled"]
         returned, self.returned = self.returned, ()
         if not against and not impurities and not self._settings.force:  # those name a line, and these cannot
-            against += changes + self._lost_in_copies(call, given, returned, guard)
+            against += changes + bypassed(self._optimizers, self._watcher.updates)
+            against += self._lost_in_copies(call, given, returned, guard)
         against += [one for each in self._optimizers for one in each.findings if one.severity == "error"]
         if stages != [stages_of(each) for each in self.scalers]:
             against.append(

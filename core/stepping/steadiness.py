@@ -1,5 +1,6 @@
 """Whether a call leaves its optimizers alone. A replay gives each update what stood before the call."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -9,7 +10,7 @@ from ..graphs._torch import local_part
 from ..graphs.undo import storage_id
 from ..protocol.codes import finding
 from ..protocol.findings import Finding
-from .optimizers import GraphedOptimizer
+from .optimizers import GraphedOptimizer, takes_device_lr
 from .overrides import overriding
 
 _FIX = "Change it between calls, or use one optimizer for each setting."
@@ -25,6 +26,17 @@ class _Moment(NamedTuple):
         lrs = [lr if isinstance(lr := group.get("lr"), int | float) else id(lr) for group in groups]
         memory = [[storage_id(local_part(each)) for each in group["params"]] for group in groups]
         return cls((optimizer.frozen(), lrs, memory), {id(each): each for each in optimizer.state_tensors()})
+
+
+def bypassed(optimizers: Sequence[GraphedOptimizer], updates: Counter[int]) -> list[Finding]:
+    """Only an update that comes by the optimizer's own `step` attribute takes its lr from the device."""
+    message = "The step calls {}'s `step` by another name, and a graph would freeze its learning rate."
+    fix = "Write `optimizer.step()` in the step."
+    return [
+        finding("frozen-hyperparameter", message.format(type(each.optimizer).__name__), fix=fix)
+        for each in optimizers
+        if takes_device_lr(each.optimizer) and updates[id(each.optimizer)] > len(each.attempts)
+    ]
 
 
 @contextmanager

@@ -79,6 +79,22 @@ def ascends_and_then_descends(training):
 
 
 @loop("followed")
+def keeps_the_bound_step(training):
+    update = training.optimizer.step
+
+    def step(x):
+        training.optimizer.zero_grad()
+        training.loss(x).backward()
+        update()
+
+    def turn(step, x, late):
+        training.optimizer.param_groups[0]["lr"] *= 0.9
+        step(x)
+
+    return step, turn
+
+
+@loop("followed")
 def forgets_its_momentum(training):
     def step(x):
         losses = [training.update(training.loss(x)) for _ in range(2)]
@@ -351,6 +367,19 @@ def learns_through_a_view_made_once(training):
         return grad.clone()
 
     return lambda x: training.update(training.loss(x + view)), turn
+
+
+@pytest.mark.parametrize("wrap", [torch.Tensor, torch.FloatTensor, torch.autograd.Variable])
+def test_an_old_constructor_cuts_no_gradient(wrap):
+    def build(training):
+        def step(x):
+            out = training.model(x)
+            target = wrap(out.detach() * 2)
+            return training.update(F.mse_loss(out, target.tanh())).item()
+
+        return step, call
+
+    assert compare(build).stats.followed >= STEPS // 4
 
 
 @loop("eager")

@@ -5,7 +5,7 @@ import importlib.util
 import re
 import sys
 import weakref
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -57,6 +57,7 @@ class Trace:
     reads: dict[tuple[str, Place], None] = field(default_factory=dict)
     lines: list[tuple[Line, Place]] = field(default_factory=list)
     type_check: Place | None = None  # a line of the user's that asks for a tensor's exact class
+    updates: Counter[int] = field(default_factory=Counter)  # calls of a stock `step`, by the optimizer's id
     displaced: bool = False
     fault: str = ""  # of the tracer itself, which has then missed something
 
@@ -153,6 +154,8 @@ class Tracer:
                 known = "watched", code
             self._treatments[id(code)] = known
         treatment = known[0]
+        if treatment == "ignored" and code.co_name == "step" and trust.is_torch(code.co_filename):
+            self.trace.updates[id(frame.f_locals.get("self"))] += 1
         if treatment in ("ignored", "wrapper"):
             return None
         if treatment == "hidden":

@@ -48,6 +48,7 @@ class Watcher:
         self._roots: Roots = [(getattr(one, "__name__", type(one).__name__), one) for one in named]
         self._last: Trace | None = None
         self.type_check: Place | None = None  # see Trace
+        self.updates: Counter[int] = Counter()  # in the last call
         self._found: Roots = []
         self._last_of_kind: dict[Hashable, Trace] = {}
         self._unsettled: Counter[Hashable] = Counter()
@@ -77,6 +78,7 @@ class Watcher:
         tracer = Tracer(self._trusted, self._opaque, before.callbacks if before else ())
         result = tracer.run(self._fn, args, kwargs)
         del memory
+        self.updates = tracer.trace.updates
         self.type_check = self.type_check or tracer.trace.type_check
         if tracer.trace.fault:
             return result, [self._failed(tracer.trace.fault)]
