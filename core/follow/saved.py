@@ -6,11 +6,14 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
-from ..graphs._torch import version
+from ..doctor._torch import running_node
+from ..graphs._torch import version, without_dispatch_modes
 from ..graphs.undo import storage_id
 
 
 class _Saved:
+    on_host: Tensor
+
     def __init__(self, tensor: Tensor) -> None:
         self.tensor, self.version, self.storage = tensor.detach(), version(tensor), storage_id(tensor)
 
@@ -36,4 +39,15 @@ class SavedTensors:
 
     def _unpack(self, saved: _Saved) -> Tensor:
         self.unpacked.add(saved)
+        if saved.tensor.is_cuda and saved.tensor.dtype is torch.int64 and _wants_seed_on_host(saved.tensor):
+            # Pinned, so that it is right whether this torch reads it on the host or on the device.
+            saved.on_host = torch.empty((), dtype=torch.int64, device="cpu", pin_memory=True)
+            with without_dispatch_modes():
+                return saved.on_host.copy_(saved.tensor)
         return saved.tensor
+
+
+def _wants_seed_on_host(tensor: Tensor) -> bool:
+    """Efficient attention keeps its seed on the device in a capture, and outside one reads it as host memory."""
+    node = None if tensor.dim() else running_node()
+    return bool(node and "EfficientAttention" in node[0]) and not torch.cuda.is_current_stream_capturing()

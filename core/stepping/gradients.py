@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Sequence
 from operator import attrgetter, is_
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from ..graphs._torch import copy_all, identity, local_part, storage_users
 from ..graphs.undo import storage_id
 
 _GRAD = attrgetter("grad")
+_lenders: "WeakSet[LentGradients]" = WeakSet()  # of all steps: one may add to what another has left
 
 
 def presence(parameters: Sequence[Tensor]) -> tuple[bool, ...]:
@@ -51,6 +53,7 @@ class LentGradients:
         self._storages = [local_part(grad).untyped_storage() for grad in self._lent]
         self._addresses = [identity(storage) for storage in self._storages]
         self._given, self._counts = [], None
+        _lenders.add(self)
         self.restore()
 
     def kept(self) -> bool:
@@ -118,10 +121,13 @@ _GRAD_REFERENCES = _references_of_a_grad()
 
 def any_held(parameters: Sequence[Tensor], lent: LentGradients | None) -> bool:
     """Whether the script holds one of their gradients that is not a graph's. A replay would add to a copy."""
-    return any(
-        each.grad is not None and not (lent and lent.lends(each.grad)) and _is_shared(each)
-        for each in parameters
-    )
+    shared = [
+        each for each in parameters if each.grad is not None and not (lent and lent.lends(each.grad)) and _is_shared(each)
+    ]
+    for other in list(_lenders) if shared else ():
+        if any(other.lends(each.grad) for each in shared) and not other.kept():
+            shared = [each for each in shared if not other.lends(each.grad)]
+    return bool(shared)
 
 
 def _is_shared(parameter: Tensor) -> bool:

@@ -162,3 +162,42 @@ def test_a_part_that_cannot_be_followed_inside_runs_between_two_graphs(device, k
 
     assert both_ways(script, device).followed >= 6
     assert len(compilations) == (2 if kind == "compiled" else 0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_attention_drops_the_same_weights_in_backward(device, dtype):
+    def script(wrap):
+        torch.manual_seed(0)
+        weight, grads = torch.randn(2, 2, 8, 16, device=device, dtype=dtype, requires_grad=True), []
+
+        @wrap
+        def step():
+            query = weight * 0.5
+            out = F.scaled_dot_product_attention(query, query, weight, dropout_p=0.5)
+            grads.extend(torch.autograd.grad(out.float().square().sum(), weight))
+
+        for _ in range(12):
+            step()
+        return grads
+
+    assert both_ways(script, device, loose=dtype is torch.bfloat16).followed >= 6
+
+
+def test_a_sealed_call_may_add_to_the_gradients_that_another_has_left(device):
+    def script(wrap):
+        model = network(device)
+        optimizer = torch.optim.SGD(model.parameters(), 0.05)
+        first = wrap(lambda x, y: F.mse_loss(model(x), y).backward())
+
+        @wrap
+        def second(x, y):
+            F.mse_loss(model(x), y).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+        for x, y in batches(device, 14):
+            first(x, y)
+            second(-x, -y)
+        return model.state_dict()
+
+    assert both_ways(script, device).sealed >= 9

@@ -84,10 +84,14 @@ def test_a_hook_for_all_optimizers_sees_every_update(eager_updates):
     def add_hook(model, optimizer):
         handles.append(register_optimizer_step_post_hook(lambda own, *_: calls.append(own is optimizer)))
 
+    def make(weights):
+        while handles:
+            handles.pop().remove()
+        return OPTIMIZERS["AdamW"](weights)
+
     try:
-        train(OPTIMIZERS["AdamW"], add_hook)
+        train(make, add_hook)
     finally:
-        for handle in handles:
-            handle.remove()
+        handles.pop().remove()
     assert sum(calls) == 2 * (STEPS - CHANGE)
-    assert len(eager_updates) < CHANGE and not eager_updates[-1]
+    assert 0 < len(eager_updates) < CHANGE and not eager_updates[-1]

@@ -10,6 +10,9 @@ from cgtop.core.config.loader import load_config
 from cgtop.core.launch.from_config import launch
 from cgtop.core.protocol import events as ev
 
+# pytest would keep each of torchao's in a list, and the step would not be pure.
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
+
 CONFIG = """
 model: {class_path: net.py:Net}
 loss: {class_path: torch.nn.MSELoss}

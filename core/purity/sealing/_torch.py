@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable
 from functools import partial
 from operator import attrgetter
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -92,6 +92,10 @@ def never_compile(code: CodeType) -> None:
 def original_of(code: CodeType) -> CodeType | None:
     """The code that Dynamo rewrote into this, if it did."""
     return getattr(sys.modules.get("torch._dynamo.utils"), "orig_code_map", {}).get(code)
+
+
+def is_dynamo_guard(frame: FrameType) -> bool:
+    return frame.f_code.co_qualname.startswith("___make_guard_fn.")
 
 
 def dynamo_guards(original: CodeType) -> str:

@@ -149,6 +149,8 @@ class Tracer:
         if known is None:
             trusted = code.co_filename.startswith(self._trusted)
             known = "ignored" if trusted else trust.treatment(code.co_filename, code.co_name), code
+            if _torch.is_dynamo_guard(frame):  # what these name is noted with the code that they guard
+                known = "hidden", code
             if (original := _torch.original_of(code)) is not None:
                 self._rewritten[original] = frame.f_globals
                 known = "watched", code
