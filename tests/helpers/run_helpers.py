@@ -85,7 +85,7 @@ class Shell:
 
     def scripted(self, name="a.yaml", steps=None, **script):
         """A config for the scripted driver, which this shell's processes use from now on."""
-        self.env["PYTHONPATH"] = str(SCRIPTED)
+        self.env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(SCRIPTED), os.getenv("PYTHONPATH")]))
         config = {"model": {"class_path": "a.Model", "init_args": script}, "data": "a.Data"}
         config |= {"optimizer": "a.Optimizer"} | ({"steps": steps} if steps else {})
         (self.folder / name).write_text(json.dumps(config))

@@ -35,7 +35,7 @@ def spinner(view: View) -> str:
 
 
 def badges(view: View, brief: bool = False) -> Line:
-    """The status, unless it is plain running, and the mode that the last step ran in; `brief` omits its way."""
+    """The status, unless it is plain running, and the last step's mode; `brief` omits its way."""
     state = view.state
     status = "lost" if view.over and not state.ended else state.status.status
     parts = []
