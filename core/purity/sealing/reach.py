@@ -28,6 +28,8 @@ from .tracing import Trace, instance_dict
 MOST_ITEMS = 10_000
 MOST_BYTES = 65_536
 MOST_FACTS = 200_000
+# Once a call is known to be impure, walking on only finds more to say. A library can lead to all there is.
+MOST_FACTS_IF_IMPURE, MOST_OBSTACLES = 20_000, 64
 
 _CACHED = type(functools.cache(len))
 _VIEWS: tuple[type, ...] = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
@@ -64,6 +66,7 @@ class Reach:
         self.generators: list[torch.Generator] = []
         self.codes: set[types.CodeType] = set()
         self.callbacks: set[types.CodeType] = set()  # held as data, so that ignored code may call them
+        self.cut_short = False
         self.seen: dict[int, object] = {}
         self._trace, self._device, self._opaque = trace, device, opaque
         self._queue: deque[tuple[Any, Path]] = deque()
@@ -107,8 +110,11 @@ class Reach:
     def _drain(self) -> None:
         while self._queue:
             value, path = self._queue.popleft()
-            if len(self.facts) > MOST_FACTS:
+            impure = self.obstacles or self._trace.calls or self._trace.reads
+            if len(self.facts) > MOST_FACTS and not impure:
                 self.obstacles.append(Obstacle("too-large", path, f"more than {MOST_FACTS:,} objects"))
+            elif impure and (len(self.seen) > MOST_FACTS_IF_IMPURE or len(self.obstacles) > MOST_OBSTACLES):
+                self.cut_short = True
                 self._queue.clear()
             else:
                 self._visit(value, path)
@@ -407,6 +413,8 @@ class Reach:
                 self._probe(read, tensor, Path(path, what))
             if not tensor.is_leaf:
                 self._probe(_RETAINS, tensor, path, "retains_grad")
+                for leaf in _leaves_behind(tensor):
+                    self._add(leaf, Path(path, "'s source"))
         if tensor.layout is not torch.strided or tensor.is_nested:
             self.obstacles.append(Obstacle("object", path, "sparse or nested tensor"))
             return
@@ -420,6 +428,17 @@ class Reach:
         on_host = tensor.device.type == "cpu" != self._device.type
         if on_host and self._fits(_span(tensor), path, MOST_BYTES, "bytes"):
             self.facts.append(Probe(_host_value, tensor, path, exact=False, what="value"))
+
+
+def _leaves_behind(tensor: Tensor) -> list[Tensor]:
+    """A backward through it gives these a gradient, though no line names them."""
+    waiting: list[Any] = [tensor.grad_fn]
+    nodes: set[Any] = set()
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in nodes:
+            nodes.add(node)
+            waiting += (child for child, _ in node.next_functions)
+    return [node.variable for node in nodes if type(node).__name__ == "AccumulateGrad"]
 
 
 def _is_stock(kind: type) -> bool:
