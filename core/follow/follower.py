@@ -18,23 +18,34 @@ from ..graphs.undo import storage_id
 from ..purity.places import author_of_file
 from ..stepping.following import active
 from ..stepping.optimizers import GraphedOptimizer
-from . import _torch, handles, interior, recorder, wrappers
-from .arguments import tensors_of
-from .context import AUTOCAST, GRAD, INFERENCE, STREAM, UNUSUAL, context_reader, nothing_unusual, on_stream
+from . import _torch
+from .calls import handles, recorder, wrappers
+from .calls.arguments import tensors_of
+from .calls.context import (
+    AUTOCAST,
+    GRAD,
+    INFERENCE,
+    STREAM,
+    UNUSUAL,
+    context_reader,
+    nothing_unusual,
+    on_stream,
+)
+from .calls.handles import Handle
+from .calls.kinds import DATA, KINDS, NUMBER_READS, READ_ONLY, VIEWS, CallKind, is_slicing, name_of
+from .calls.matching import MISS, PLAIN
+from .calls.observing import is_dense
+from .calls.recording import RecordedCall
+from .calls.stretch import Stretch
+from .calls.unseen import is_unseen
 from .costs import CUSTOM_FUNCTION, Costs
-from .early_reads import EarlyReads
-from .handles import Handle
-from .kinds import DATA, KINDS, NUMBER_READS, READ_ONLY, VIEWS, CallKind, is_slicing, name_of
-from .matching import MISS, PLAIN
-from .observing import is_dense
-from .plans import Plan, remember_memory
-from .recording import RecordedCall
-from .segment import Segment
-from .sharing import SECOND_ORDER, Sharing
-from .store import GraphStore
-from .stretch import Stretch
-from .unseen import is_unseen
-from .updates import Updates
+from .launching import interior
+from .launching.early_reads import EarlyReads
+from .launching.plans import Plan, remember_memory
+from .launching.segment import Segment
+from .launching.sharing import SECOND_ORDER, Sharing
+from .launching.store import GraphStore
+from .launching.updates import Updates
 
 MOST_CALLS = 20_000  # in one stretch
 MOST_RECORDED = 200_000  # calls in all; then the recordings start over

@@ -385,7 +385,10 @@ class GraphedStep:
         cause = python[0] if python and self._sharded else followed.fallback
         cause = (python and self.sealed.unfollowable) or cause
         found += [cause] if cause is not None and cause not in found else []
-        self.findings, self.fallback = dearest_first(list(dict.fromkeys(found))), "" if cause is None else cause.headline
+        self.findings, self.fallback = (
+            dearest_first(list(dict.fromkeys(found))),
+            "" if cause is None else cause.headline,
+        )
         self.owner.announce()
 
     def _replay(self, replay: Replay, call: StepArguments, steps: int = 1) -> Any:

@@ -122,7 +122,9 @@ _GRAD_REFERENCES = _references_of_a_grad()
 def any_held(parameters: Sequence[Tensor], lent: LentGradients | None) -> bool:
     """Whether the script holds one of their gradients that is not a graph's. A replay would add to a copy."""
     shared = [
-        each for each in parameters if each.grad is not None and not (lent and lent.lends(each.grad)) and _is_shared(each)
+        each
+        for each in parameters
+        if each.grad is not None and not (lent and lent.lends(each.grad)) and _is_shared(each)
     ]
     for other in list(_lenders) if shared else ():
         if any(other.lends(each.grad) for each in shared) and not other.kept():

@@ -9,7 +9,7 @@ from own_loops import batches, both_ways, network, update
 from torch import nn
 
 from cgtop.core import graphed
-from cgtop.core.follow.matching import MISS
+from cgtop.core.follow.calls.matching import MISS
 from cgtop.core.follow.modules import sealed_modules, skip
 
 STEPS, CHANGE = 36, 20

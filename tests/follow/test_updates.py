@@ -9,7 +9,7 @@ from own_loops import batches, both_ways, network
 from torch import optim
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from cgtop.core.follow.updates import Updates
+from cgtop.core.follow.launching.updates import Updates
 
 pytestmark = pytest.mark.gpu
 STEPS, CHANGE = 26, 17

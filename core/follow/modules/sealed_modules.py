@@ -18,10 +18,11 @@ from ...protocol.findings import Finding
 from ...purity._torch import is_compiled
 from ...purity.sealing import Guard, Watcher
 from ...stepping.following import active
-from .. import _torch, wrappers
-from ..context import INFERENCE, UNUSUAL
+from .. import _torch
+from ..calls import wrappers
+from ..calls.context import INFERENCE, UNUSUAL
+from ..calls.matching import MISS
 from ..follower import Follower
-from ..matching import MISS
 from .skip import Entry, Skip, Unskippable, signature_of
 
 FIRST_WATCH = 24  # followed calls; a short run would not earn back the time that watching takes

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from ...graphs.nesting import Node, constants, flatten, unflatten
 from ...purity.sealing import Guard
-from ..arguments import tensors_of
-from ..handles import Handle
-from ..matching import MISS, PLAIN
-from ..recording import RecordedCall, Source
-from ..stretch import Stretch, ViewCall
+from ..calls.arguments import tensors_of
+from ..calls.handles import Handle
+from ..calls.matching import MISS, PLAIN
+from ..calls.recording import RecordedCall, Source
+from ..calls.stretch import Stretch, ViewCall
 
 FEWEST_CALLS = 3  # fewer take less time than the guard
 

@@ -8,18 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..graphs._torch import version
-from ..graphs.buffers import StaticBuffer, copy_in
-from ..graphs.undo import storage_id
-from ._torch import has_hooks, set_grad_enabled
+from ...graphs._torch import version
+from ...graphs.buffers import StaticBuffer, copy_in
+from ...graphs.undo import storage_id
+from .._torch import has_hooks, set_grad_enabled
+from ..calls.changing_numbers import dtype_for
+from ..calls.handles import TensorLayout
+from ..calls.recording import RecordedCall
+from ..calls.stretch import Stretch, run_calls
 from .bridge import Launch, SegmentHistory
-from .changing_numbers import dtype_for
 from .delivery import Delivery, Unfit
-from .handles import TensorLayout
-from .recording import RecordedCall
 from .saved import SavedTensors
 from .store import GraphStore
-from .stretch import Stretch, run_calls
 
 
 class Segment:

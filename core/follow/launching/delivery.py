@@ -7,11 +7,11 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from ..graphs.buffers import is_packed, span_of
-from ..graphs.undo import storage_id
-from ._torch import base_of
-from .recording import RecordedCall
-from .stretch import Stretch
+from ...graphs.buffers import is_packed, span_of
+from ...graphs.undo import storage_id
+from .._torch import base_of
+from ..calls.recording import RecordedCall
+from ..calls.stretch import Stretch
 
 
 class Unfit(Exception):

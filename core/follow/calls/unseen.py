@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ._torch import FUNCTIONS
+from .._torch import FUNCTIONS
 
 _SEEN_MODULES = frozenset(
     f"torch._C._{name}" for name in ("nn", "fft", "linalg", "special", "nested", "sparse")

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from ..stepping.following import active
-from . import _torch
+from ...stepping.following import active
+from .. import _torch
 from .handles import Handle, launched
 
 _ABSENT = object()

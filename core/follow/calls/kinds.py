@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._torch import PASSED_THROUGH
+from .._torch import PASSED_THROUGH
 
 
 class CallKind(Enum):

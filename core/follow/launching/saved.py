@@ -6,9 +6,9 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
-from ..doctor._torch import running_node
-from ..graphs._torch import version, without_dispatch_modes
-from ..graphs.undo import storage_id
+from ...doctor._torch import running_node
+from ...graphs._torch import version, without_dispatch_modes
+from ...graphs.undo import storage_id
 
 
 class _Saved:

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..doctor import rules
-from ..doctor._torch import running_node
-from ..doctor.rules import Verdict
-from ..graphs._torch import TorchDispatchMode, is_higher_order, tree_map_only
-from ..graphs.undo import run_counting, storage_id, written_by
+from ...doctor import rules
+from ...doctor._torch import running_node
+from ...doctor.rules import Verdict
+from ...graphs._torch import TorchDispatchMode, is_higher_order, tree_map_only
+from ...graphs.undo import run_counting, storage_id, written_by
 from .arguments import tensors_of
 
 _UNKNOWN_OP = Verdict("unsupported", "is not one of torch's own ops, and may do more than a graph can repeat")

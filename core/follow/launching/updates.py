@@ -10,10 +10,10 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from ..graphs.backend import Replayable
-from ..graphs.nesting import flatten
-from ..stepping.optimizers import GraphedOptimizer
-from ..stepping.overrides import overriding
+from ...graphs.backend import Replayable
+from ...graphs.nesting import flatten
+from ...stepping.optimizers import GraphedOptimizer
+from ...stepping.overrides import overriding
 from .store import GraphStore
 
 MOST_UPDATES = 4  # graphs of one optimizer

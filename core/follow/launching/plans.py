@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
+from ..calls.recording import RecordedCall
+from ..calls.stretch import Stretch
 from .delivery import Unfit
-from .recording import RecordedCall
 from .segment import Segment
 from .store import MOST_GRAPHS, GraphStore
-from .stretch import Stretch
 
 MOST_SEGMENTS = 4  # of one plan: for launches that wait for their backward, or weights that take turns
 MOST_CAPTURES = 12  # of one plan, in a row with few launches between them

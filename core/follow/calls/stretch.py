@@ -16,7 +16,6 @@ from .handles import TensorLayout, become, new_handle
 from .recording import RecordedCall, Source
 from .wrappers import clear_autocast_cache
 
-
 ViewCall = tuple[Any, Any, Any, Any]  # function, args, kwargs, result
 
 

@@ -13,14 +13,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..doctor.rules import Verdict
-from ..graphs._torch import version
-from ..graphs.buffers import overlaps_itself
-from ..graphs.undo import storage_id
-from ._torch import backward_id, keeps_graph, no_function_modes, will_run
+from ...doctor.rules import Verdict
+from ...graphs._torch import version
+from ...graphs.buffers import overlaps_itself
+from ...graphs.undo import storage_id
+from .._torch import backward_id, keeps_graph, no_function_modes, will_run
+from ..calls.observing import CallObserver
 from .backward import BackwardGraph, Gradients
 from .delivery import Delivery
-from .observing import CallObserver
 from .saved import SavedTensors
 from .store import GraphStore
 

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..doctor import rules
-from ..doctor.rules import Verdict
-from ..graphs._torch import version
-from ..graphs.undo import storage_id
-from ._torch import default_device, no_function_modes
+from ...doctor import rules
+from ...doctor.rules import Verdict
+from ...graphs._torch import version
+from ...graphs.undo import storage_id
+from .._torch import default_device, no_function_modes
 from .arguments import Template, Unrecordable, template_of
 from .changing_numbers import Formula, formula_for
 from .context import GRAD, Context

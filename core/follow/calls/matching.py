@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ._torch import default_device
+from .._torch import default_device
 from .arguments import TENSOR, Template, same_number
 from .recording import RecordedCall
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..graphs._torch import tree_map_only
-from . import _torch
+from ...graphs._torch import tree_map_only
+from .. import _torch
 from .arguments import tensors_of
 
 # One for each follower that is active: it launches, if the handle is one of its own.

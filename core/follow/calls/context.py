@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from ..graphs._torch import without_dispatch_modes
-from . import _torch
+from ...graphs._torch import without_dispatch_modes
+from .. import _torch
 
 # Grad mode, autocast (dtype and caching, or False), inference mode, stream, and whether anything else is on.
 Context = tuple[bool, Any, bool, int, bool]

@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
-from ..graphs._torch import identity, storage_users
-from ..graphs.buffers import StaticBuffer, copy_in
-from ..graphs.undo import storage_id
-from ._torch import copies_of
+from ...graphs._torch import identity, storage_users
+from ...graphs.buffers import StaticBuffer, copy_in
+from ...graphs.undo import storage_id
+from .._torch import copies_of
 from .store import GraphStore
 
 Gradients = Sequence[Tensor | None]

@@ -6,10 +6,10 @@ from typing import TypeVar
 
 import torch
 
-from ..graphs.backend import Backend, Replayable
-from ..graphs.features import Feature
-from ..graphs.tape import TapeBackend
-from ..graphs.trials import TriedBackend
+from ...graphs.backend import Backend, Replayable
+from ...graphs.features import Feature
+from ...graphs.tape import TapeBackend
+from ...graphs.trials import TriedBackend
 
 T = TypeVar("T")
 

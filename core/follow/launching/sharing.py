@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from .context import GRAD
-from .recording import RecordedCall
-from .stretch import Stretch
+from ..calls.context import GRAD
+from ..calls.recording import RecordedCall
+from ..calls.stretch import Stretch
 
 _CAST = "shares autocast's copy of a weight with the calls after it"
 _VIEWS = "leaves several views of one tensor, and later calls use them"

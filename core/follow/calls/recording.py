@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..doctor.rules import Verdict
+from ...doctor.rules import Verdict
 from .arguments import Template, filled
 from .changing_numbers import Formula
 from .context import AUTOCAST, GRAD, Context

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..graphs.opaque import opaque
+from ...graphs.opaque import opaque
 from .kinds import name_of
 
 Formula = Callable[..., Any]  # takes the number's tensor, then the call's arguments

@@ -1,0 +1,1 @@
+"""Records the torch calls that a step makes, and matches later calls against the record."""

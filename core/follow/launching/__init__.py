@@ -1,0 +1,1 @@
+"""Makes graphs of stretches of calls, launches them, and hands out their results."""
