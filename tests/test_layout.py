@@ -2,6 +2,7 @@
 
 import ast
 import re
+import sys
 from collections import Counter, defaultdict
 
 from paths import ROOT
@@ -11,22 +12,22 @@ SOURCES = {
     for package in ("core", "tui")
     for path in (ROOT / package).rglob("*.py")
 }
-SHARED_NAMES = {("core/stepping/surveys.py", "Source")}
 MOST_FILES = 22
 PRIVATE = re.compile(r"_(C|[A-Z]?[a-z]\w*)")
 # The standard library's, which are stable in spite of their underscore.
-STANDARD = {
-    "_abc_impl", "_asdict", "_collections", "_csv", "_exit", "_fields", "_getframe", "_lru_cache_wrapper",
-    "_make", "_replace", "_thread",
+STANDARD = sys.stdlib_module_names | {
+    "_abc_impl", "_exit", "_fields", "_getframe", "_lru_cache_wrapper", "_make", "_remove", "_replace",
+    "_sha2", "_sha512",  # each is a module in only some versions of Python
 }  # fmt: skip
-NOT_NAMES = {"_like", "_ns", "_target_", "_v2"}  # three suffixes, and Hydra's key
+# Three suffixes, Hydra's key, and an attribute of cgtop's own.
+NOT_NAMES = {"_like", "_ns", "_v2", "_target_", "_cgtop_real"}
 
 
 def test_one_name_means_one_class():
     homes = defaultdict(list)
     for path, tree in SOURCES.items():
         for node in tree.body:
-            if isinstance(node, ast.ClassDef) and (str(path), node.name) not in SHARED_NAMES:
+            if isinstance(node, ast.ClassDef):
                 homes[node.name].append(str(path))
     assert {name: paths for name, paths in homes.items() if len(paths) > 1} == {}
 

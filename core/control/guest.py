@@ -15,7 +15,6 @@ from ..protocol.codes import finding
 from ..protocol.findings import Finding
 from ..purity.subject import Subject
 from ..stepping._torch import scale_of
-from ..stepping.following import active
 from ..stepping.overrides import overriding
 from ..stepping.parallel import FSDP_ON_TAPE, Parallel
 from ..stepping.peers import Peers
@@ -82,11 +81,6 @@ class GuestStep:
     @property
     def fallback(self) -> str:
         return self.step.fallback
-
-    @property
-    def is_followed(self) -> bool:
-        """From inside the step: whether its Python is running under a follower."""
-        return active.follower is not None
 
     @property
     def is_watched(self) -> bool:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..graphs._torch import schema
 from ..graphs.undo import tensors_in
-from ._torch import CHECK_LINALG, INDEXING_OPS, PACK_SEQUENCE, TO_COPY, WAITING_OPS
+from ._torch import CHECK_LINALG, INDEXING_OPS, PACK_SEQUENCE, PAD_SEQUENCE, TO_COPY, WAITING_OPS
 
 IsHost = Callable[[Tensor], bool]
 
@@ -75,7 +75,7 @@ _CALLS |= dict.fromkeys(("numpy", "__array__", "__dlpack__"), DOWNLOAD)
 
 # The sizes of their results are in their second argument, which they read without an op.
 _HOST_ARGUMENTS = frozenset(
-    (PACK_SEQUENCE, "tensor_split", "_pad_packed_sequence", "lstm", "gru", "rnn_tanh", "rnn_relu")
+    (PACK_SEQUENCE, "tensor_split", PAD_SEQUENCE, "lstm", "gru", "rnn_tanh", "rnn_relu")
 )
 
 # The CPU kernels of these check their arguments' values. The CUDA ones do not.

@@ -92,7 +92,7 @@ def outside_functorch() -> Iterator[None]:
 
 
 def without_memory(kind: type[Tensor], like: Any, device: torch.device) -> Tensor:
-    return Tensor._make_wrapper_subclass(  # type: ignore[attr-defined]
+    return Tensor._make_wrapper_subclass(
         kind,
         like.shape,
         strides=like.stride,
@@ -149,9 +149,49 @@ def is_on_stack(mode: object) -> bool:
 def compile_entry() -> tuple[Any, str] | None:
     """The function through which every compiled call turns Dynamo on, and off again."""
     module = sys.modules.get("torch._dynamo.eval_frame")
-    if module is not None:
-        private(module.__name__, "_maybe_set_eval_frame")
-    return module and (module, "_maybe_set_eval_frame")
+    if module is None:
+        return None
+    private(module.__name__, "_maybe_set_eval_frame")
+    return module, "_maybe_set_eval_frame"
 
 
 FUNCTION_PRELUDE = "unwrap_if_dead"  # the C function that a custom Function's `apply` calls first
+CUDNN_RNN = "_cudnn_rnn"
+
+# C functions, by whether a function mode sees them or needs to.
+SEEN_MODULES = frozenset(
+    f"torch._C._{name}" for name in ("nn", "fft", "linalg", "special", "nested", "sparse")
+)
+UNSEEN_METHODS = frozenset(("as_subclass", "_make_subclass", "_make_wrapper_subclass"))
+ASKING_PREFIXES = (
+    "is_",
+    "_is_",
+    "get_",
+    "_get_",
+    "_has_",
+    "_len_",
+    "_are_",
+    "_cuda_get",
+    "_cuda_is",
+    "_log_api",
+)
+# Settings of the thread, which the follower reads at each call.
+FOLLOWED_PREFIXES = (
+    "autocast_",
+    "set_autocast_",
+    "clear_autocast_",
+    "_set_grad_enabled",
+    "_push_on_",
+    "_pop_torch_",
+)
+HARMLESS_FUNCTIONS = frozenset(
+    (
+        "get_ident",
+        "allocate_lock",
+        "unwrap_if_dead",  # by a custom Function, which the follower sees next
+        "_autocast_supported_devices",
+        "_autograd",
+        "set_eval_frame",  # by `torch.compiler.disable`; compiled calls are noticed in `wrappers`
+        "_group_tensors_by_device_and_dtype",
+    )
+)

@@ -363,7 +363,7 @@ class Follower(TorchFunctionMode):
 
     @contextmanager
     def aside(self, what: str = "", name: str = "", ops: int = 0) -> Iterator[None]:
-        """Launch what is pending, and leave the mode for a while. The work inside counts as `ops` eager ops."""
+        """Launch what is pending, and leave the mode for a while, for work worth `ops` eager ops."""
         on_stack = _torch.is_on_stack(self)
         with self.lock:
             self._stop_listening()

@@ -42,6 +42,9 @@ MOST_ADOPTIONS = 8  # of new optimizers, that each give sealing another try
 class GraphedStep:
     """What a sealed call returns is valid until the next call. Use it from one thread."""
 
+    _graphs_shown: int  # of the follower's
+    _capturing: float  # seconds spent on the others
+
     def __init__(
         self,
         fn: Callable[..., Any],
@@ -59,7 +62,7 @@ class GraphedStep:
         """`keeps_grads=False` promises that `fn` starts and ends with no gradients, and owns its arguments.
 
         With `peers`, either `vote` is asked at each call, or all ranks make the same calls with the same
-        variant and call `expect_changes` together. Code in files under `trusted` is the driver's to answer for.
+        variant and call `expect_changes` together. The driver answers for the code under `trusted`.
         """
         self._fn, self.subject, self._settings, self.owner = fn, subject, settings, owner
         self.peers, self._vote, self._may_have_changed = peers or Peers(), vote, True
@@ -77,7 +80,8 @@ class GraphedStep:
             stop_ddp_timing(ddp)
         self._sharded = is_sharded(parts)
         self.sealed = SealedStep(
-            self._run, subject, settings, self.backend, self.optimizers, self.peers, keeps_grads, trusted, self._compiled
+            self._run, subject, settings, self.backend, self.optimizers, self.peers, keeps_grads, trusted,
+            self._compiled,
         )  # fmt: skip
         self._new_follower()
         self._warmup = self._warmup_left = max(settings.warmup, DDP_WARMUP if self._ddps else 1)
@@ -102,7 +106,7 @@ class GraphedStep:
     def __call__(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], variant: Hashable = None, hold: bool = False
     ) -> Any:
-        """`variant` is whatever else, beside the arguments, chooses the graph. `hold` prolongs the warm-up."""
+        """`variant` is what chooses the graph beside the arguments. `hold` prolongs the warm-up."""
         self.interrupted = False
         call = StepArguments.of(args, kwargs, variant)
         route = self.route = self._route(call, hold)
@@ -174,7 +178,7 @@ class GraphedStep:
         return edited
 
     def report(self, *findings: Finding) -> None:
-        """The driver's own reasons against sealing. They outlast recaptures, and `graph.force` does not lift them."""
+        """The driver's own reasons against sealing. Neither a recapture nor `graph.force` lifts them."""
         if new := [each for each in findings if each not in self._standing]:
             self._standing += new
             self.sealed.start_over()
@@ -221,7 +225,7 @@ class GraphedStep:
         self._followed.follower.release()
 
     def expect_changes(self) -> None:
-        """The user's code has run. Ranks with no `vote` check their graphs only after that, to spare meetings."""
+        """The user's code has run. To spare meetings, ranks with no `vote` check their graphs only then."""
         self._may_have_changed = True
 
     def _route(self, call: StepArguments, hold: bool, many: bool = False) -> Route:
@@ -430,7 +434,7 @@ class GraphedStep:
             return self._fn(*args, **kwargs)
 
     def _follower_stream(self) -> AbstractContextManager[None]:
-        """Autograd nodes that outlive a call, as DDP's do, must be made on the stream of a whole call's capture."""
+        """Autograd nodes that outlive a call, as DDP's do, must be made on the stream that sealing uses."""
         lasting = self._ddps or self._sharded or self._settings.force
         return self.backend.on_own_stream() if lasting else nullcontext()
 

@@ -19,6 +19,8 @@ class Payoff:
         self.ratio: float | None = None  # of followed time to eager time, if it has stepped aside for that
         self.aside = False
         self._rest = FIRST_REST
+        self._began: float | None = None
+        self._fruitless = 0
         self._plan(follow=SETTLING)
 
     def follows(self) -> bool:
@@ -45,7 +47,7 @@ class Payoff:
         self._stage, self._left, self._fruitless = "follow", follow, 0
         self._times: list[float] | None = None
         self._followed: list[float] = []
-        self._began: float | None = None
+        self._began = None
 
     def _next_stage(self) -> None:
         if self._stage == "rest":

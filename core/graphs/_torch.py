@@ -159,6 +159,7 @@ def compilations() -> int:
 
 
 # An optimizer attribute that makes GradScaler pass `found_inf` on instead of reading it.
+FOREACH_PREFIX = "_foreach_"
 TAKES_FOUND_INF = "_step_supports_amp_scaling"
 
 

@@ -7,14 +7,14 @@ from functools import partial
 from typing import Any, NamedTuple
 
 
-class Launch(NamedTuple):
+class KernelLaunch(NamedTuple):
     name: str
     arguments: tuple[Any, ...]  # the grid too
     run: Callable[[], object]
 
 
 @contextmanager
-def launches_through(handle: Callable[[Launch], object]) -> Iterator[None]:
+def launches_through(handle: Callable[[KernelLaunch], object]) -> Iterator[None]:
     """Inside, `handle` gets the launches of every thread, and runs them."""
     if (jit := sys.modules.get("triton.runtime.jit")) is None:
         yield
@@ -24,7 +24,7 @@ def launches_through(handle: Callable[[Launch], object]) -> Iterator[None]:
     def run(kernel: Any, *args: Any, **kwargs: Any) -> object:
         # A tensor descriptor keeps its tensor in `base`.
         arguments = tuple(getattr(each, "base", each) for each in (*args, *kwargs.values()))
-        return handle(Launch(kernel.fn.__name__, arguments, partial(original, kernel, *args, **kwargs)))
+        return handle(KernelLaunch(kernel.fn.__name__, arguments, partial(original, kernel, *args, **kwargs)))
 
     jit.JITFunction.run = run
     try:

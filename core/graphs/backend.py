@@ -34,7 +34,7 @@ class Backend(Protocol):
         """Eager steps run inside this, since autograd and cuBLAS keep state for each stream."""
 
     def in_order(self) -> Callable[[], AbstractContextManager[None]]:
-        """Put this around each op on the own stream, and it acts as if it ran on today's, which other threads use."""
+        """Inside this, an op on the own stream acts as if it ran on today's, which other threads use."""
 
     def release(self) -> None: ...
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ._torch import (
+    FOREACH_PREFIX,
     TorchDispatchMode,
     dispatch_mode,
     finished_work,
@@ -21,7 +22,7 @@ from ._torch import (
     version,
     without_dispatch_modes,
 )
-from ._triton import Launch, launches_through
+from ._triton import KernelLaunch, launches_through
 
 # Batch norm and cuDNN's RNN write these without declaring it.
 _UNDECLARED_WRITES = ("running_mean", "running_var", "dropout_state")
@@ -53,7 +54,7 @@ def written_by(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterat
 
 def run_counting(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """For a dispatch mode, under which a foreach op may leave the versions of what it writes as they were."""
-    if not op.__name__.startswith("_foreach_"):
+    if not op.__name__.startswith(FOREACH_PREFIX):
         return op(*args, **kwargs)
     written = [(each, version(each)) for each in written_by(op, args, kwargs) if not each.is_inference()]
     result = op(*args, **kwargs)
@@ -155,7 +156,7 @@ class Undo(TorchDispatchMode):
         """Such an op writes to no older tensor."""
         return func(*args, **kwargs)
 
-    def run_launch(self, launch: Launch) -> object:
+    def run_launch(self, launch: KernelLaunch) -> object:
         """A Triton kernel does not say what it writes, and a copy of all it reads could fill the device."""
         given = {storage_id(tensor): tensor.untyped_storage() for tensor in tensors_in(launch.arguments)}
         copies = {key: storage.clone() for key, storage in given.items() if key not in self._needs_no_copy}
@@ -183,7 +184,7 @@ class Undo(TorchDispatchMode):
             for generator, state in self._generators.values():
                 set_generator_state(generator, state)
 
-    def _on_launch(self, launch: Launch) -> object:
+    def _on_launch(self, launch: KernelLaunch) -> object:
         if dispatch_mode() is not self:  # it is another thread's, or part of an op
             return launch.run()
         with without_dispatch_modes():

@@ -12,6 +12,7 @@ from torch import nn
 from torchmetrics import Metric, MetricCollection
 
 from ..graphs.nesting import map_tensors
+from ..purity._torch import has_forward_hooks
 from ..purity.places import is_plumbing
 from .postponed import Postponed, uncompiled
 
@@ -33,7 +34,7 @@ def stock_metrics(module: nn.Module) -> list[nn.Module]:
             isinstance(part, Metric | MetricCollection)
             and home.startswith("torchmetrics.")
             and not home.startswith("torchmetrics.wrappers.")
-            and not (part._forward_hooks or part._forward_pre_hooks)
+            and not has_forward_hooks(part)
         )
 
     return [each for each in module.modules() if all(map(is_stock, each.modules()))]
@@ -56,7 +57,8 @@ class _MetricsOfStep:
     """Each metric has a subclass that tells of any look at its state, until the first such look."""
 
     def __init__(self, metrics: list[nn.Module], postponed: Postponed) -> None:
-        self._classes, self._postponed = [(each, type(each)) for each in metrics], postponed
+        self._classes: list[tuple[nn.Module, type]] = [(each, type(each)) for each in metrics]
+        self._postponed = postponed
         postponed.before_catching_up = self.release
         for metric, kind in self._classes:
             _steps[id(metric)] = self

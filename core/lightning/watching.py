@@ -8,6 +8,7 @@ from typing import Any
 
 from ..control.guest import GuestStep
 from ..protocol.codes import finding
+from ..purity._torch import has_forward_hooks
 from ..purity.places import Site
 from ..stepping.overrides import overriding
 from ._lightning import UPDATE_HOOKS, Internals
@@ -62,7 +63,7 @@ def _index_uses(trainer: Any, internals: Internals, hooks: list[Any]) -> Iterato
         if not _is_stock(strategy, internals.package.strategies.Strategy, "training_step"):
             yield first_use(strategy.training_step, 1)
         for each in (module, strategy.model) if strategy.model is not module else ():  # DDP calls these
-            if each._forward_pre_hooks or each._forward_hooks:
+            if has_forward_hooks(each):
                 yield Site()
     yield from (first_use(hook, 1) for hook in hooks)
 

@@ -36,3 +36,7 @@ def plain_parts(tensor: Tensor) -> list[Tensor]:
         return [tensor]
     inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
     return [part for one in inner if isinstance(one, torch.Tensor) for part in plain_parts(one)]
+
+
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)

@@ -52,7 +52,7 @@ _CLOSED_IN_TORCH = ("torch._", "torch.fx", "torch.utils.data", "torch.utils.tens
 Home = Literal["device", "plain", "script"]
 
 
-class Path(NamedTuple):
+class Trail(NamedTuple):
     label: str
     home: Home = "script"
     depth: int = 0  # library objects passed since the last module or object of the user's
@@ -100,8 +100,8 @@ class Inventory:
         self._seen: dict[int, object] = {}
         self._module_visits: set[tuple[int, frozenset[str]]] = set()
         self._globals: dict[int, Table] = {}
-        self._queue: deque[tuple[Any, Path]] = deque((root, Path(type(root).__name__)) for root in roots)
-        self._queue += [(random.random, Path("random")), (np.random.rand, Path("numpy.random"))]
+        self._queue: deque[tuple[Any, Trail]] = deque((root, Trail(type(root).__name__)) for root in roots)
+        self._queue += [(random.random, Trail("random")), (np.random.rand, Trail("numpy.random"))]
         while self._queue and len(self._seen) < MOST_OBJECTS:
             thing, path = self._queue.popleft()
             if id(thing) not in self._seen:
@@ -110,11 +110,11 @@ class Inventory:
             if (held := self.tensors.get(id(thing))) is not None:
                 held.homes.add(path.home)
 
-    def _follow(self, thing: object, path: Path) -> None:
+    def _follow(self, thing: object, path: Trail) -> None:
         if type(thing) not in _ATOMS:
             self._queue.append((thing, path))
 
-    def _visit(self, thing: Any, path: Path) -> None:
+    def _visit(self, thing: Any, path: Trail) -> None:
         kind: Any = type(thing)  # isinstance would run a lazy proxy's `__class__`
         if issubclass(kind, (dict, list, deque, set)):
             self._table(Table(thing, path.label, library=path.depth > 0, torchs=path.torchs), path)
@@ -146,12 +146,12 @@ class Inventory:
         elif not issubclass(kind, (ModuleType, IOBase, Dataset, DataLoader)) or issubclass(kind, nn.Module):
             self._object(thing, path)
 
-    def _table(self, table: Table, path: Path) -> None:
+    def _table(self, table: Table, path: Trail) -> None:
         self.tables.append(table)
         container = table.container
         for key, item in self._items(container, table.named):
             if type(item) not in _ATOMS:
-                self._queue.append((item, Path(table.label_of(key), *path[1:])))
+                self._queue.append((item, Trail(table.label_of(key), *path[1:])))
 
     def _items(self, container: Any, named: bool = False) -> list[tuple[object, object]]:
         """Those to follow."""
@@ -164,7 +164,7 @@ class Inventory:
         self._room -= 0 if named else len(items)
         return items
 
-    def _tensor(self, tensor: Tensor, path: Path) -> None:
+    def _tensor(self, tensor: Tensor, path: Trail) -> None:
         if nn.parameter.is_lazy(tensor):
             return
         self.tensors[id(tensor)] = Held(tensor, path.label)
@@ -178,26 +178,28 @@ class Inventory:
             for name in GRADIENT_HOOKS:
                 self._follow(getattr(tensor, name), path._replace(label=f"{path.label}.{name}"))
 
-    def _object(self, thing: Any, path: Path) -> None:
+    def _object(self, thing: Any, path: Trail) -> None:
         kind: Any = type(thing)
         author = author_of_class(kind)
         if issubclass(kind, nn.Module):
             self.modules.append(thing)
             self.compiled = self.compiled or is_compiled(thing)
-            path = Path(path.label, "device" if moves_own_attributes(thing) else "plain")
+            path = Trail(path.label, "device" if moves_own_attributes(thing) else "plain")
             for name in MODULE_TABLES:
                 if (members := vars(thing).get(name)) is not None and type(members) is dict:
                     self._seen[id(members)] = members
-                    self._table(Table(members, path.label, named=True), Path(path.label, "device"))
+                    self._table(Table(members, path.label, named=True), Trail(path.label, "device"))
         elif issubclass(kind, Optimizer):
-            path = Path(path.label, "device")
+            path = Trail(path.label, "device")
         elif author == "user" or kind.__module__ in ("types", "argparse") or kind is threading.local:
-            path = Path(path.label, path.home)
+            path = Trail(path.label, path.home)
         elif author == "cgtop" or path.depth >= LIBRARY_DEPTH or _is_closed(kind):
             return
         else:
             home = path.home if kind.__module__.startswith("torch.distributions") else "device"
-            path = Path(path.label, home, path.depth + 1, path.torchs or kind.__module__.startswith("torch."))
+            path = Trail(
+                path.label, home, path.depth + 1, path.torchs or kind.__module__.startswith("torch.")
+            )
         self._follow(kind, path)
         for name in _slots(kind):
             self._attribute(Attribute(thing, name, f"{path.label}.{name}"), path)
@@ -208,19 +210,19 @@ class Inventory:
                 Table(attributes, path.label, named=True, library=path.depth > 0, torchs=path.torchs), path
             )
 
-    def _attribute(self, variable: Attribute, path: Path) -> None:
+    def _attribute(self, variable: Attribute, path: Trail) -> None:
         self.variables.append(variable)
         self._follow(variable.get(), path._replace(label=variable.label))
 
     def _class(self, kind: type) -> None:
         for base in kind.__bases__:
-            self._follow(base, Path(base.__name__))
+            self._follow(base, Trail(base.__name__))
         if author_of_class(kind) == "user":
             for name, member in list(vars(kind).items()):
                 if isinstance(member, FunctionType) or not (name.startswith("__") or name == "_abc_impl"):
-                    self._attribute(Attribute(kind, name, f"{kind.__name__}.{name}"), Path("", "plain"))
+                    self._attribute(Attribute(kind, name, f"{kind.__name__}.{name}"), Trail("", "plain"))
 
-    def _function(self, function: FunctionType, path: Path) -> None:
+    def _function(self, function: FunctionType, path: Trail) -> None:
         code = function.__code__
         author = author_of_file(code.co_filename)
         self.compiled = self.compiled or is_compiled(function)
@@ -231,16 +233,16 @@ class Inventory:
             variable = Attribute(cell, "cell_contents", name)
             if author == "user" and id(cell) not in self._seen:
                 self._seen[id(cell)] = cell
-                self._attribute(variable, Path(name))
+                self._attribute(variable, Trail(name))
             elif callable(inner := variable.get()):  # what a library's decorator wraps
                 self._follow(inner, path)
         if author == "user":
             self.files.add(code.co_filename)
-            self._table(Table(vars(function), function.__name__, named=True), Path(""))
+            self._table(Table(vars(function), function.__name__, named=True), Trail(""))
             for name in ("__defaults__", "__kwdefaults__"):
                 if defaults := getattr(function, name):
                     self.variables.append(Attribute(function, name, label := f"{function.__name__}.{name}"))
-                    self._follow(defaults, Path(label))
+                    self._follow(defaults, Trail(label))
             names = names_in(code)
             self._named_globals(function.__globals__, "", globals_in(code), names)
             for name in imports_in(code):
@@ -264,7 +266,7 @@ class Inventory:
             if issubclass(type(namespace[name]), ModuleType):
                 self._user_module(namespace[name], name, attributes)
             elif name not in table.only:
-                self._follow(namespace[name], Path(table.label_of(name)))
+                self._follow(namespace[name], Trail(table.label_of(name)))
         table.only |= names
 
 

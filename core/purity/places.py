@@ -178,10 +178,6 @@ def _statements(source: str) -> dict[int, ast.stmt]:
     return found
 
 
-def first_mention(sites: Iterable[Site], label: str) -> Site:
-    return next(mentions(sites, label), Site())
-
-
 def mentions(sites: Iterable[Site], label: str) -> Iterator[Site]:
     """The lines that name the end of a path such as `Model.block.rate`."""
     names = re.findall(r"[A-Za-z_]\w*", label)

@@ -52,12 +52,13 @@ class LentGradients:
         self._ids = set(map(id, self._lent))
         self._storages = [local_part(grad).untyped_storage() for grad in self._lent]
         self._addresses = [identity(storage) for storage in self._storages]
-        self._given, self._counts = [], None
+        self._given = []
+        self._counts: tuple[list[int], list[int]] | None = None
         _lenders.add(self)
         self.restore()
 
     def kept(self) -> bool:
-        """Whether the script holds a gradient that a replay would overwrite, where plain PyTorch would not."""
+        """Whether the script holds a gradient that a replay would overwrite, unlike plain PyTorch."""
         if self._counts is None:
             return False
         # Equal counts could hide a `.grad` that was dropped and one that is kept.
@@ -109,7 +110,7 @@ class LentGradients:
 
 
 def _references_of_a_grad() -> int:
-    """Being a `.grad` counts as a reference to the Python object, in the versions of torch that keep it alive so."""
+    """Being a `.grad` counts as a reference to the Python object, in some versions of torch."""
     parameter, grads = torch.zeros(1, device="cpu"), [torch.zeros(1, device="cpu")]
     (alone,) = _holders(grads)
     parameter.grad = grads[0]

@@ -24,7 +24,12 @@ class OptimizerSet:
         self.all = list(given or (GraphedOptimizer(each, subject.device) for each in subject.optimizers))
         self._noticed: dict[int, Optimizer] = {}
         self._thread, own = 0, weakref.ref(self)
-        self._notice = lambda optimizer, *_: (this := own()) and this._note(optimizer)
+
+        def notice(optimizer: Optimizer, *_: object) -> None:
+            if this := own():
+                this._note(optimizer)
+
+        self._notice = notice
 
     @contextmanager
     def attached(self) -> Iterator[None]:

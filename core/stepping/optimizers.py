@@ -57,7 +57,7 @@ def takes_device_lr(optimizer: optim.Optimizer) -> bool:
 
 
 class _SkipsOnDevice:
-    """What GradScaler is told when it asks. Hooks, and Accelerate's stand-in for `step`, must see real skips."""
+    """What GradScaler is told. Hooks, and Accelerate's stand-in for `step`, must see real skips."""
 
     def __init__(self, optimizer: optim.Optimizer, step: object) -> None:
         self._optimizer, self._step = optimizer, step

@@ -1,6 +1,6 @@
 """How one call runs, and why."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -43,4 +43,3 @@ class Ballot(NamedTuple):
 
 # Gives every rank's ballot.
 Vote = Callable[[Ballot], list[Ballot]]
-Variant = Hashable

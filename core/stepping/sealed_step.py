@@ -249,7 +249,7 @@ class SealedStep:
 
     def hindrance(self, known: Sealable, call: StepArguments) -> Finding | None:
         """What this very call would lose if it were replayed."""
-        lent = self._last and self._last.gradients
+        lent = self._last.gradients if self._last else None
         if known.writes.loses_one(call):
             message = "An argument shares its memory with a tensor that the step changes in place."
             fix = "Pass a clone, if they need not be shared."

@@ -1,6 +1,7 @@
 """Notice, before a replay, that something which the graphs froze has changed since."""
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from ..protocol.codes import finding
 from ..protocol.findings import Finding
@@ -15,7 +16,7 @@ FEW_REPLAYS = 100
 class Staleness:
     def __init__(self, optimizers: Sequence[GraphedOptimizer]) -> None:
         self._optimizers = optimizers
-        self._frozen: list[tuple[GraphedOptimizer, dict[object, object], list[object]]] = []
+        self._frozen: list[tuple[GraphedOptimizer, dict[Any, object], list[object]]] = []
         self.replays = FEW_REPLAYS  # since the last change; the first one is free
         self._strikes = 0
 

@@ -32,7 +32,7 @@ def jumps(monkeypatch):
 
 
 class Tower(nn.Module):
-    """With views of its input and of a buffer, draws, a write to a buffer, a tied weight and a nested result."""
+    """With views of its input and of a buffer, draws, a buffer write, a tied weight and a nested result."""
 
     def __init__(self):
         super().__init__()

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ...graphs._torch import identity, is_higher_order, without_dispatch_modes
-from ...graphs._triton import Launch
+from ...graphs._triton import KernelLaunch
 from ...graphs.opaque import in_opaque
 from ...graphs.undo import Undo, storage_id, written_by
 from ...purity._torch import without_function_modes
@@ -135,7 +135,7 @@ class Ops(Undo):
         finally:
             scene.call = outer
 
-    def run_launch(self, launch: Launch) -> object:
+    def run_launch(self, launch: KernelLaunch) -> object:
         report = self._scene.report
         with without_function_modes():
             self.trace.add_launch(launch.name, launch.arguments, report.here(), report.moment)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, Final
 
 import torch
 
@@ -11,7 +11,11 @@ from .. import _torch
 
 # Grad mode, autocast (dtype and caching, or False), inference mode, stream, and whether anything else is on.
 Context = tuple[bool, Any, bool, int, bool]
-GRAD, AUTOCAST, INFERENCE, STREAM, UNUSUAL = range(5)
+GRAD: Final = 0
+AUTOCAST: Final = 1
+INFERENCE: Final = 2
+STREAM: Final = 3
+UNUSUAL: Final = 4
 
 
 def context_reader(device: torch.device) -> Callable[[], Context]:

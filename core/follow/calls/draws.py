@@ -1,4 +1,4 @@
-"""The default generator moves on when a call is made, so that seeding and saving it work before the launch."""
+"""The default generator moves on when a call is made, so it can be seeded or saved before the launch."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +12,7 @@ Draw = int | tuple[Callable[[], object], ...]
 class Draws:
     def __init__(self, device: torch.device) -> None:
         self._cuda = device.type == "cuda"
-        # A twin that shares the state: setting the generator itself would make cuDNN's RNN seed its dropout again.
+        # A twin that shares the state: setting the generator itself makes cuDNN's RNN reseed its dropout.
         self._generator = (
             torch.cuda.default_generators[device.index].graphsafe_get_state()
             if self._cuda

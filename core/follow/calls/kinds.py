@@ -39,7 +39,7 @@ _BY_KIND = {
         *PASSED_THROUGH,
     ),
     CallKind.AUTOGRAD_QUERY: _getters("requires_grad"),
-    CallKind.GRAD: (Tensor.grad.__get__, Tensor.grad.__set__),  # type: ignore[attr-defined]
+    CallKind.GRAD: (Tensor.grad.__get__, Tensor.grad.__set__),  # type: ignore[union-attr]
     CallKind.READ: _methods(
         "item tolist __bool__ __float__ __int__ __index__ __complex__ __format__ __repr__ __contains__ "
         "is_nonzero equal allclose"

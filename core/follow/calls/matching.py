@@ -118,7 +118,8 @@ class _Writer:
         else:
             like, constant = self._call.new_outside[~source - self._known], self._constant
             self._require(
-                f"type({name}) in PLAIN and {name}.layout is {constant(torch.strided)} and not {name}.is_nested "
+                f"type({name}) in PLAIN and {name}.layout is {constant(torch.strided)} "
+                f"and not {name}.is_nested "
                 f"and {name}.shape == {constant(like.shape)} and {name}.stride() == {constant(like.stride)} "
                 f"and {name}.dtype is {constant(like.dtype)} and {name}.device == {constant(self._device)} "
                 f"and {name}.requires_grad is {like.requires_grad} and {name}.is_leaf is {like.is_leaf}"

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from ...doctor import rules
-from ...doctor._torch import running_node
+from ...doctor._torch import TO_COPY, running_node
 from ...doctor.rules import Verdict
 from ...graphs._torch import TorchDispatchMode, is_higher_order, tree_map_only
 from ...graphs.undo import run_counting, storage_id, written_by
+from .._torch import CUDNN_RNN
 from .arguments import tensors_of
 
 _UNKNOWN_OP = Verdict("unsupported", "is not one of torch's own ops, and may do more than a graph can repeat")
@@ -60,7 +61,7 @@ class CallObserver(TorchDispatchMode):
         if not all(map(is_dense, given)):
             return _NOT_DENSE
         name = rules.short_name(func)
-        if given and all(map(self._is_host, given)) and name not in ("_to_copy", "copy_"):
+        if given and all(map(self._is_host, given)) and name not in (TO_COPY, "copy_"):
             # The call's own arithmetic on its constants is the same each time, unless it draws.
             return _HOST_WORK if torch.Tag.nondeterministic_seeded in func.tags else None
         verdict = rules.judge_op(func, args, kwargs, self._is_host, self._call)
@@ -75,7 +76,7 @@ class CallObserver(TorchDispatchMode):
 
     def _note_draw(self, func: Any, name: str, args: Any, kwargs: Any) -> Verdict | None:
         if self._device.type == "cuda":
-            seeds_itself = name == "_cudnn_rnn" and args[-1] is not None and args[-1].numel()
+            seeds_itself = name == CUDNN_RNN and args[-1] is not None and args[-1].numel()
             return _OWN_DRAWS if seeds_itself else None
         if any(part in name for part in _REJECTION_SAMPLERS):
             return _OWN_DRAWS

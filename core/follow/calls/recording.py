@@ -1,7 +1,7 @@
 """Recordings: a tree of torch calls. Each path from its root is a stretch that can be one graph."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any
@@ -68,7 +68,7 @@ class RecordedCall:
 
     children: dict[Any, list["RecordedCall"]] = field(default_factory=dict)  # by function, the latest first
     refused: dict[Hashable, Verdict] = field(default_factory=dict)  # next calls that no graph can hold
-    test: Callable[..., Any] | None = None
+    test: Any = None  # whether a call is this one; the root has none
     handles: list[Tensor] = field(default_factory=list)
     skips: dict[Hashable, Any] = field(default_factory=dict)  # over the sealed modules that are called next
 

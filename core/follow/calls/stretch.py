@@ -35,13 +35,14 @@ def run_calls(
     run: Callable[[RecordedCall, list[Tensor]], Any],
     made: Callable[[int, TensorLayout, Tensor], Tensor],
 ) -> dict[int, Tensor]:
-    """Each call up to `last`, in its own context. Gives the `kept` results, and drops each other one after its
-    last use, as Python did. `made` sees each new result, and gives what to go on with."""
-    path, values = last.path(), {}
+    """Each call up to `last`, in its own context. Gives the `kept` results, and drops each other one after
+    its last use, as Python did. `made` sees each new result, and gives what to go on with."""
+    path = last.path()
+    values: dict[int, Tensor] = {}
     last_use: dict[Source, RecordedCall] = {}
     for call in path:
         last_use |= dict.fromkeys((*call.sources, *call.results), call)
-    unneeded = defaultdict(list)
+    unneeded: dict[RecordedCall, list[int]] = defaultdict(list)
     for slot in last_use.keys() - set(kept):
         unneeded[last_use[slot]] += [slot] if slot >= 0 else []
     with ContextSetter(device, clear_autocast_cache) as contexts:
@@ -96,7 +97,7 @@ class Stretch:
         self._results[id(tensor)] = weakref.ref(tensor), slot
 
     def fill(self, slot: int, real: Tensor) -> Tensor:
-        """Give a live handle its value, and its recorded call another handle. Gives the tensor with the value."""
+        """Give a live handle its value, and its recorded call another handle. Gives the real tensor."""
         call = self.call.maker(slot)
         index = slot - call.made + len(call.layouts)
         filled, emptied = become(self.handles.pop(slot), real)

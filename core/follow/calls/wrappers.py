@@ -1,4 +1,4 @@
-"""Every function of torch's that is wrapped while a follower is active. Other threads pass straight through."""
+"""Every function of torch's that is wrapped while a follower is active. Other threads pass through."""
 
 import sys
 import threading
@@ -30,7 +30,7 @@ _made: dict[tuple[Any, str], tuple[Any, Any]] = {}  # each with its wrapper, whi
 
 def _apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
     """A custom autograd Function: C++ takes its arguments' history without asking any mode."""
-    apply = super(_torch.FUNCTION_BASE, cls).apply  # type: ignore[misc]
+    apply = super(_torch.FUNCTION_BASE, cls).apply
     if active.follower is None:
         return apply(*args, **kwargs)
     with active.follower.aside("function", cls.__name__):

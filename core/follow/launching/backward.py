@@ -14,7 +14,7 @@ Gradients = Sequence[Tensor | None]
 
 
 class BackwardGraph:
-    """With `lends`, its results are handed out as they are, which is possible while nobody holds the last ones."""
+    """With `lends`, its results are handed out as they are, as long as nobody holds the last ones."""
 
     def __init__(
         self,

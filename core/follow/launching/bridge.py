@@ -31,13 +31,13 @@ _TWICE = (
     "already been freed). Specify retain_graph=True if you need to backward through the graph a second time."
 )
 _CHANGED = (
-    "one of the variables needed for gradient computation has been modified by an inplace operation: a tensor "
-    "of shape {} is at version {}; expected version {} instead."
+    "one of the variables needed for gradient computation has been modified by an inplace operation: "
+    "a tensor of shape {} is at version {}; expected version {} instead."
 )
 
 
 @dataclass
-class _Pattern:
+class _PartialBackward:
     """A backward from some of a group's outputs."""
 
     ops: int
@@ -59,7 +59,7 @@ class _Group:
     outputs: int
     leaves: list[int]
     wider: "list[_Group]"
-    patterns: dict[Hashable, _Pattern] = field(default_factory=dict)
+    patterns: dict[Hashable, _PartialBackward] = field(default_factory=dict)
 
 
 class SegmentHistory:
@@ -220,12 +220,12 @@ class Launch:
                 own.data.copy_(real.data)
         return self._addresses == [own.data_ptr() for _, own, _ in self._saved]
 
-    def _check_versions(self, pattern: _Pattern) -> None:
+    def _check_versions(self, pattern: _PartialBackward) -> None:
         for real, own, expected in (*self._saved, *self._copies):
             if version(real) != expected and any(each.storage == storage_id(own) for each in pattern.unpacks):
                 raise RuntimeError(_CHANGED.format(list(real.shape), version(real), expected))
 
-    def _replay(self, group: _Group, grads: Gradients, pattern: _Pattern) -> Gradients:
+    def _replay(self, group: _Group, grads: Gradients, pattern: _PartialBackward) -> Gradients:
         history, graph = self.history, pattern.graphs.get(True)
         lends = graph is None or graph.free or graph.graph.closed
         if not lends:
@@ -240,7 +240,7 @@ class Launch:
         return graph.launch(grads)
 
     def _capture(
-        self, group: _Group, grads: Gradients, pattern: _Pattern, lends: bool
+        self, group: _Group, grads: Gradients, pattern: _PartialBackward, lends: bool
     ) -> BackwardGraph | None:
         history = self.history
         if pattern.verdict is not None or not history.store.has_room():
@@ -254,7 +254,9 @@ class Launch:
         pattern.graphs[lends] = graph
         return graph
 
-    def _run_eagerly(self, group: _Group, grads: Gradients, key: Hashable) -> tuple[Gradients, _Pattern]:
+    def _run_eagerly(
+        self, group: _Group, grads: Gradients, key: Hashable
+    ) -> tuple[Gradients, _PartialBackward]:
         history, again = self.history, torch.is_grad_enabled()
         wanted = [
             at
@@ -279,7 +281,7 @@ class Launch:
         reaches = 0
         for at, grad in zip(group.owners, grads, strict=True):
             reaches |= 0 if grad is None else history.reaches[at]
-        pattern = _Pattern(observer.ops, frozenset(history.saved.unpacked), reaches, observer.verdict)
+        pattern = _PartialBackward(observer.ops, frozenset(history.saved.unpacked), reaches, observer.verdict)
         if again:
             history.on_eager_backward(None)
             stand_ins = [*(history.leaves[n][1] for n in group.leaves), *seeds]
@@ -351,4 +353,4 @@ def _connected(launch: Launch, found: Gradients, stand_ins: Gradients, real: Gra
 
 
 # Past the wrapper that makes a follower launch, and past the Python that only functorch needs.
-_apply = super(torch.autograd.Function, Bridge).apply  # type: ignore[misc]
+_apply = super(torch.autograd.Function, Bridge).apply

@@ -18,13 +18,13 @@ class Unfit(Exception):
     """A graph would not give plain PyTorch's result. The text completes a sentence about the stretch."""
 
 
-class Place(NamedTuple):
+class Geometry(NamedTuple):
     shape: torch.Size
     stride: tuple[int, ...]
     offset: int
 
     @classmethod
-    def of(cls, tensor: Tensor, origin: int) -> "Place":
+    def of(cls, tensor: Tensor, origin: int) -> "Geometry":
         return cls(tensor.shape, tensor.stride(), int(tensor.storage_offset()) - origin)
 
     def in_(self, tensor: Tensor) -> Tensor:
@@ -36,7 +36,7 @@ class _View(NamedTuple):
 
     slot: int
     base: int
-    place: Place
+    place: Geometry
     inner: Tensor
 
 
@@ -49,10 +49,10 @@ class Delivery:
 
     def __init__(self, last: RecordedCall, results: dict[int, Tensor], inputs: dict[int, Tensor]) -> None:
         self.inner: list[Tensor] = []
-        self._copies: list[tuple[Tensor, list[Place] | None]] = []  # None: the copy is its one owner
+        self._copies: list[tuple[Tensor, list[Geometry] | None]] = []  # None: the copy is its one owner
         self._slots: list[int | None] = []  # of the owners; None for a base that only its views keep alive
         self._views: list[_View] = []
-        by_memory = defaultdict(dict)
+        by_memory: dict[int, dict[int, Tensor]] = defaultdict(dict)
         for slot, tensor in results.items():
             if tensor.requires_grad and tensor.grad_fn is None:
                 raise Unfit("keeps a view that was made without grad mode")
@@ -66,7 +66,7 @@ class Delivery:
                 continue
             origin = int(inputs[~memory].storage_offset())
             self._views += [
-                _View(slot, memory, Place.of(each, origin), each) for slot, each in members.items()
+                _View(slot, memory, Geometry.of(each, origin), each) for slot, each in members.items()
             ]
 
     @property
@@ -111,7 +111,7 @@ class Delivery:
             self._slots.append(next((slot for slot, each in family.items() if each is owner), None))
             at, origin = len(self.inner) + len(owners), int(owner.storage_offset())
             others = ((slot, each) for slot, each in family.items() if each is not owner)
-            self._views += [_View(slot, at, Place.of(each, origin), each) for slot, each in others]
+            self._views += [_View(slot, at, Geometry.of(each, origin), each) for slot, each in others]
             owners.append(owner)
         self.inner += owners
         self._copies.append(_copy_for(owners))
@@ -126,5 +126,5 @@ def _copy_for(owners: Sequence[Tensor]) -> tuple[Tensor, Any]:
         start = min(int(each.storage_offset()) for each in owners)
         end = max(int(each.storage_offset()) + span_of(each) for each in owners)
         return owners[0].detach().as_strided((end - start,), (1,), start), [
-            Place.of(each, start) for each in owners
+            Geometry.of(each, start) for each in owners
         ]

@@ -1,4 +1,4 @@
-"""`loss.item()` after the update waits only for the graph that made the loss, so the next step's Python overlaps."""
+"""`loss.item()` after the update waits only for the loss's graph, so the next step's Python overlaps."""
 
 import weakref
 from typing import Any

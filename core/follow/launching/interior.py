@@ -15,8 +15,8 @@ from torch.utils.hooks import RemovableHandle
 from .bridge import USED_IN_GRAPH, Launch
 
 _VIEW = (
-    "cgtop cannot give this view its whole gradient, since a graph has used it already. Call register_hook or "
-    "retain_grad right after the view is made, or run this step with mode eager."
+    "cgtop cannot give this view its whole gradient, since a graph has used it already. Call register_hook "
+    "or retain_grad right after the view is made, or run this step with mode eager."
 )
 
 
@@ -63,7 +63,7 @@ def _keeping_grad(reference: "weakref.ref[Tensor]") -> Callable[[Tensor], None]:
 def differentiate(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """`func` is `backward` or `grad`, as a function mode gets them."""
     asks = func is torch.autograd.grad
-    inputs = args[1] if asks else kwargs.get("inputs")
+    inputs: Any = args[1] if asks else kwargs.get("inputs")
     inputs = (inputs,) if isinstance(inputs, Tensor) else inputs
     places = [_place_of(each) for each in inputs] if isinstance(inputs, tuple | list) else []
     if not any(places):

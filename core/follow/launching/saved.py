@@ -48,6 +48,6 @@ class SavedTensors:
 
 
 def _wants_seed_on_host(tensor: Tensor) -> bool:
-    """Efficient attention keeps its seed on the device in a capture, and outside one reads it as host memory."""
+    """Efficient attention keeps its seed on the device in a capture, and otherwise reads it on the host."""
     node = None if tensor.dim() else running_node()
     return bool(node and "EfficientAttention" in node[0]) and not torch.cuda.is_current_stream_capturing()

@@ -68,7 +68,7 @@ class Segment:
     @property
     def busy(self) -> bool:
         """A backward may still need what the last launch saved."""
-        launch = self._launch and self._launch()
+        launch = self._launch() if self._launch else None
         return launch is not None and launch.unspent != 0
 
     def loses_a_write(self, outside: list[Tensor]) -> bool:
@@ -109,7 +109,7 @@ class Segment:
 
     def _attach_history(self, outside: list[Tensor], owners: list[Tensor]) -> None:
         saved = [(outside[at], self._inputs[at], version(outside[at])) for at in self._saved_inputs]
-        if (old := self._launch and self._launch()) is not None:
+        if (old := self._launch() if self._launch else None) is not None:
             old.overwritten = True
         launch = Launch(self.history, outside, saved)
         launch.attach(owners)
@@ -172,7 +172,7 @@ class _Leaves:
 
     @property
     def made(self) -> list[tuple[int, Tensor]]:
-        """Each leaf with its place among the tensors from outside, in the order that backward reaches them."""
+        """Each leaf with its place among the tensors from outside, in the order backward reaches them."""
         return [(at, leaf) for _, at, leaf in sorted(self._made, key=lambda each: -each[0])]
 
     def for_use(self, at: int, call: RecordedCall) -> Tensor:

@@ -23,7 +23,7 @@ from ..calls import wrappers
 from ..calls.context import INFERENCE, UNUSUAL
 from ..calls.matching import MISS
 from ..follower import Follower
-from .skip import Entry, Skip, Unskippable, signature_of
+from .skip import Outset, Skip, Unskippable, signature_of
 
 FIRST_WATCH = 24  # followed calls; a short run would not earn back the time that watching takes
 MOST_WATCHED = 12  # calls in one round of watching
@@ -55,7 +55,7 @@ class SealedModules:
         self.findings: list[Finding] = []
 
     def due(self, replays: bool) -> bool:
-        """Whether to watch the next call, and not follow it. That is no use to a step that hardly `replays`."""
+        """Whether to watch the next call, not follow it. That is no use to a step that hardly `replays`."""
         wanted = self._wait <= 0 and self.unsettled and (replays or self._watched > 0)
         return wanted and bool(self._doors) and not self.follower.met_compiled
 
@@ -89,8 +89,8 @@ class SealedModules:
 
     def differed(self, door: "_Door") -> None:
         message = (
-            f"A spot check found that {type(door.module).__name__} makes other calls than it did, though no guard "
-            "had seen a change. Its Python runs again from now on."
+            f"A spot check found that {type(door.module).__name__} makes other calls than it did, though "
+            "no guard had seen a change. Its Python runs again from now on."
         )
         self.findings.append(replace(finding("replay-differs", message), severity="note", effect="python"))
         self.follower.costs.news = True
@@ -194,7 +194,7 @@ class _Door:
             owner.give_up(self)
         return result
 
-    def _jump(self, args: Any, kwargs: Any) -> tuple[Any, Any, Entry | None]:
+    def _jump(self, args: Any, kwargs: Any) -> tuple[Any, Any, Outset | None]:
         """The result, or MISS and perhaps the start of a skip to learn."""
         owner = self._owner
         key, tensors = self._key(args, kwargs)
@@ -218,9 +218,9 @@ class _Door:
             if skip and skip.taken < SPOT_CHECK and (result := skip.take(stretch, tensors)) is not MISS:
                 known.failures, owner.skipped = 0, owner.skipped + 1
                 return result, None, None
-            return MISS, known, Entry.of(stretch, tensors)
+            return MISS, known, Outset.of(stretch, tensors)
 
-    def _learn(self, known: Any, entry: Entry, args: Any, kwargs: Any) -> Any:
+    def _learn(self, known: Any, entry: Outset, args: Any, kwargs: Any) -> Any:
         owner, follower = self._owner, self._owner.follower
         stretch, recorded = follower.stretch, follower.recorded
         stretch.views, stretch.disturbed, owner.inside = [], False, True

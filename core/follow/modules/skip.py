@@ -38,7 +38,7 @@ def signature_of(tensors: Sequence[Tensor], node: Node) -> Hashable | None:
     return node, *kinds, *layouts, *map(ids.index, ids), *floats
 
 
-class Entry(NamedTuple):
+class Outset(NamedTuple):
     """The stretch as it was when the module was called."""
 
     call: RecordedCall
@@ -47,21 +47,21 @@ class Entry(NamedTuple):
     sources: list[Source | None]  # of the arguments; None for one that the stretch had not met
 
     @classmethod
-    def of(cls, stretch: Stretch, tensors: Sequence[Tensor]) -> "Entry":
+    def of(cls, stretch: Stretch, tensors: Sequence[Tensor]) -> "Outset":
         return cls(stretch.call, stretch.clears, len(stretch.numbers), [_source(stretch, t) for t in tensors])
 
 
 class Skip:
     """Made at the end of a call whose torch calls all matched. Use it with function modes off.
 
-    A tensor that is no handle is either one of the guard's, or has a place in a table: the arguments, and then
-    the results of the views that ran at once.
+    A tensor that is no handle is either one of the guard's, or has a place in a table: the arguments, and
+    then the results of the views that ran at once.
     """
 
     def __init__(
         self,
         stretch: Stretch,
-        entry: Entry,
+        entry: Outset,
         guard: Guard,
         given: tuple[Any, Sequence[Tensor]],
         views: Sequence[ViewCall],

@@ -1,5 +1,6 @@
-"""The private torch names that sealing uses. Checked against torch 2.11 to 2.16."""
+"""The private torch names that sealing uses, and one of numpy's. Checked against torch 2.11 to 2.16."""
 
+import re
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -29,6 +30,35 @@ GLOBAL_HOOKS = (
     *((vars(_module), f"_global{name}") for name in MODULE_HOOKS),
     (vars(_optimizer), "_global_optimizer_pre_hooks"),
     (vars(_optimizer), "_global_optimizer_post_hooks"),
+)
+ADDRESSES = frozenset({"_version", "_cdata"})
+SCHEDULER_STATE = ("last_epoch", "_step_count", "_last_lr")
+STEPPED_FLAG = "_opt_called"  # a scheduler sets it on its optimizer
+DISABLED_WRAPPER = "_fn"  # what `torch.compiler.disable` puts round a function
+
+# What is written in C.
+FUNCTIONS = _C._VariableFunctions
+FUNCTIONS_CLASS = "_VariableFunctionsClass"
+FUNCTION_BASE_CLASS = "_FunctionBase"
+NUMPY_DISPATCHER = "_ArrayFunctionDispatcher"
+REGISTER_HOOKS = "_register_hook_dict"
+WRAPPER_MAKERS = ("_dtensor__new__", "_make_wrapper_subclass")
+OP_MODULES = {f"torch._C._{name}" for name in ("nn", "linalg", "fft", "special", "sparse", "nested")}
+HARMLESS_FUNCTIONS = re.compile(
+    r"_?(is|has|get|len|are|check)_.*|_(set_grad_enabled|set_fwd_grad_enabled|log_api_usage_once|infer_size)"
+    r"|_(add_docstr|parse_to|disabled_torch_function_impl|remove_batch_dim|add_batch_dim|unwrap_for_grad)"
+    r"|_set_sdp_.*|_set_(cudnn_(enabled|benchmark|deterministic)|deterministic_algorithms)"
+    r"|_set_(cublas_allow_tf32|cudnn_allow_tf32|float32_matmul_precision|fp32_precision_setter)"
+    r"|set_autocast_.*|clear_autocast_cache|_(push|pop)_saved_tensors_default_hooks|unwrap_if_dead"
+    r"|_(vmap|grad|jvp)_(in|de)crement_nesting|_wrap_for_grad|_cuda_isInBadFork|_autocast_supported_devices"
+    r"|peek_interpreter_stack|maybe_current_level|_group_tensors_by_device_and_dtype"
+)
+READS = frozenset(
+    {
+        *("numpy", "tolist", "data_ptr", "const_data_ptr", "untyped_storage", "apply_", "map_", "map2_"),
+        *("from_file", "frombuffer", "_use_count", "_get_sequence_nr", "_get_current_stream"),
+        "tensor_split",  # it reads a tensor of indices with no op to show for it
+    }
 )
 
 

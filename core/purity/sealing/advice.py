@@ -3,14 +3,14 @@
 from collections.abc import Iterable, Iterator
 from types import CodeType
 
+from ._torch import SCHEDULER_STATE
 from .facts import Change
-from .impurity import Impurity, Path, Place
+from .impurity import Impurity, Path, SourceLine
 from .reach import Obstacle
-from .tracing import Trace
+from .tracing import CallTrace
 
 _MOVE = "Do this outside the step."
 _PASS = "Do this outside the step, and pass the result in as a tensor."
-_SCHEDULER_STATE = ("last_epoch", "_step_count", "_last_lr")
 # By the start of a function's or class's name: what using it does, and the way out.
 _KINDS = (
     (("time.", "datetime."), "reads the clock", _PASS),
@@ -34,7 +34,7 @@ _KINDS = (
 
 
 class Advice:
-    def __init__(self, trace: Trace, fallback: Place) -> None:
+    def __init__(self, trace: CallTrace, fallback: SourceLine) -> None:
         self._trace, self._fallback = trace, fallback
         self._lines = [(line.names(), line, place) for line, place in trace.lines]
 
@@ -53,7 +53,7 @@ class Advice:
                 yield Impurity("reads", f"`{name}` is different on each call", fix, *place)
 
     def on_change(self, change: Change) -> Impurity:
-        if change.path.name in _SCHEDULER_STATE:
+        if change.path.name in SCHEDULER_STATE:
             fix = "Call scheduler.step() outside the step."
         elif change.how.startswith("grew"):
             fix = "Return the value from the step, and collect it outside."
@@ -79,7 +79,7 @@ class Advice:
         what = what.removeprefix("builtins.")
         return Impurity("reads", f"`{path}` is a {what}, whose state cannot be guarded", _PASS, *place)
 
-    def _place(self, path: Path, *, writes: bool) -> Place:
+    def _place(self, path: Path, *, writes: bool) -> SourceLine:
         """The first line that names most of the path's end; for a change, one that also writes."""
         names = [step.name for step in path.steps() if step.name]
         best, found = (False, False, [False] * len(names)), self._fallback

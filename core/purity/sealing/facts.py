@@ -56,7 +56,7 @@ def _how(old: object, new: object) -> str:
     return f"changed from {before} to {after}" if before and after else "was replaced"
 
 
-class Entry:
+class Binding:
     """One name in a large namespace, such as a global. It may be absent."""
 
     def __init__(self, members: dict[str, Any], name: str, path: Path) -> None:
@@ -87,7 +87,7 @@ class Probe:
         return Change(self.path, how)
 
 
-class Layout:
+class TensorForm:
     """A dense tensor's class, dtype, shape, strides and need for a gradient."""
 
     _WHAT = ("class", "dtype", "requires_grad", "shape", "stride")
@@ -107,7 +107,7 @@ class Layout:
         return None
 
 
-class Contents:
+class CollectionFact:
     """A fact about a collection. It holds for as long as the collection is left alone."""
 
     collection: Any
@@ -117,7 +117,7 @@ class Contents:
         raise NotImplementedError
 
 
-class Attributes(Contents):
+class Attributes(CollectionFact):
     """Those of an object's attributes that the call names. Others may come, go and change."""
 
     def __init__(self, members: dict[str, Any], named: Callable[[str], bool], path: Path) -> None:
@@ -135,8 +135,8 @@ class Attributes(Contents):
         return None
 
 
-class Names(Contents):
-    """A class gains no attribute that could matter. Those that it has are `Entry` facts."""
+class Names(CollectionFact):
+    """A class gains no attribute that could matter. Those that it has are `Binding` facts."""
 
     def __init__(self, members: dict[str, Any], path: Path) -> None:
         self.collection, self.path = members, path
@@ -151,7 +151,7 @@ class Names(Contents):
         return None
 
 
-class Pairs(Contents):
+class Pairs(CollectionFact):
     """A dict's keys and values, in order."""
 
     def __init__(self, mapping: dict[Any, Any], path: Path) -> None:
@@ -172,7 +172,7 @@ class Pairs(Contents):
         return None
 
 
-class Items(Contents):
+class Items(CollectionFact):
     """A list's, deque's or set's items, in order."""
 
     def __init__(self, items: Any, path: Path) -> None:
@@ -197,4 +197,4 @@ def _resized(old: list[Any], new: list[Any]) -> str:
     return f"{'grew' if len(new) > len(old) else 'shrank'} from {len(old)} to {len(new)} items"
 
 
-Fact = Entry | Probe | Layout | Contents
+Fact = Binding | Probe | TensorForm | CollectionFact

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from . import _torch
 from ._torch import TensorBase
 
 # Immutable, with nothing inside to guard.
@@ -57,7 +58,7 @@ C_FUNCTIONS = (
 
 _PURE_MODULES = frozenset(
     {"math", "cmath", "_operator", "_functools", "_bisect", "_heapq", "_abc", "_collections", "_typing"}
-    | {f"torch._C._{name}" for name in ("nn", "linalg", "fft", "special", "sparse", "nested")}
+    | _torch.OP_MODULES
 )
 _PURE_FUNCTIONS = {
     "builtins": "abs all any ascii bin callable chr delattr dir divmod format getattr globals hasattr hex "
@@ -66,22 +67,6 @@ _PURE_FUNCTIONS = {
     "_contextvars": "",
     "numpy": "array asarray asanyarray ascontiguousarray arange zeros result_type normalize_axis_index",
 }
-_TORCH_FUNCTIONS = re.compile(
-    r"_?(is|has|get|len|are|check)_.*|_(set_grad_enabled|set_fwd_grad_enabled|log_api_usage_once|infer_size)"
-    r"|_(add_docstr|parse_to|disabled_torch_function_impl|remove_batch_dim|add_batch_dim|unwrap_for_grad)"
-    r"|_set_sdp_.*|_set_(cudnn_(enabled|benchmark|deterministic)|deterministic_algorithms)"
-    r"|_set_(cublas_allow_tf32|cudnn_allow_tf32|float32_matmul_precision|fp32_precision_setter)"
-    r"|set_autocast_.*|clear_autocast_cache|_(push|pop)_saved_tensors_default_hooks|unwrap_if_dead"
-    r"|_(vmap|grad|jvp)_(in|de)crement_nesting|_wrap_for_grad|_cuda_isInBadFork|_autocast_supported_devices"
-    r"|peek_interpreter_stack|maybe_current_level|_group_tensors_by_device_and_dtype"
-)
-_TORCH_READS = frozenset(
-    {
-        *("numpy", "tolist", "data_ptr", "const_data_ptr", "untyped_storage", "apply_", "map_", "map2_"),
-        *("from_file", "frombuffer", "_use_count", "_get_sequence_nr", "_get_current_stream"),
-        "tensor_split",  # it reads a tensor of indices with no op to show for it
-    }
-)
 _NUMPY_EFFECTS = frozenset({"tofile", "dump", "resize", "setflags"})
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
@@ -114,10 +99,10 @@ def _package(kind: type) -> str:
 
 def is_constant(kind: type) -> bool:
     """Whether all that an instance can tell is fixed, though it is written in C."""
-    if issubclass(kind, np.dtype) or kind.__name__ in ("_ArrayFunctionDispatcher", "TypeVar", "Union"):
+    if issubclass(kind, np.dtype) or kind.__name__ in (_torch.NUMPY_DISPATCHER, "TypeVar", "Union"):
         return _package(kind) in ("numpy", "typing")
     return _package(kind) == "torch" and (
-        "__members__" in vars(kind) or kind.__name__ in ("ProcessGroup", "_VariableFunctionsClass")
+        "__members__" in vars(kind) or kind.__name__ in ("ProcessGroup", _torch.FUNCTIONS_CLASS)
     )
 
 
@@ -158,18 +143,18 @@ def may_call(function: Any) -> bool:
     name, owner = function.__name__, owner_of(function)
     if owner is None:
         module = str(getattr(function, "__module__", None) or "")
-        if module in _PURE_MODULES or name in ("maketrans", "_dtensor__new__", "_make_wrapper_subclass"):
+        if module in _PURE_MODULES or name in ("maketrans", *_torch.WRAPPER_MAKERS):
             return True
-        if getattr(torch._C._VariableFunctions, name, None) is function:
-            return name not in _TORCH_READS
+        if getattr(_torch.FUNCTIONS, name, None) is function:
+            return name not in _torch.READS
         if module.partition(".")[0] == "torch":
-            return name not in _TORCH_READS and bool(_TORCH_FUNCTIONS.fullmatch(name))
+            return name not in _torch.READS and bool(_torch.HARMLESS_FUNCTIONS.fullmatch(name))
         return name in _PURE_FUNCTIONS.get(module.partition(".")[0], "").split()
-    if owner is TensorBase or owner.__name__ == "_VariableFunctionsClass":
-        return name not in _TORCH_READS
-    if name == "_register_hook_dict":  # for a tensor's hooks, which are guarded if it outlives the call
+    if owner is TensorBase or owner.__name__ == _torch.FUNCTIONS_CLASS:
+        return name not in _torch.READS
+    if name == _torch.REGISTER_HOOKS:  # for a tensor's hooks, which are guarded if it outlives the call
         return True
-    if owner.__name__ == "_FunctionBase" or owner.__module__ == "torch.return_types":
+    if owner.__name__ == _torch.FUNCTION_BASE_CLASS or owner.__module__ == "torch.return_types":
         return True
     if name.startswith(("__reduce", "__getstate", "__subclasses", "cache_")) or (
         owner is np.ndarray and name in _NUMPY_EFFECTS

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from ._torch import MODULE_TABLES
+
 Kind = Literal["changes", "reads", "calls", "too-large", "unsettled"]
 
 
@@ -17,7 +19,7 @@ class Impurity:
     line: int = 0
 
 
-class Place(NamedTuple):
+class SourceLine(NamedTuple):
     file: str = ""
     line: int = 0
 
@@ -42,7 +44,7 @@ class Path(NamedTuple):
         return Path(self, f".{name}", name)
 
     def item(self, key: object) -> "Path":
-        if self.name in ("_modules", "_parameters", "_buffers") and self.parent and isinstance(key, str):
+        if self.name in MODULE_TABLES and self.parent and isinstance(key, str):
             return Path(self.parent, f"[{key}]" if key.isdigit() else f".{key}", key)
         return Path(self, f"[{key!r}]" if type(key) in (str, int, bytes) else "[…]")
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..places import author_of_file
 from . import _torch
-from .facts import ABSENT, Contents, Entry, Fact, Items, Layout, Pairs, Probe
+from .facts import ABSENT, Binding, CollectionFact, Fact, Items, Pairs, Probe, TensorForm
 
 _POINTER = ctypes.sizeof(ctypes.c_void_p)
 _HEADER = tuple.__basicsize__
@@ -24,19 +24,19 @@ class QuickCheck:
         self._views: list[Collection[Any]] = []
         self._scopes: list[dict[str, Any]] = []
         self._names: list[str] = []
-        self._layouts: list[Layout] = []
+        self._layouts: list[TensorForm] = []
         exact: dict[Callable[[Any], Any], list[object]] = defaultdict(list)
         equal: dict[Callable[[Any], Any], list[object]] = defaultdict(list)
         versioned: dict[int, object] = {}
         for fact in facts:
-            if isinstance(fact, Entry) and _is_quiet(fact.members):
+            if isinstance(fact, Binding) and _is_quiet(fact.members):
                 versioned[id(fact.members)] = fact.members
-            elif isinstance(fact, Entry):
+            elif isinstance(fact, Binding):
                 self._scopes.append(fact.members)
                 self._names.append(fact.name)
             elif isinstance(fact, Probe):
                 (exact if fact.exact else equal)[fact.read].append(fact.subject)
-            elif isinstance(fact, Layout):
+            elif isinstance(fact, TensorForm):
                 self._layouts.append(fact)
             elif type(held := fact.collection) in _PLAIN and not held:
                 self._empty.append(held)
@@ -100,13 +100,13 @@ def _is_quiet(members: dict[str, Any]) -> bool:
 
 
 def _mark(fact: Fact) -> object:
-    if isinstance(fact, Entry):
+    if isinstance(fact, Binding):
         return (
             _torch.dict_version(fact.members) if _is_quiet(fact.members) else id(fact.members.get(fact.name))
         )
     if isinstance(fact, Probe):
         return id(fact.read(fact.subject)) if fact.exact else None
-    if not isinstance(fact, Contents):
+    if not isinstance(fact, CollectionFact):
         return None
     held = fact.collection
     if issubclass(type(held), dict):

@@ -21,9 +21,9 @@ from torch import Tensor, nn
 
 from ..places import author_of_file
 from . import _torch, bytecode, harmless, trust
-from .facts import ABSENT, Attributes, Entry, Fact, Items, Layout, Names, Pairs, Probe
+from .facts import ABSENT, Attributes, Binding, Fact, Items, Names, Pairs, Probe, TensorForm
 from .impurity import Path
-from .tracing import Trace, instance_dict
+from .tracing import CallTrace, instance_dict
 
 MOST_ITEMS = 10_000
 MOST_BYTES = 65_536
@@ -56,7 +56,7 @@ class Obstacle(NamedTuple):
 
 
 class Reach:
-    def __init__(self, trace: Trace, device: torch.device, opaque: Collection[int]) -> None:
+    def __init__(self, trace: CallTrace, device: torch.device, opaque: Collection[int]) -> None:
         self.facts: list[Fact] = []
         self.obstacles: list[Obstacle] = []
         self.tensors: list[Tensor] = []
@@ -135,7 +135,7 @@ class Reach:
         value = members.get(name, ABSENT)
         if (id(members), name) not in self._entries:
             self._entries.add((id(members), name))
-            self.facts.append(Entry(members, name, path))
+            self.facts.append(Binding(members, name, path))
         if issubclass(type(value), types.ModuleType):
             if opened:
                 self._add(value, path)
@@ -355,7 +355,7 @@ class Reach:
         code = getattr(getattr(step, "__func__", step), "__code__", None)
         if code is not None and author_of_file(code.co_filename) == "user":
             return named
-        return lambda name: name not in ("step", "_opt_called") and named(name)
+        return lambda name: name not in ("step", _torch.STEPPED_FLAG) and named(name)
 
     def _slots(self, value: object, named: Callable[[str], bool], path: Path) -> None:
         for base in type(value).__mro__:
@@ -418,7 +418,7 @@ class Reach:
         if tensor.layout is not torch.strided or tensor.is_nested:
             self.obstacles.append(Obstacle("object", path, "sparse or nested tensor"))
             return
-        self.facts.append(Layout(tensor, path))
+        self.facts.append(TensorForm(tensor, path))
         if hasattr(type(tensor), "__tensor_flatten__"):  # a wrapper, whose memory is its inner tensors'
             for name, inner in vars(tensor).items():
                 if issubclass(type(inner), Tensor):

@@ -19,10 +19,9 @@ from ..places import author_of_file
 from . import _torch, bytecode, harmless, trust
 from .bytecode import Chain, Line, Operands
 from .handed import Handed
-from .impurity import Place
+from .impurity import SourceLine
 
 UNKNOWN: Any = object()
-_ADDRESSES = frozenset({"_version", "_cdata"})
 _REFLECTORS = {id(getattr(builtins, name)): name for name in (*bytecode.BY_NAME, *bytecode.BY_OBJECT)}
 _FORMATTED_NAME = re.compile(r"\.([A-Za-z_]\w*)(?=[^{}]*[{}])")
 _GUARDED_GLOBAL = re.compile(r"\bG\['([^']+)'\]((?:\.\w+)*)")
@@ -35,7 +34,7 @@ def owner_key(value: object) -> Any:
 
 
 @dataclass
-class Trace:
+class CallTrace:
     """All that one call could have read, as names. Two calls that take the same path leave equal traces."""
 
     codes: set[CodeType] = field(default_factory=set)
@@ -47,21 +46,23 @@ class Trace:
     used: set[int] = field(default_factory=set)  # ids of classes that were named for more than isinstance
     compared: set[int] = field(default_factory=set)
     passed: set[ModuleType] = field(default_factory=set)  # Python modules that were used as values
-    wide: dict[Any, Place] = field(default_factory=dict)  # owners of which any attribute may be read
+    wide: dict[Any, SourceLine] = field(default_factory=dict)  # owners of which any attribute may be read
     compiled: bool = False
     # The rest is no part of what was read.
     handed: Handed = field(default_factory=Handed)
-    variables: dict[tuple[CodeType, str], Place] = field(default_factory=dict)  # that were loaded, and where
+    variables: dict[tuple[CodeType, str], SourceLine] = field(
+        default_factory=dict
+    )  # that were loaded, and where
     made: set[CodeType] = field(default_factory=set)  # inner functions of the code that ran
-    calls: dict[tuple[str, Place], None] = field(default_factory=dict)
-    reads: dict[tuple[str, Place], None] = field(default_factory=dict)
-    lines: list[tuple[Line, Place]] = field(default_factory=list)
-    type_check: Place | None = None  # a line of the user's that asks for a tensor's exact class
+    calls: dict[tuple[str, SourceLine], None] = field(default_factory=dict)
+    reads: dict[tuple[str, SourceLine], None] = field(default_factory=dict)
+    lines: list[tuple[Line, SourceLine]] = field(default_factory=list)
+    type_check: SourceLine | None = None  # a line of the user's that asks for a tensor's exact class
     updates: Counter[int] = field(default_factory=Counter)  # calls of a stock `step`, by the optimizer's id
     displaced: bool = False
     fault: str = ""  # of the tracer itself, which has then missed something
 
-    def covers(self, other: "Trace") -> bool:
+    def covers(self, other: "CallTrace") -> bool:
         return (
             other.codes <= self.codes
             and other.loose <= self.loose
@@ -94,7 +95,7 @@ class Tracer:
         self, trusted: tuple[str, ...], opaque: Collection[int], callbacks: Iterable[CodeType]
     ) -> None:
         self._callbacks = set(map(id, callbacks))
-        self.trace = Trace()
+        self.trace = CallTrace()
         self._trusted, self._opaque = trusted, opaque
         self._treatments: dict[int, tuple[trust.Treatment, CodeType]] = {}
         self._readings: dict[int, bytecode.Reading] = {}
@@ -200,7 +201,7 @@ class Tracer:
         if author_of_file(code.co_filename) == "user":
             for number, line in self._readings[id(code)].lines.items():
                 if number and line.compares_tensor_type():
-                    self.trace.type_check = Place(code.co_filename, number)
+                    self.trace.type_check = SourceLine(code.co_filename, number)
         self.trace.codes.add(code)
         self.trace.made.update(inner for inner in code.co_consts if isinstance(inner, CodeType))
 
@@ -251,7 +252,7 @@ class Tracer:
         if line.reflects:
             self._widen(UNKNOWN, frame)
         named = line.loose.union(*(chain.attributes for chain in line.chains))
-        for name in named & _ADDRESSES - trust.allowed_in(frame.f_code.co_filename):
+        for name in named & _torch.ADDRESSES - trust.allowed_in(frame.f_code.co_filename):
             trace.reads[name, place] = None
         for name, level, members in line.imports:
             package = frame.f_globals.get("__package__")
@@ -324,7 +325,7 @@ class Tracer:
         self._attribute(owner, name)
         place = self._place(frame)
         self.trace.lines.append((Line(loose={name}, mutates=function in ("setattr", "delattr")), place))
-        if name in _ADDRESSES:
+        if name in _torch.ADDRESSES:
             self.trace.reads[name, place] = None
 
     def _note_dynamo_guards(self, original: CodeType, scope: dict[str, Any]) -> None:
@@ -339,7 +340,7 @@ class Tracer:
                 value = self._attribute(value, attribute)
         trace.loose.update(a or b for a, b in _GUARDED_NAME.findall(_GUARDED_GLOBAL.sub("G", text)))
 
-    def _place(self, start: FrameType) -> Place:
+    def _place(self, start: FrameType) -> SourceLine:
         """The user's innermost line, or else the library's."""
         frame: FrameType | None = start
         while frame is not None and frame is not self._base:
@@ -347,7 +348,7 @@ class Tracer:
                 start = frame
                 break
             frame = frame.f_back
-        return Place(start.f_code.co_filename, start.f_lineno or start.f_code.co_firstlineno)
+        return SourceLine(start.f_code.co_filename, start.f_lineno or start.f_code.co_firstlineno)
 
 
 # These look an attribute up on another object, in C.

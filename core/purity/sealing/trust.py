@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 import torch
 
 from ..places import author_of_file
+from ._torch import DISABLED_WRAPPER
 
 # watched: always. follows: when watched code calls it. ignored: never. hidden: nor is anything that it calls.
 # wrapper: never, but what it calls counts as called by its own caller.
@@ -77,7 +78,12 @@ TRUSTED = (
     Trust("torch/_library/", "Calls a custom op's Python, which is watched.", guards="_init_fn _backend_fns"),
     Trust("torch/_VF.py", "Forwards a name to torch's C functions."),
     Trust("torch/_compile.py", "Turns Dynamo off round a function.", treatment="wrapper"),
-    Trust("torch/_dynamo/eval_frame.py", "Turns Dynamo off round a function.", "_fn", treatment="wrapper"),
+    Trust(
+        "torch/_dynamo/eval_frame.py",
+        "Turns Dynamo off round a function.",
+        DISABLED_WRAPPER,
+        treatment="wrapper",
+    ),
     Trust("torch/_dynamo/decorators.py", "Makes that wrapper, once.", "disable"),
     Trust(
         "torch/cuda/__init__.py",

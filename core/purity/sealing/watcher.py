@@ -14,9 +14,9 @@ from torch import Tensor
 from . import _torch
 from .advice import Advice
 from .guard import Guard, Settings
-from .impurity import Impurity, Place
+from .impurity import Impurity, SourceLine
 from .reach import Reach
-from .tracing import Trace, Tracer, hook_holder
+from .tracing import CallTrace, Tracer, hook_holder
 
 MOST_UNSETTLED = 3
 
@@ -46,11 +46,11 @@ class Watcher:
         owner = getattr(fn, "__self__", None)
         named = (*(() if owner is None else (owner,)), *roots, fn)
         self._roots: Roots = [(getattr(one, "__name__", type(one).__name__), one) for one in named]
-        self._last: Trace | None = None
-        self.type_check: Place | None = None  # see Trace
+        self._last: CallTrace | None = None
+        self.type_check: SourceLine | None = None  # see CallTrace
         self.updates: Counter[int] = Counter()  # in the last call
         self._found: Roots = []
-        self._last_of_kind: dict[Hashable, Trace] = {}
+        self._last_of_kind: dict[Hashable, CallTrace] = {}
         self._unsettled: Counter[Hashable] = Counter()
 
     def __call__(
@@ -92,8 +92,8 @@ class Watcher:
 
     def _verdict(
         self,
-        trace: Trace,
-        last: Trace | None,
+        trace: CallTrace,
+        last: CallTrace | None,
         before: Reach | None,
         settings: Settings,
         given: Roots,
@@ -119,13 +119,13 @@ class Watcher:
         stance = {"compiler stance": _torch.compiler_stance} if trace.compiled else {}
         return impurities or Guard(after, Settings(_torch.SETTINGS | stance))
 
-    def _reach(self, trace: Trace, roots: Roots) -> Reach:
+    def _reach(self, trace: CallTrace, roots: Roots) -> Reach:
         reach = Reach(trace, self._device, self._opaque)
         reach.walk([*self._roots, *roots])
         return reach
 
     def _judge(
-        self, trace: Trace, last: Trace | None, before: Reach | None, after: Reach, settings: Settings
+        self, trace: CallTrace, last: CallTrace | None, before: Reach | None, after: Reach, settings: Settings
     ) -> list[Impurity]:
         advice = Advice(trace, self._place())
         found = list(advice.on_events())
@@ -144,9 +144,9 @@ class Watcher:
             first.setdefault((one.file, one.line), one)
         return list(first.values())
 
-    def _place(self) -> Place:
+    def _place(self) -> SourceLine:
         code = getattr(inspect.unwrap(self._fn), "__code__", None)
-        return Place(code.co_filename, code.co_firstlineno) if code else Place()
+        return SourceLine(code.co_filename, code.co_firstlineno) if code else SourceLine()
 
     def _failed(self, fault: str) -> Impurity:
         message = f"cgtop could not watch the call ({fault})"
@@ -182,7 +182,7 @@ def _objects_in(given: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, object]
             yield name, value
 
 
-def _stray_closures(trace: Trace, reach: Reach) -> Roots:
+def _stray_closures(trace: CallTrace, reach: Reach) -> Roots:
     """Closures that ran, but that only C++ or ignored code holds, such as a hook on an autograd node."""
     codes = [code for code in trace.codes - reach.codes - trace.made if set(code.co_freevars) - {"__class__"}]
     holders = gc.get_referrers(*codes) if codes else []
