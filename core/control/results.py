@@ -35,6 +35,7 @@ class StepResult(Constant):
         metrics: Mapping[str, Tensor],
         updated: frozenset[int],
         switches: tuple[bool, ...],
+        lasting: set[int],
     ) -> None:
         self.updated, self.switches = updated, switches
         self._fns, self._names = [each.fn for each in deferred], tuple(metrics)
@@ -52,6 +53,7 @@ class StepResult(Constant):
             # What is put off must see today's values. Copies cost nothing inside a followed graph.
             self.leaves[count:] = [leaf.clone() for leaf in self.leaves[count:]]
             return
+        self._lasting = [(at, leaf) for at, leaf in enumerate(returned) if id(leaf) in lasting]
         places = [_place_of(leaf) for leaf in returned]
         self._twins = [(at, places.index(each)) for at, each in enumerate(places) if places.index(each) < at]
         # Scalars share one tensor, so that a single copy keeps them all from the next replay.
@@ -78,6 +80,8 @@ class StepResult(Constant):
         ]
         for at, first in self._twins:
             copies[at] = copies[first]
+        for at, leaf in self._lasting:
+            copies[at] = leaf
         return copies
 
 

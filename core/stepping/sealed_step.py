@@ -86,6 +86,7 @@ class SealedStep:
         self.judges_ops = True  # False: someone else has found that one graph can hold them
         self.unfollowable: Finding | None = None  # what a watched call has shown against following
         self.graphs = 0
+        self.lasting: set[int] = set()  # ids of the state of the call being captured, to be given back as it is
         self.scalers: Sequence[torch.amp.GradScaler] = ()  # enabled ones; a driver that knows them says so
         self._reached_optimizers: Sequence[torch.optim.Optimizer] = ()
         self._last: Replay | None = None
@@ -219,6 +220,7 @@ class SealedStep:
         """`whole` says that `fn` is one call, whose ops must be those that were watched."""
         for optimizer in self._optimizers:
             optimizer.push_lrs()
+        self.lasting = self._lasting(known.reached.tensors)
         log, errors = OpLog(self.subject.device) if whole else None, []
         try:
             replay = fenced(Replay, self._backend, fn, call, known.reached, log)
@@ -281,6 +283,8 @@ class SealedStep:
         if given != _gradients_of(call):
             message = "The step leaves a gradient on one of its arguments."
             return [finding("unsupported", message, fix="Give `x.detach().requires_grad_()` the gradient.")]
+        lasting = self._lasting(self._tensors(guard) if returned else ())
+        returned = [each for each in returned if id(each) not in lasting]
         state = [*call.leaves, *self._tensors(guard)] if returned else []
         state += [each.grad for each in state if each.is_leaf and each.grad is not None]
         memory = {storage_id(local_part(each)) for each in state}
@@ -291,10 +295,13 @@ class SealedStep:
             for each in returned
         ):
             message = (
-                "The step gives back an argument, a gradient or something that it keeps, or a view of one."
+                "The step gives back an argument, a gradient, a container that it keeps, or a view of its state."
             )
             return [finding("unsupported", message, fix="Return a copy of it.")]
         return []
+
+    def _lasting(self, tensors: Iterable[Tensor]) -> set[int]:
+        return {id(each) for each in tensors if each.device == self.subject.device and each.is_leaf}
 
     def _reaches_nothing_new(self, guard: Guard | None) -> bool:
         """The gradients and scalers that count must be known before the call that is judged."""

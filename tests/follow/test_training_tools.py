@@ -201,3 +201,14 @@ def test_a_sealed_call_may_add_to_the_gradients_that_another_has_left(device):
         return model.state_dict()
 
     assert both_ways(script, device).sealed >= 9
+
+
+def test_a_sealed_call_gives_back_its_own_state_as_it_is(device):
+    def script(wrap):
+        total = torch.zeros((), device=device)
+        step = wrap(lambda x: (total.add_(x.sum()), total * 2))
+        results = [step(x) for x, _ in batches(device, 10)]
+        assert all(first is total for first, _ in results)
+        return results
+
+    assert both_ways(script, device).sealed >= 6

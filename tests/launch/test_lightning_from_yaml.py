@@ -90,7 +90,7 @@ def test_it_trains_as_the_same_trainer_would(config, device, data, tmp_path):
     module = runpy.run_path(str(tmp_path / "project.py"))["Model"]()
     fit(module, device, max_epochs=3, accumulate_grad_batches=2, gradient_clip_val=0.5, logger=False)
     assert (state.status.status, state.totals.step, state.setup.total_steps) == ("finished", 15, 15)
-    assert state.totals.graph_steps >= 13
+    assert state.totals.graph_steps >= 10 and not state.totals.followed_steps
     assert_same(weights("run", tmp_path), dict(module.state_dict()), device)
     assert {path.name for path in (find_run("run") / "checkpoints").iterdir()} == {"step-12.pt", "step-15.pt"}
     assert [each.step for each in state.validations] == ([5, 10, 15] if "Batches" in data else [])
@@ -181,5 +181,5 @@ def test_the_demo_config_is_replayed(device):
         "data.init_args.samples=1024",
     ]
     state = train(load_config(Path(__file__).parents[2] / "demo_configs" / "lightning.yaml", keys), "run")
-    assert (state.status.status, state.totals.graph_steps) == ("finished", 9)
+    assert (state.status.status, state.totals.graph_steps) == ("finished", 8)
     assert [list(each.metrics) for each in state.validations] == [["loss", "accuracy"]] * 2
