@@ -176,7 +176,7 @@ def test_attention_drops_the_same_weights_in_backward(device, dtype):
             out = F.scaled_dot_product_attention(query, query, weight, dropout_p=0.5)
             grads.extend(torch.autograd.grad(out.float().square().sum(), weight))
 
-        for _ in range(12):
+        for _ in range(16):
             step()
         return grads
 
