@@ -159,7 +159,9 @@ class GuestStep:
         if overflows := [one for each in self.optimizers for one in each.attempts if one is not None]:
             metrics["skipped"] = sum(overflows[1:], overflows[0]).clamp(max=1)
         with own_ops():
-            outcome = StepResult(device, result, self._deferred, metrics, updated, switches, self.step.sealed.lasting)
+            outcome = StepResult(
+                device, result, self._deferred, metrics, updated, switches, self.step.sealed.lasting
+            )
         if self.is_watched and not capturing(device):
             self._judge_result(result, outcome)
         return outcome.leaves, outcome

@@ -3,9 +3,8 @@
 import sys
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import contextmanager
 from time import perf_counter
-from types import FrameType
 from typing import Any, Self
 
 import torch
@@ -15,72 +14,38 @@ from torch.overrides import TorchFunctionMode
 from ..doctor import rules
 from ..doctor.rules import Verdict
 from ..graphs.undo import storage_id
-from ..purity.places import author_of_file
 from ..stepping.following import active
 from ..stepping.optimizers import GraphedOptimizer
-from . import _torch
+from . import _torch, causes
 from .calls import handles, recorder, wrappers
 from .calls.arguments import tensors_of
 from .calls.context import (
     AUTOCAST,
     GRAD,
-    INFERENCE,
-    STREAM,
     UNUSUAL,
     context_reader,
-    nothing_unusual,
-    on_stream,
 )
 from .calls.handles import Handle
 from .calls.kinds import DATA, KINDS, NUMBER_READS, READ_ONLY, VIEWS, CallKind, is_slicing, name_of
+from .calls.listening import UnseenListener
 from .calls.matching import MISS, PLAIN
 from .calls.observing import is_dense
 from .calls.recording import RecordedCall
 from .calls.stretch import Stretch
-from .calls.unseen import is_unseen
-from .costs import CUSTOM_FUNCTION, Costs
+from .costs import Costs
 from .launching import interior
 from .launching.early_reads import EarlyReads
-from .launching.plans import Plan, remember_memory
-from .launching.segment import Segment
+from .launching.plans import remember_memory
 from .launching.sharing import SECOND_ORDER, Sharing
 from .launching.store import GraphStore
 from .launching.updates import Updates
+from .stretch_runner import StretchRunner, as_recorded
 
 MOST_CALLS = 20_000  # in one stretch
 MOST_RECORDED = 200_000  # calls in all; then the recordings start over
 _LISTENS = 2
 
 _QUERY, _AUTOGRAD_QUERY, _GRAD = CallKind.QUERY, CallKind.AUTOGRAD_QUERY, CallKind.GRAD
-_UNUSUAL = Verdict(
-    "unsupported",
-    "runs under saved-tensor hooks, a dispatch mode or a transform, and so eagerly",
-    "Activation checkpointing does that. If memory allows, go without it.",
-)
-_UNSEEN = Verdict("unsupported", "is out of torch's sight, and may use a tensor, a stream or another thread")
-_PROFILED = "cannot be recorded while a profiler has Python's hook"
-_HOOK = Verdict(
-    "unsupported",
-    "needs the tensor's real history",
-    "If it only serves to look at the gradient, do it on a few steps, not on each.",
-)
-_ASIDE = {
-    "function": CUSTOM_FUNCTION,
-    "script": Verdict("unsupported", "is TorchScript, which runs eagerly", "Call the plain Python function."),
-    "compiled": Verdict(
-        "unsupported",
-        "makes code that cannot be followed inside",
-        "Mend the other findings, so that the step is sealed with it, or leave it uncompiled.",
-    ),
-    "fast path": Verdict(
-        "unsupported",
-        "may take torch's fast path for inference",
-        "Call torch.backends.mha.set_fastpath_enabled(False).",
-    ),
-}
-_HISTORY_WANTED = "makes a tensor whose own gradient is asked for"
-_HISTORY_KEPT = "leaves tensors with a history that other code may differentiate"
-_SETTINGS = "ends under other settings of torch than it began with"
 
 
 class Follower(TorchFunctionMode):
@@ -91,7 +56,6 @@ class Follower(TorchFunctionMode):
         self.device = device
         self.store, self.costs = GraphStore(device, stream), Costs()
         self._updates = Updates(self.store)
-        self._plans: list[Plan] = []
         self.met_compiled = False
         self.recorded = 0  # calls
         self.interrupted = False  # it has recorded or captured since this was reset
@@ -101,8 +65,8 @@ class Follower(TorchFunctionMode):
         self._settings: Hashable = None
         self.stretch = Stretch(self._root(), device)
         self._sharing, self._early = Sharing(), EarlyReads(self.store)
-        self._listening = False
-        self._heard = self._hear  # one object, to know it again
+        self._listener = UnseenListener(self.stretch, self._heard)
+        self._runner = StretchRunner(self.store, self.costs, self._sharing, self._early, self._captured)
         self.on_capture: Callable[[float], None] = lambda seconds: None
 
     def __enter__(self) -> Self:
@@ -116,7 +80,7 @@ class Follower(TorchFunctionMode):
         _torch.remove_mode(self)
         try:
             with self.lock:
-                self._stop_listening()
+                self._listener.stop()
                 self._cut(eager="" if kind else None, leaves=True)
         finally:
             active.follower = self._outer
@@ -130,20 +94,20 @@ class Follower(TorchFunctionMode):
 
     def release(self) -> None:
         """Free the graphs and their memory."""
-        for plan in self._plans:
+        for plan in self._runner.plans:
             plan.release()
         self.store.release()
 
     def forget(self) -> None:
         """The recordings too."""
         self.release()
-        self._roots, self._plans, self.recorded = {}, [], 0
+        self._roots, self._runner.plans, self.recorded = {}, [], 0
         self.stretch.start(self._root())
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kind = KINDS.get(func)
         if kind is None:
-            if not self._listening:
+            if not self._listener.on:
                 with self.lock:
                     result = self._match(func, args, kwargs)
                 if result is not MISS:
@@ -157,13 +121,14 @@ class Follower(TorchFunctionMode):
                 with _torch.no_subclasses():
                     return func(*args, **kwargs) if kwargs else func(*args)
         with self.lock:
-            listened = self._stop_listening()
+            listened = self._listener.stop()
             try:
                 if kind is None and listened and (result := self._match(func, args, kwargs)) is not MISS:
                     return result
                 return self._unmatched(func, kind, args, kwargs or {}, listened)
             finally:
-                self._listen()
+                if self.stretch.real:
+                    self._listener.start()
 
     def _match(self, func: Any, args: Any, kwargs: Any) -> Any:
         stretch = self.stretch
@@ -178,7 +143,7 @@ class Follower(TorchFunctionMode):
                     self.split(*child.unseen_next)
                 elif child.listens:
                     child.listens -= 1
-                    self._listen(now=True)
+                    self._listener.start()
                 return result
         return MISS
 
@@ -214,14 +179,14 @@ class Follower(TorchFunctionMode):
             return result
         if kind is CallKind.HOOK:
             used = own and self._is_used(args[0])
-            self.split(name_of(func), _HOOK, _HISTORY_WANTED if used else None)
+            self.split(name_of(func), causes.HOOK, causes.HISTORY_WANTED if used else None)
             self._sharing.used({id(args[0])})
             return interior.add_hook(func, *args, **kwargs)
         context = self.context()
         if kind is CallKind.READ:
             new: Any = rules.READ
         elif kind is not None or context[UNUSUAL]:
-            new = recorder.HOST_EFFECT if kind else _UNUSUAL
+            new = recorder.HOST_EFFECT if kind else causes.UNUSUAL_CONTEXT
         else:
             new = recorder.describe(func, args, kwargs, context, self.device)
         verdict = new if isinstance(new, Verdict) else recorder.refusal(stretch, new)
@@ -236,7 +201,7 @@ class Follower(TorchFunctionMode):
         if verdict is None and sys.getprofile() is None:
             return self._record(new, own, listened)
         if verdict is None:
-            self._cut(eager=_PROFILED)
+            self._cut(eager=causes.PROFILED)
             return self._run(func, args, kwargs, tensors)
         if not own and func in READ_ONLY and self._is_independent(tensors):
             return self._run(func, args, kwargs, tensors)
@@ -309,7 +274,7 @@ class Follower(TorchFunctionMode):
         stretch = self.stretch
         live = stretch.live()
         try:
-            with _torch.no_function_modes(), self._as_recorded():
+            with _torch.no_function_modes(), as_recorded(self.context(), stretch.call.context, self.device):
                 results = stretch.run_eagerly(live)
         except BaseException:
             stretch.abandon(live)
@@ -339,7 +304,7 @@ class Follower(TorchFunctionMode):
         inputs = args[1] if func is torch.autograd.grad else kwargs.get("inputs")
         again = bool(kwargs.get("create_graph"))
         asked = any(self.stretch.slot_of(each) is not None for each in tensors_of(inputs))
-        self._cut(eager=SECOND_ORDER if again else _HISTORY_WANTED if asked else None, backward=True)
+        self._cut(eager=SECOND_ORDER if again else causes.HISTORY_WANTED if asked else None, backward=True)
         if again:
             self._sharing.differentiated_twice()
         elif not kwargs.get("retain_graph"):
@@ -366,8 +331,8 @@ class Follower(TorchFunctionMode):
         """Launch what is pending, and leave the mode for a while, for work worth `ops` eager ops."""
         on_stack = _torch.is_on_stack(self)
         with self.lock:
-            self._stop_listening()
-            self.split(name, _ASIDE[what]) if what else self._cut()
+            self._listener.stop()
+            self.split(name, causes.ASIDE[what]) if what else self._cut()
         self.store.eager_ops += 3 if what else ops
         self.store.events += bool(what or ops)
         self.stretch.disturbed = True
@@ -393,7 +358,7 @@ class Follower(TorchFunctionMode):
         stretch = self.stretch
         if not stretch.call.depth:
             self._start()
-        return None if stretch.real or self._listening or stretch.call.hides_requires_grad else stretch
+        return None if stretch.real or self._listener.on or stretch.call.hides_requires_grad else stretch
 
     def casts_cleared(self) -> None:
         stretch = self.stretch
@@ -405,7 +370,7 @@ class Follower(TorchFunctionMode):
         with self.lock:
             stretch = self.stretch
             if not stretch.real and stretch.slot_of(handle) is not None:
-                stretch.call.unseen_next = "a call", _UNSEEN
+                stretch.call.unseen_next = "a call", causes.UNSEEN
                 self._cut(eager="")
 
     def _cut(self, eager: str | None = None, *, backward: bool = False, leaves: bool = False) -> None:
@@ -425,10 +390,11 @@ class Follower(TorchFunctionMode):
             else:
                 live = stretch.live()
                 try:
-                    with self._as_recorded():
-                        self._run_stretch(
-                            live, eager if eager is not None else shared or last.eager_for, backward, leaves
-                        )
+                    with as_recorded(self.context(), stretch.call.context, self.device):
+                        eager = eager if eager is not None else shared or last.eager_for
+                        if eager is None and _torch.kernel_settings() != self._settings:
+                            eager = causes.OTHER_SETTINGS
+                        self._runner.run(stretch, live, eager, backward, leaves)
                 except BaseException:
                     stretch.abandon(live)
                     raise
@@ -436,72 +402,11 @@ class Follower(TorchFunctionMode):
         finally:
             stretch.start(stretch.root)
 
-    def _run_stretch(self, live: tuple[int, ...], eager: str | None, backward: bool, leaves: bool) -> None:
-        stretch, store, start = self.stretch, self.store, perf_counter()
-        last = stretch.call
-        if (plan := last.plans.get(live)) is None:
-            self._plans.append(plan := last.plans.setdefault(live, Plan(last, live)))
-        if eager is None and _torch.kernel_settings() != self._settings:
-            eager = _SETTINGS
-        if eager is None and not backward and not plan.views_tried:
-            plan.views_tried, eager = True, ""  # to see whether later calls use them
-        graphs = store.graphs
-        chosen = plan.segment(stretch, store) if eager is None else eager
-        if store.graphs != graphs and isinstance(chosen, Segment):
-            self.interrupted = True
-            chosen.history.on_eager_backward = lambda why: self._eager_backward(last, why)
-            self.on_capture(perf_counter() - start)
-        if isinstance(chosen, Segment) and leaves and chosen.history.interior:
-            chosen = _HISTORY_KEPT
-        if isinstance(chosen, Segment):
-            results = chosen.launch(stretch)
-            self._early.launched(plan, results)
-        else:
-            results = stretch.run_eagerly(live)
-            store.eager_ops += plan.ops + 2 * plan.learning_ops
-            store.events += 1
-            if chosen:
-                self.costs.eager(chosen, perf_counter() - start)
-        if plan.views and not backward:
-            self._sharing.note_views((results[slot] for slot in plan.views), last)
+    def _captured(self, seconds: float) -> None:
+        self.interrupted = True
+        self.on_capture(seconds)
 
-    def _eager_backward(self, last: RecordedCall, why: Verdict | Exception | None) -> None:
-        if why is None:
-            last.eager_for = SECOND_ORDER
-        else:
-            self.costs.eager(why if isinstance(why, Exception) else why.cause, 0.0, "An op in this backward")
-
-    def _as_recorded(self) -> Any:
-        """The script, or another thread, may be in any context by now."""
-        now, then = self.context(), self.stretch.call.context
-        if not (now[UNUSUAL] or now[INFERENCE] or now[STREAM] != then[STREAM]):
-            return nullcontext()
-        stack = ExitStack()
-        stack.enter_context(nothing_unusual())
-        stack.enter_context(torch.inference_mode(False))
-        if now[STREAM] != then[STREAM]:
-            stack.enter_context(on_stream(self.device, then[STREAM]))
-        return stack
-
-    def _listen(self, now: bool = False) -> None:
-        """Until the next call, hear of the C functions that the mode cannot see."""
-        if (now or self.stretch.real) and not self._listening and sys.getprofile() is None:
-            self._listening = True
-            sys.setprofile(self._heard)
-
-    def _stop_listening(self) -> bool:
-        listening, self._listening = self._listening, False
-        if listening and sys.getprofile() is self._heard:
-            sys.setprofile(None)
-        return listening
-
-    def _hear(self, frame: FrameType, event: str, function: Any) -> None:
-        if event != "c_call" or not self.stretch.call.depth or not is_unseen(function):
-            return
-        file = frame.f_code.co_filename
-        if author_of_file(file) != "cgtop" and not file.endswith(
-            "torch/_ops.py"
-        ):  # that one reaches the mode
-            with self.lock:
-                self.stretch.call.unseen_next = function.__name__, _UNSEEN
-                self.split(function.__name__, _UNSEEN)
+    def _heard(self, name: str) -> None:
+        with self.lock:
+            self.stretch.call.unseen_next = name, causes.UNSEEN
+            self.split(name, causes.UNSEEN)

@@ -13,7 +13,6 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from ..config.schema import Graph
-from ..doctor.verify import verify
 from ..graphs._torch import abandon_ddp_step, compilations, stop_ddp_timing
 from ..graphs.backend import backend_for
 from ..graphs.nesting import flatten, unflatten
@@ -22,18 +21,18 @@ from ..protocol.findings import Finding, dearest_first
 from ..purity._torch import is_compiled
 from ..purity.subject import Subject
 from ..stepping.edits import Edits
-from ..stepping.failure import describe_failure
 from ..stepping.optimizer_set import OptimizerSet
 from ..stepping.optimizers import GraphedOptimizer
 from ..stepping.owner import StepOwner
 from ..stepping.parallel import DDP_WARMUP, is_sharded
 from ..stepping.peers import Peers
 from ..stepping.replay import Replay, StepArguments
-from ..stepping.route import Ballot, Route, Vote, Way, Why
+from ..stepping.route import Ballot, Route, Vote, Way, Why, agreed
 from ..stepping.sealed_step import SealedStep
 from ..stepping.signatures import Sealable, refusal, too_many
 from ..stepping.stalls import StallWatch
 from .followed_step import FollowedStep
+from .verifying import compare_ways
 
 WATCHED_WARMUP = 2  # the last calls of the warm-up: one to find the code that runs, one to judge it
 MOST_ADOPTIONS = 8  # of new optimizers, that each give sealing another try
@@ -202,21 +201,15 @@ class GraphedStep:
             return Verified(self._position(), False, f"Not verified: {why}.", False)
         self._enter("verifying")
 
-        def losses(run: Callable[[StepArguments], Any]) -> list[Tensor]:
-            firsts = (flatten(run(call.copied()))[0][:1] for call in taken)
-            return [tensor.detach().flatten()[:1].clone() for first in firsts for tensor in first]
-
         def by_graphs(call: StepArguments) -> Any:
             if route.replay is not None:
                 return self.sealed.replay(route.replay, call)
             with self._follower_stream():
                 return self._followed(partial(call.apply, self._run_in_place), may_watch=False)[0]
 
-        try:
-            eager = partial(losses, lambda call: call.apply(self._run))
-            same, message = verify(self.subject, eager, partial(losses, by_graphs), extra)
-        except RuntimeError as error:  # such as a shape that follows the data, on the tape
-            same, message = False, f"The replay raised: {describe_failure(error)}"
+        same, message = compare_ways(
+            self.subject, taken, lambda call: call.apply(self._run), by_graphs, extra
+        )
         return Verified(self._position(), same, message)
 
     def release(self) -> None:
@@ -239,7 +232,7 @@ class GraphedStep:
         ballots = self._ballots(own, known)
         if any(each.stale for each in ballots):
             return self._after_change(self.peers.pooled([] if stale is None else [stale])[0])
-        route = _agreed(route, ballots)
+        route = agreed(route, ballots)
         if known is None or route.way is not Way.SEALED:
             return route
         if any(each.spot_check for each in ballots):
@@ -457,13 +450,3 @@ class GraphedStep:
     def _range(self, name: str) -> AbstractContextManager[object]:
         on = self._settings.nsight and self.subject.device.type == "cuda"
         return torch.cuda.nvtx.range(f"cgtop {name}") if on else nullcontext()
-
-
-def _agreed(own: Route, ballots: Sequence[Ballot]) -> Route:
-    """Ranks replay together or not at all, and are watched together or not at all."""
-    ways = {Way(each.way) for each in ballots}
-    if own.way in (Way.FOLLOWED, Way.EAGER) or len(ways) == 1:
-        return own
-    if ways <= {Way.SEALED, Way.WATCHED}:
-        return Route(Way.WATCHED, own.why if own.way is Way.WATCHED else Why.OTHER_RANK)
-    return Route(Way.EAGER, own.why if own.why is Why.WARMUP else Why.OTHER_RANK)

@@ -1,6 +1,6 @@
 """How one call runs, and why."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -43,3 +43,13 @@ class Ballot(NamedTuple):
 
 # Gives every rank's ballot.
 Vote = Callable[[Ballot], list[Ballot]]
+
+
+def agreed(own: Route, ballots: Sequence[Ballot]) -> Route:
+    """Ranks replay together or not at all, and are watched together or not at all."""
+    ways = {Way(each.way) for each in ballots}
+    if own.way in (Way.FOLLOWED, Way.EAGER) or len(ways) == 1:
+        return own
+    if ways <= {Way.SEALED, Way.WATCHED}:
+        return Route(Way.WATCHED, own.why if own.way is Way.WATCHED else Why.OTHER_RANK)
+    return Route(Way.EAGER, own.why if own.why is Why.WARMUP else Why.OTHER_RANK)

@@ -1,7 +1,6 @@
 """Walks all that a traced call could read, and notes facts about it. None of the user's code runs."""
 
 import builtins
-import ctypes
 import functools
 import gc
 import operator
@@ -20,13 +19,13 @@ import torch
 from torch import Tensor, nn
 
 from ..places import author_of_file
-from . import _torch, bytecode, harmless, trust
+from . import _torch, bytecode, harmless, readers, trust
 from .facts import ABSENT, Attributes, Binding, Fact, Items, Names, Pairs, Probe, TensorForm
 from .impurity import Path
+from .readers import MOST_BYTES
 from .tracing import CallTrace, instance_dict
 
 MOST_ITEMS = 10_000
-MOST_BYTES = 65_536
 MOST_FACTS = 200_000
 # Once a call is known to be impure, walking on only finds more to say. A library can lead to all there is.
 MOST_FACTS_IF_IMPURE, MOST_OBSTACLES = 20_000, 64
@@ -209,10 +208,10 @@ class Reach:
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             # Unwatched wrappers are followed to what they wrap.
             wraps = treatment != "watched" and isinstance(
-                _held(cell), types.FunctionType | types.MethodType | nn.Module
+                readers.held(cell), types.FunctionType | types.MethodType | nn.Module
             )
             if (ran and (name in trace.cells or inlined)) or wraps:
-                self._by_name.add(id(_held(cell)))
+                self._by_name.add(id(readers.held(cell)))
                 self._add(cell, Path(None, name, name) if ran else path)
 
     def _cached(self, function: Any, path: Path) -> None:
@@ -341,7 +340,7 @@ class Reach:
                 self.facts.append(Probe(type, value, path, exact=True, what="class"))
             self._slots(value, named, path)
         if threading.local in bases:
-            self.facts.append(probe := Probe(_thread_dict, value, path, exact=True, what="thread"))
+            self.facts.append(probe := Probe(readers.thread_dict, value, path, exact=True, what="thread"))
             self._attributes(probe.value, named, path)
         elif (members := instance_dict(value)) is not None:
             if not issubclass(kind, Tensor) and not harmless.is_frozen(kind):
@@ -362,7 +361,7 @@ class Reach:
             if "__slots__" in vars(base):
                 for name, member in vars(base).items():
                     if type(member) is types.MemberDescriptorType and named(name):
-                        self._probe(_slot, (member, value), path.attribute(name))
+                        self._probe(readers.slot, (member, value), path.attribute(name))
 
     def _native_part(self, base: type, value: Any, path: Path) -> bool:
         """Guards what the C class `base` holds, and says whether it knew how to."""
@@ -383,7 +382,7 @@ class Reach:
         elif base in (np.ndarray, bytearray):
             array = np.asarray(value)
             if self._fits(array.nbytes, path, MOST_BYTES, "bytes"):
-                self.facts.append(Probe(_array_value, value, path, exact=False, what="value"))
+                self.facts.append(Probe(readers.array_value, value, path, exact=False, what="value"))
             return not array.dtype.hasobject
         elif base in _INNER:
             for name in _INNER[base]:
@@ -393,11 +392,11 @@ class Reach:
         elif base is defaultdict:
             self._probe(_FACTORY, value, path, "default")
         elif base is types.CellType:
-            self._probe(_held, value, path)
+            self._probe(readers.held, value, path)
         elif base is weakref.ref:
             self._probe(weakref.ref.__call__, value, path)
         elif base is ContextVar:
-            self._probe(_context_value, value, path)
+            self._probe(readers.context_value, value, path)
         elif base in (operator.attrgetter, operator.methodcaller):
             return False
         else:
@@ -413,7 +412,7 @@ class Reach:
                 self._probe(read, tensor, Path(path, what))
             if not tensor.is_leaf:
                 self._probe(_RETAINS, tensor, path, "retains_grad")
-                for leaf in _leaves_behind(tensor):
+                for leaf in readers.leaves_behind(tensor):
                     self._add(leaf, Path(path, "'s source"))
         if tensor.layout is not torch.strided or tensor.is_nested:
             self.obstacles.append(Obstacle("object", path, "sparse or nested tensor"))
@@ -426,64 +425,9 @@ class Reach:
             return
         self.facts.append(Probe(_torch.TensorBase.data_ptr, tensor, path, exact=False, what="address"))
         on_host = tensor.device.type == "cpu" != self._device.type
-        if on_host and self._fits(_span(tensor), path, MOST_BYTES, "bytes"):
-            self.facts.append(Probe(_host_value, tensor, path, exact=False, what="value"))
-
-
-def _leaves_behind(tensor: Tensor) -> list[Tensor]:
-    """A backward through it gives these a gradient, though no line names them."""
-    waiting: list[Any] = [tensor.grad_fn]
-    nodes: set[Any] = set()
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in nodes:
-            nodes.add(node)
-            waiting += (child for child, _ in node.next_functions)
-    return [node.variable for node in nodes if type(node).__name__ == "AccumulateGrad"]
+        if on_host and self._fits(readers.span(tensor), path, MOST_BYTES, "bytes"):
+            self.facts.append(Probe(readers.host_value, tensor, path, exact=False, what="value"))
 
 
 def _is_stock(kind: type) -> bool:
     return kind.__module__.startswith("torch.optim.")
-
-
-def _held(cell: types.CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return ABSENT
-
-
-def _slot(where: tuple[types.MemberDescriptorType, object]) -> Any:
-    try:
-        return where[0].__get__(where[1])
-    except AttributeError:
-        return ABSENT
-
-
-def _thread_dict(local: threading.local) -> dict[str, Any]:
-    return threading.local.__getattribute__(local, "__dict__")
-
-
-def _context_value(variable: ContextVar[Any]) -> Any:
-    try:
-        return variable.get()
-    except LookupError:
-        return ABSENT
-
-
-def _array_value(value: Any) -> tuple[object, ...]:
-    array = np.asarray(value)
-    return array.dtype, array.shape, array.strides, array.tobytes()
-
-
-def _span(tensor: Tensor) -> int:
-    if not tensor.numel() or not tensor.data_ptr():
-        return 0
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return (last + 1) * tensor.element_size()
-
-
-def _host_value(tensor: Tensor) -> bytes | None:
-    """Read from memory, since an op would show up in the caller's dispatch mode."""
-    size = _span(tensor)
-    fits = tensor.is_cpu and size <= min(MOST_BYTES, tensor.untyped_storage().nbytes())
-    return ctypes.string_at(tensor.data_ptr(), size) if fits else None
