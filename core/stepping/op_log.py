@@ -21,7 +21,7 @@ from ..purity.places import author_of_file, frames_inside, site_of
 _HOST_DRAW = Verdict("host-random", "draws on the host, where a graph would keep one value")
 _SPARSE = Verdict("dynamic-shape", "works on a sparse or nested tensor, whose size depends on the data")
 # It reads a mask to find a shortcut, except in a capture, and is built to be equivalent either way.
-_EITHER_WAY = ("/transformers/masking_utils.py", "/transformers/modeling_attn_mask_utils.py")
+_EITHER_WAY: tuple[str, ...] = ("/transformers/masking_utils.py", "/transformers/modeling_attn_mask_utils.py")
 _EITHER_WAY += ("/transformers/integrations/sdpa_attention.py", "/transformers/modeling_utils.py")
 _NO_WORK = frozenset(
     ("detach", "alias", "lift_fresh", "empty", "empty_like", "empty_strided", "record_stream")

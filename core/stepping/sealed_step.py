@@ -86,7 +86,9 @@ class SealedStep:
         self.judges_ops = True  # False: someone else has found that one graph can hold them
         self.unfollowable: Finding | None = None  # what a watched call has shown against following
         self.graphs = 0
-        self.lasting: set[int] = set()  # ids of the state of the call being captured, to be given back as it is
+        self.lasting: set[int] = (
+            set()
+        )  # ids of the state of the call being captured, to be given back as it is
         self.scalers: Sequence[torch.amp.GradScaler] = ()  # enabled ones; a driver that knows them says so
         self._reached_optimizers: Sequence[torch.optim.Optimizer] = ()
         self._last: Replay | None = None
@@ -251,7 +253,7 @@ class SealedStep:
 
     def hindrance(self, known: Sealable, call: StepArguments) -> Finding | None:
         """What this very call would lose if it were replayed."""
-        lent = self._last and self._last.gradients
+        lent = None if self._last is None else self._last.gradients
         if known.writes.loses_one(call):
             message = "An argument shares its memory with a tensor that the step changes in place."
             fix = "Pass a clone, if they need not be shared."
@@ -294,9 +296,7 @@ class SealedStep:
             else guard is not None and id(each) in guard.reached
             for each in returned
         ):
-            message = (
-                "The step gives back an argument, a gradient, a container that it keeps, or a view of its state."
-            )
+            message = "The step gives back an argument, a gradient, a container that it keeps, or a view of its state."
             return [finding("unsupported", message, fix="Return a copy of it.")]
         return []
 

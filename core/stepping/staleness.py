@@ -15,7 +15,7 @@ FEW_REPLAYS = 100
 class Staleness:
     def __init__(self, optimizers: Sequence[GraphedOptimizer]) -> None:
         self._optimizers = optimizers
-        self._frozen: list[tuple[GraphedOptimizer, dict[object, object], list[object]]] = []
+        self._frozen: list[tuple[GraphedOptimizer, dict[tuple[int, str], object], list[object]]] = []
         self.replays = FEW_REPLAYS  # since the last change; the first one is free
         self._strikes = 0
 
