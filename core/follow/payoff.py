@@ -7,7 +7,7 @@ from time import perf_counter
 SLACK = 1.03
 SETTLING = 48  # followed calls before the first trial
 TIMED = 16  # calls each way
-FRUITLESS = 8  # calls in a row that were recorded, or captured, and hardly replayed
+FRUITLESS = 14  # calls in a row that were recorded, or captured, and hardly replayed
 FIRST_REST, LONGEST_REST = 512, 65_536  # calls between two trials; each rest is twice the last
 
 

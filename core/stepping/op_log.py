@@ -17,6 +17,7 @@ from ..graphs.opaque import in_opaque
 from ..graphs.undo import is_wrapper, run_counting, storage_id, written_by
 from ..protocol.findings import Finding
 from ..purity.places import author_of_file, frames_inside, site_of
+from ..purity.sealing.trust import is_torch
 
 _HOST_DRAW = Verdict("host-random", "draws on the host, where a graph would keep one value")
 _SPARSE = Verdict("dynamic-shape", "works on a sparse or nested tensor, whose size depends on the data")
@@ -102,9 +103,7 @@ class OpLog(TorchDispatchMode):
     def _hinder(self, verdict: Verdict, name: str) -> None:
         frames = list(frames_inside(sys._getframe(1)))
         files = [frame.f_code.co_filename for frame in frames]
-        inner = next(
-            (each for each in files if author_of_file(each) != "cgtop" and "/torch/" not in each), ""
-        )
+        inner = next((each for each in files if author_of_file(each) != "cgtop" and not is_torch(each)), "")
         if inner.endswith(_EITHER_WAY):
             self.comparable = False
             return

@@ -121,9 +121,16 @@ class GraphedOptimizer:
         groups = self.optimizer.param_groups
         return [*chain.from_iterable([group["params"] for group in groups]), *self.state_tensors()]
 
-    def has_members(self, members: list[object]) -> bool:
+    def has_members(self, members: list[object], addresses: list[int]) -> bool:
         now = self.members()
-        return len(now) == len(members) and all(map(is_, now, members))
+        return (
+            len(now) == len(members) and all(map(is_, now, members)) and self.state_addresses() == addresses
+        )
+
+    def state_addresses(self) -> list[int]:
+        return [
+            each.data_ptr() for each in self.state_tensors() if type(each) is Tensor and not each.is_sparse
+        ]
 
     def is_primed(self, parameters: list[Tensor]) -> bool:
         return self._primed.issuperset(map(id, parameters))

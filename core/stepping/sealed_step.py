@@ -99,6 +99,9 @@ class SealedStep:
         self._sealable = {}
         self._parameters = self._learning(None)
         self._strikes = self._watched = 0
+        self._new_watcher()
+
+    def _new_watcher(self) -> None:
         run = self._run
         self._watcher = Watcher(
             lambda *args, **kwargs: run(*args, **kwargs),
@@ -148,6 +151,9 @@ class SealedStep:
         given = _gradients_of(call)
         with noting_changes(self._optimizers) as changes, rehearsing(), log:
             result, verdict = fenced(self._watcher, args, kwargs, key)
+        if compilations() != built:  # the compiler's Python is no part of the step
+            verdict = [Impurity("unsettled", "it was compiled", "", "", 0)]
+            self._new_watcher()
         if place := self._watcher.type_check:
             note = Site(*place).finding("unsupported", _EXACT_TYPE, fix="Use isinstance(x, torch.Tensor).")
             self.unfollowable = replace(note, severity="note", effect="eager")

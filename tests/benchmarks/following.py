@@ -140,18 +140,14 @@ def memory():
     )
 
 
-def flat(steps=100_000):
+def flat():
     step, batches = written("gpt", graphed)
-    seen = []
-    for count in (1000, steps - 1000):
+    for count in (1000, 9000, *[10_000] * 9):
         for batch in itertools.islice(batches, count):
             step(*batch)
-        seen.append(
-            f"{torch.cuda.memory_reserved() / 2**20:.0f} and {psutil.Process().memory_info().rss / 2**20:.0f}"
-        )
-    return (
-        f"MiB on the GPU and the host: {seen[0]} after 1,000 steps, {seen[1]} after {steps:,}; {step.stats}"
-    )
+        device, host = torch.cuda.memory_reserved() / 2**20, psutil.Process().memory_info().rss / 2**20
+        print(f"{step.stats.calls:,} steps: {device:.0f} MiB on the GPU, {host:.0f} on the host", flush=True)
+    return step.stats
 
 
 if __name__ == "__main__":

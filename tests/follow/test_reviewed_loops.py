@@ -155,7 +155,7 @@ def has_its_loss_scale_replaced(training):
     return step, turn
 
 
-@loop("followed")
+@loop("sealed")
 def gives_back_what_it_keeps(training):
     total, bias = torch.zeros(()), training.model[2].bias
 

@@ -80,7 +80,7 @@ def test_a_sharded_fp16_run_resumes_and_matches_an_unsharded_one(run, device, op
 
 @pytest.mark.gpu
 def test_a_recompile_after_capture_is_noticed(run):
-    record = run("compile=true", "data.init_args.samples=330", "steps=45")
+    record = run("compile=true", "data.init_args.samples=330", "steps=60")
     assert "compiled the model again" in record.messages and record.state.graph.graphs == 2
 
 

@@ -153,7 +153,7 @@ def test_an_export_touches_no_file_of_any_run():
     [OSError(errno.ENOSPC, "No space left"), RuntimeError("No space left"), OSError("No space left")],
 )
 def test_a_failed_export_of_weights_is_one_line(monkeypatch, tmp_path, error):
-    def fail(folder, output):
+    def fail(folder, output, **options):
         raise error
 
     stored()

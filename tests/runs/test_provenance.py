@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import enum
+import importlib.metadata
 import json
 import os
 import platform
@@ -52,7 +53,7 @@ def test_a_config_run_records_itself_however_it_starts(shell, cgtop_home):
     assert run["config"]["optimizer"] == {"class_path": "a.Optimizer", "init_args": {"lr": 3e-4}}
     assert run["config"]["graph"]["warmup"] == 3 and run["git"] == {"commit": commit, "dirty": False}
     assert (run["versions"]["torch"], run["versions"]["python"]) == (
-        torch.__version__,
+        importlib.metadata.version("torch"),
         platform.python_version(),
     )
     assert run["hardware"]["cores"] == os.cpu_count()
