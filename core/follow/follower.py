@@ -178,7 +178,8 @@ class Follower(TorchFunctionMode):
                 stretch.disturbed = was_disturbed
             return result
         if kind is CallKind.HOOK:
-            used = own and self._is_used(args[0])
+            # Torch cannot move a retained gradient off a node with several outputs, as a write in place needs.
+            used = own and (func is Tensor.retain_grad or self._is_used(args[0]))
             self.split(name_of(func), causes.HOOK, causes.HISTORY_WANTED if used else None)
             self._sharing.used({id(args[0])})
             return interior.add_hook(func, *args, **kwargs)
