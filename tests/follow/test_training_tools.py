@@ -212,3 +212,27 @@ def test_a_sealed_call_gives_back_its_own_state_as_it_is(device):
         return results
 
     assert both_ways(script, device).sealed >= 6
+
+
+@pytest.mark.parametrize("launched", [False, True])
+def test_a_retained_gradient_is_right_beside_other_results(device, launched):
+    def script(wrap):
+        model, seen = network(device), []
+
+        @wrap
+        def step(x):
+            first, second = model(x), model(-x)
+            if launched:
+                seen.append(first.sum().item())
+            second.retain_grad()
+            if not launched:
+                second[:, 0].mul_(-2)
+            (first.sin() * second.cos()).sum().backward()
+            seen.append(second.grad)
+
+        for x, _ in batches(device, 12):
+            step(x)
+        return seen
+
+    stats = both_ways(script, device)
+    assert stats.followed >= 4 or not launched

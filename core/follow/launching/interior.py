@@ -12,11 +12,16 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
+from ...graphs._torch import version
 from .bridge import USED_IN_GRAPH, Launch
 
 _VIEW = (
     "cgtop cannot give this view its whole gradient, since a graph has used it already. Call register_hook "
     "or retain_grad right after the view is made, or run this step with mode eager."
+)
+_WRITTEN = (
+    "cgtop cannot retain the gradient of a graph's result that is then changed in place. Call retain_grad "
+    "right after the tensor is made, or run this step with mode eager."
 )
 
 
@@ -33,14 +38,19 @@ def _place_of(tensor: Any) -> tuple[Launch, Any, int] | None:
 def add_hook(func: Any, tensor: Tensor, *given: Any, **named: Any) -> Any:
     """`func` is `register_hook` or `retain_grad`."""
     if (place := _place_of(tensor)) is None:
-        if func is Tensor.retain_grad or not (tensor.is_leaf or hasattr(tensor.grad_fn, "launch")):
+        launched = hasattr(tensor.grad_fn, "launch")
+        if func is Tensor.retain_grad and launched and tensor.output_nr:  # torch would crash on a write to it
+            keep = _keeping_grad(tensor)
+            tensor.register_hook(lambda grad: None if grad is None else keep(grad))
+            return None
+        if func is Tensor.retain_grad or not (tensor.is_leaf or launched):
             return func(tensor, *given, **named)
         # A stretch's node runs for its other results too, and then gives this tensor's hooks None.
         hook = (*given, *named.values())[0]
         return func(tensor, lambda grad: None if grad is None else hook(grad))
     launch, _, at = place
     if func is Tensor.retain_grad:
-        launch.hooks.append((at, _keeping_grad(weakref.ref(tensor))))
+        launch.hooks.append((at, _keeping_grad(tensor)))
         return None
     hooks: OrderedDict[int, Any] = OrderedDict()
     handle = RemovableHandle(hooks)
@@ -49,12 +59,15 @@ def add_hook(func: Any, tensor: Tensor, *given: Any, **named: Any) -> Any:
     return handle
 
 
-def _keeping_grad(reference: "weakref.ref[Tensor]") -> Callable[[Tensor], None]:
+def _keeping_grad(tensor: Tensor) -> Callable[[Tensor], None]:
     kept: list[Tensor] = []
+    reference, written = weakref.ref(tensor), version(tensor)
 
     def hook(grad: Tensor) -> None:
         kept[:] = [kept[0] + grad if kept else grad.clone()]
         if (tensor := reference()) is not None:
+            if version(tensor) != written:
+                raise RuntimeError(_WRITTEN)
             tensor.grad = kept[0]
 
     return hook
