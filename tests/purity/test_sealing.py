@@ -402,3 +402,17 @@ def test_a_profiler_keeps_its_hook():
         sys.setprofile(None)
     assert result == 1
     assert "profiler" in found[0].message
+
+
+@pytest.mark.parametrize(
+    "change", ["box.scale = 3", "del box.scale", "del box.unread; box.extra = 1", "vars(box).clear()"]
+)
+def test_an_object_that_is_often_written_to_is_still_guarded(program, change):
+    scope = program("box.scale, getattr(box, 'extra', 0)", "box.scale = 2")
+    guard = verdict(scope["step"], torch.ones(2, 4))
+    for count in range(6):
+        scope["box"].unread = count
+        assert guard.changed() == guard.changed() == ""
+    exec(change, scope)
+    assert "`box." in guard.changed()
+    assert "`box." in guard.changed()

@@ -2,6 +2,8 @@
 
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable
+from itertools import repeat
+from operator import is_
 from types import MethodType
 from typing import Any, NamedTuple
 
@@ -122,16 +124,27 @@ class Attributes(CollectionFact):
 
     def __init__(self, members: dict[str, Any], named: Callable[[str], bool], path: Path) -> None:
         self.collection, self.named, self.path = members, named, path
-        self.values = self._named()
+        items = dict(list(dict.items(members)))
+        self.values = self._named(items)
+        self._keys = list(items)  # none of them is named, unless it is in `values`
 
-    def _named(self) -> dict[str, Any]:
-        return {name: value for name, value in list(dict.items(self.collection)) if self.named(name)}
+    def _named(self, items: dict[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in items.items() if self.named(name)}
+
+    def _is_untouched(self) -> bool:
+        members, values = self.collection, self.values
+        now = map(dict.get, repeat(members), values, repeat(ABSENT))
+        return list(dict.keys(members)) == self._keys and all(map(is_, now, values.values()))
 
     def change(self) -> Change | None:
-        now = self._named()
+        if self._is_untouched():
+            return None
+        items = dict(list(dict.items(self.collection)))
+        now = self._named(items)
         for name in self.values | now:
             if not same(old := self.values.get(name, ABSENT), new := now.get(name, ABSENT)):
                 return Change(self.path.attribute(name), _how(old, new))
+        self._keys = list(items)
         return None
 
 

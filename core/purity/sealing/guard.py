@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from . import _torch
 from .facts import Change, Fact
-from .quick import QuickCheck
+from .quick import QuickCheck, RestlessCheck, first_change
 from .reach import Reach
 
 _RESTLESS_WITHIN = 200  # checks
@@ -45,12 +45,13 @@ class Guard:
         self._settings = settings
         self._steady = reach.facts
         self._restless: list[Fact] = []
+        self._restless_check = RestlessCheck([])
         self._checks = 0
         self._moves: dict[Fact, list[int]] = defaultdict(list)  # at which checks each was found disturbed
         with _torch.without_function_modes():
             self._quick = QuickCheck(self._steady)
             # Another thread may have changed something since the facts were noted.
-            self._confirmed = _first_change(self._steady) is None
+            self._confirmed = first_change(self._steady) is None
 
     def changed(self) -> str:
         """What differs from the watched call, or "" if nothing does."""
@@ -66,23 +67,19 @@ class Guard:
         with _torch.without_function_modes():
             if not (self._confirmed and self._quick.passes()) and (change := self._look_closely()):
                 return str(change)
-            return str(_first_change(self._restless) or "") if self._restless else ""
+            return str(self._restless_check.change() or "") if self._restless else ""
 
     def _look_closely(self) -> Change | None:
         """Facts can hold though disturbed, as when an unread attribute changes. If often, they go singly."""
-        if change := _first_change(self._steady):
+        if change := first_change(self._steady):
             return change
         for fact in self._quick.disturbed():
             moves = self._moves[fact] = [*self._moves[fact][-2:], self._checks]
             if len(moves) == 3 and moves[-1] - moves[0] <= _RESTLESS_WITHIN:
                 self._restless.append(fact)
-        restless = set(self._restless)
+        restless, self._restless_check = set(self._restless), RestlessCheck(self._restless)
         self._steady = [fact for fact in self._steady if fact not in restless]
         self._quick = QuickCheck(self._steady)
-        change = _first_change(self._steady)
+        change = first_change(self._steady)
         self._confirmed = change is None
         return change
-
-
-def _first_change(facts: list[Fact]) -> Change | None:
-    return next(filter(None, (fact.change() for fact in facts)), None)

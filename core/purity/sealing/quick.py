@@ -3,12 +3,13 @@
 import ctypes
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection
-from itertools import chain, repeat
+from itertools import chain, compress, repeat
+from operator import ne
 from typing import Any
 
 from ..places import author_of_file
 from . import _torch
-from .facts import ABSENT, Binding, CollectionFact, Fact, Items, Pairs, Probe, TensorForm
+from .facts import ABSENT, Attributes, Binding, Change, CollectionFact, Fact, Items, Pairs, Probe, TensorForm
 
 _POINTER = ctypes.sizeof(ctypes.c_void_p)
 _HEADER = tuple.__basicsize__
@@ -85,6 +86,38 @@ class QuickCheck:
         for read, subjects in self._equal:
             values += map(read, subjects)
         return values
+
+
+class RestlessCheck:
+    """For facts that are often disturbed, if not at each step: `train()` writes to every module."""
+
+    def __init__(self, facts: list[Fact]) -> None:
+        self._versioned: list[Attributes] = []
+        self._others: list[Fact] = []
+        for fact in facts:
+            if isinstance(fact, Attributes) and type(fact.collection) is dict:
+                self._versioned.append(fact)
+            else:
+                self._others.append(fact)
+        self._dicts = [fact.collection for fact in self._versioned]
+        self._versions: list[object] = [None] * len(self._dicts)  # at which each fact last held
+
+    def change(self) -> Change | None:
+        versions = list(map(_torch.dict_version, self._dicts))
+        moved = list(compress(self._versioned, map(ne, versions, self._versions)))
+        if not all(self._dicts):  # an empty dict can be filled with no new version
+            versions = [each if held else None for each, held in zip(versions, self._dicts, strict=True)]
+        if change := first_change([*moved, *self._others]):
+            return change
+        self._versions = versions
+        return None
+
+
+def first_change(facts: list[Fact]) -> Change | None:
+    for fact in facts:
+        if change := fact.change():
+            return change
+    return None
 
 
 def _addresses(objects: tuple[object, ...]) -> bytes:
