@@ -121,16 +121,22 @@ class GraphedOptimizer:
         groups = self.optimizer.param_groups
         return [*chain.from_iterable([group["params"] for group in groups]), *self.state_tensors()]
 
-    def has_members(self, members: list[object], addresses: list[int]) -> bool:
-        now = self.members()
-        return (
-            len(now) == len(members) and all(map(is_, now, members)) and self.state_addresses() == addresses
-        )
+    def members_check(self) -> Callable[[], bool]:
+        """Tells whether they are still today's, with the state in today's memory."""
+        members = self.members()
+        dense = [each for each in self.state_tensors() if type(each) is Tensor and not each.is_sparse]
+        addresses = list(map(Tensor.data_ptr, dense))
 
-    def state_addresses(self) -> list[int]:
-        return [
-            each.data_ptr() for each in self.state_tensors() if type(each) is Tensor and not each.is_sparse
-        ]
+        def passes() -> bool:
+            now = self.members()
+            if len(now) != len(members) or not all(map(is_, now, members)):
+                return False
+            try:
+                return list(map(Tensor.data_ptr, dense)) == addresses
+            except RuntimeError:  # one has been swapped for a tensor with no storage
+                return False
+
+        return passes
 
     def is_primed(self, parameters: list[Tensor]) -> bool:
         return self._primed.issuperset(map(id, parameters))

@@ -1,6 +1,6 @@
 """Notice, before a replay, that something which the graphs froze has changed since."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from ..protocol.codes import finding
 from ..protocol.findings import Finding
@@ -15,21 +15,17 @@ FEW_REPLAYS = 100
 class Staleness:
     def __init__(self, optimizers: Sequence[GraphedOptimizer]) -> None:
         self._optimizers = optimizers
-        self._frozen: list[
-            tuple[GraphedOptimizer, dict[tuple[int, str], object], list[object], list[int]]
-        ] = []
+        self._frozen: list[tuple[GraphedOptimizer, dict[tuple[int, str], object], Callable[[], bool]]] = []
         self.replays = FEW_REPLAYS  # since the last change; the first one is free
         self._strikes = 0
 
     def accept(self) -> None:
         """Take today's optimizers as those that the graphs are captured with."""
-        self._frozen = [
-            (each, each.frozen(), each.members(), each.state_addresses()) for each in self._optimizers
-        ]
+        self._frozen = [(each, each.frozen(), each.members_check()) for each in self._optimizers]
 
     def change(self, guards: Iterable[Guard]) -> Finding | None:
-        for optimizer, old, members, addresses in self._frozen:
-            if not optimizer.has_members(members, addresses):
+        for optimizer, old, has_members in self._frozen:
+            if not has_members():
                 what, how = "state or parameters", "were replaced"
             elif (new := optimizer.frozen()) != old:
                 key = next(key for key in new | old if new.get(key) != old.get(key))
