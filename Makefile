@@ -4,12 +4,15 @@ BIN := .venv/bin
 TORCH ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo 2.11.0 || echo 2.13.0)
 INSTALL = $(BIN)/python -m pip install -c constraints.txt torch==$(TORCH)
 
-.PHONY: demo test lint install
+.PHONY: demo test test-all lint install
 
 demo: install
 	$(BIN)/cgtop demo
 
 test: .venv/.test
+	$(BIN)/pytest -n auto --maxprocesses 8 --dist loadgroup -m "not slow"
+
+test-all: .venv/.test
 	$(BIN)/pytest -n auto --maxprocesses 8 --dist loadgroup
 
 lint: .venv/.lint

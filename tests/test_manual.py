@@ -83,6 +83,7 @@ def test_copy_train_export_and_complete():
     torch.nn.Linear(16, 4).load_state_dict(torch.load("first.pt"))
 
 
+@pytest.mark.slow
 def test_the_slurm_script_goes_on_where_it_ended(tmp_path):
     (script,) = (each for each in snippets("runs", "sh") if "#SBATCH" in each)
     config = (ROOT / "demo_configs" / "linear.yaml").read_text()

@@ -53,6 +53,7 @@ def bench(*args):
     return subprocess.run(command, capture_output=True, text=True, timeout=280)
 
 
+@pytest.mark.slow
 def test_the_command_times_rows_in_turns(write, cgtop_home):
     """Fetching a batch takes 5 ms. Only the engine fetches while it is timed."""
     write(

@@ -276,6 +276,7 @@ def test_a_validation_cut_short_is_repeated_on_resume(run, every, batch, plateau
         assert_identical(run.weights(14, name), run.weights(14, "whole"))
 
 
+@pytest.mark.slow
 def test_two_ranks_obey_during_validation_and_pass_over_damage_together(tmp_path):
     configs = [tmp_path / kind / "config.yaml" for kind in CONFIGS]
     for path in configs:

@@ -131,6 +131,7 @@ def test_a_run_says_how_its_steps_ran_and_what_a_line_costs(driver, fault, way, 
         assert said == ["splits the graph"] * bool(fault)
 
 
+@pytest.mark.slow
 def test_a_print_reaches_the_log_and_the_terminal(driver, tmp_path, shell, capsys):
     if driver in SCRIPTS:
         train(driver, "print", 20, "cpu", tmp_path)

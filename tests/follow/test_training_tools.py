@@ -1,5 +1,6 @@
 """What training scripts are built from, inside a step whose Python keeps running."""
 
+import gc
 from contextlib import nullcontext
 
 import pytest
@@ -236,3 +237,19 @@ def test_a_retained_gradient_is_right_beside_other_results(device, launched):
 
     stats = both_ways(script, device)
     assert stats.followed >= 4 or not launched
+
+
+def test_a_callback_of_the_collector_is_no_part_of_a_step():
+    phases = []
+
+    def script(wrap):
+        model = network("cpu")
+        step = wrap(lambda x: ([[] for _ in range(3000)], model(x).sum())[1])
+        return [step(x).detach() for x, _ in batches("cpu", 8)]
+
+    gc.callbacks.append(lambda phase, info: phases.append(phase))
+    try:
+        assert both_ways(script, "cpu").sealed >= 4
+    finally:
+        gc.callbacks.pop()
+    assert phases

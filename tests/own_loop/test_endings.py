@@ -14,6 +14,7 @@ from cgtop.core.protocol.commands import Command
 from cgtop.core.runs.listing import list_runs
 
 
+@pytest.mark.slow
 def test_a_signal_leaves_every_step_and_its_name_and_ends_the_process_as_ever():
     killed = dict.fromkeys(["plain", "inside_a_step", "paused", "stuck"], -signal.SIGTERM)
     expected = killed | {"hung_up": -signal.SIGHUP, "handler_exits": 7, "handler_sets_a_flag": 8}

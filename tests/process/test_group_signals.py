@@ -60,10 +60,12 @@ def test_forked_workers_outlive_the_last_checkpoint_in_every_phase(shell):
     )
 
 
+@pytest.mark.slow
 def test_so_do_spawned_workers_and_those_of_a_fork_server(shell):
     train(shell, ("training", "SIGINT", "forkserver"), ("validating", "SIGTERM", "spawn", OUR_LOADER))
 
 
+@pytest.mark.slow
 def test_so_do_ranks_and_their_workers(shell):
     train(shell, ("training", "SIGTERM", "fork", "devices=2", "parallel=ddp"))
 

@@ -1,6 +1,7 @@
 """Runs a call under this thread's trace and profile hooks, and notes what its lines name and call."""
 
 import builtins
+import gc
 import importlib.util
 import re
 import sys
@@ -151,6 +152,8 @@ class Tracer:
             trusted = code.co_filename.startswith(self._trusted)
             known = "ignored" if trusted else trust.treatment(code.co_filename, code.co_name), code
             if _torch.is_dynamo_guard(frame):  # what these name is noted with the code that they guard
+                known = "hidden", code
+            if any(code is getattr(each, "__code__", None) for each in gc.callbacks):  # may run at any time
                 known = "hidden", code
             if (original := _torch.original_of(code)) is not None:
                 self._rewritten[original] = frame.f_globals
