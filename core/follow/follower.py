@@ -178,7 +178,7 @@ class Follower(TorchFunctionMode):
                 stretch.disturbed = was_disturbed
             return result
         if kind is CallKind.HOOK:
-            # Torch cannot move a retained gradient off a node with several outputs, as a write in place needs.
+            # On a write in place, torch cannot move a retained gradient off a node with several outputs.
             used = own and (func is Tensor.retain_grad or self._is_used(args[0]))
             self.split(name_of(func), causes.HOOK, causes.HISTORY_WANTED if used else None)
             self._sharing.used({id(args[0])})

@@ -244,8 +244,8 @@ def test_a_callback_of_the_collector_is_no_part_of_a_step():
 
     def script(wrap):
         model = network("cpu")
-        step = wrap(lambda x: ([[] for _ in range(3000)], model(x).sum())[1])
-        return [step(x).detach() for x, _ in batches("cpu", 8)]
+        step = wrap(lambda x: ([[] for _ in range(3000)], model(x).detach())[1])
+        return [step(x) for x, _ in batches("cpu", 8)]
 
     gc.callbacks.append(lambda phase, info: phases.append(phase))
     try:
