@@ -20,6 +20,8 @@ set_grad_enabled = private("torch._C", "_set_grad_enabled")
 dispatch_modes = private("torch._C", "_len_torch_dispatch_stack")
 saved_tensor_hooks = private("torch._C._autograd", "_top_saved_tensors_default_hooks")
 in_functorch = private("torch._C", "_are_functorch_transforms_active")
+# False in the forward of a custom Function, whose results C++ gives a history, and in inference mode.
+outside_function = private("torch._C", "_is_fwd_grad_enabled")
 is_tracing = private("torch._C", "_is_tracing")
 keeps_graph = private("torch._C._autograd", "_get_current_graph_task_keep_graph")
 backward_id = private("torch._C", "_current_graph_task_id")

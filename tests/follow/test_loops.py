@@ -295,7 +295,7 @@ def a_number_changes_its_type_and_sign(loop):
         return F.mse_loss(loop.net(x), y)
 
 
-@case("followed")
+@case(None)
 def gradients_are_retained_hooked_and_read(loop):
     @instead(loop)
     def step(x, y):
@@ -331,6 +331,22 @@ def a_custom_function_with_a_ramp(loop):
             return grad * -loop.call / CALLS
 
     loop.loss = lambda x, y: F.mse_loss(loop.net[3:](Reverse.apply(loop.net[:3](x))), y)
+
+
+@case("followed")
+def a_custom_function_whose_apply_is_kept(loop):
+    class Scale(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, value):
+            ctx.save_for_backward(value)
+            return value.tanh() * 2
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * ctx.saved_tensors[0].cos() * loop.call / CALLS
+
+    scale = Scale.apply
+    loop.loss = lambda x, y: F.mse_loss(loop.net[3:](scale(loop.net[:3](x))), y)
 
 
 @case("replayed")

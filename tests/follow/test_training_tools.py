@@ -152,6 +152,9 @@ def test_a_part_that_cannot_be_followed_inside_runs_between_two_graphs(device, k
         compilations.append(graph)
         return graph
 
+    if kind != "compiled" and not hasattr(torch.jit, "script"):
+        pytest.skip("this torch has no TorchScript")
+
     def script(wrap):
         torch.compiler.reset()
         part = torch.compile(swish, backend=backend) if kind == "compiled" else torch.jit.script(swish)

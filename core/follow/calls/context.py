@@ -26,13 +26,16 @@ def context_reader(device: torch.device) -> Callable[[], Context]:
     modes, hooks, transforms = _torch.dispatch_modes, _torch.saved_tensor_hooks, _torch.in_functorch
     forward_ad, tracing = _torch.in_forward_ad, _torch.is_tracing
 
+    outside_function = _torch.outside_function
+
     def read() -> Context:
         return (
             grad(),
             casts(kind) and (dtype(kind), caches()),
             inference(),
             stream(),
-            bool(modes() or hooks(False) or transforms() or forward_ad() or tracing()),
+            bool(modes() or hooks(False) or transforms() or forward_ad() or tracing())
+            or not (outside_function() or inference()),
         )
 
     return read

@@ -105,6 +105,8 @@ def install() -> None:
         if _users > 1:
             return
         _replace(_torch.FUNCTION_BASE, "apply", _functions)
+        if not isinstance(vars(torch.autograd.Function)["apply"], classmethod):  # from 2.14 it is C++'s own
+            _replace(torch.autograd.Function, "apply", _functions)
         _replace(torch, "clear_autocast_cache", _clearing)
         _replace(torch.overrides, "has_torch_function", _asks_for_modes)
         _replace(torch.nn.Parameter, "__new__", _with_real_data)
