@@ -1,4 +1,4 @@
-"""What diagnosis, a recapture and a kernel profile cost a running config.
+"""What the warm-up, a recapture and a kernel profile cost a running config.
 
 python tests/benchmarks/pauses.py demo_configs/gpt.yaml
 """
@@ -47,8 +47,7 @@ def main(path, *overrides):
     captured = run.until(lambda event: isinstance(event, ev.Captured))
     phases = {event.name: event.time for event in reversed(run.seen) if isinstance(event, ev.Phase)}
     print(next(event.device_name for event in run.seen if isinstance(event, ev.Setup)))
-    print(f"warmup, watched: {phases['diagnosing'] - phases['warmup']:.2f} s")
-    print(f"diagnosis: {phases['capturing'] - phases['diagnosing']:.2f} s")
+    print(f"warmup, watched: {phases['capturing'] - phases['warmup']:.2f} s")
     print(f"first capture: {captured.seconds * 1e3:.0f} ms")
     run.spell()
     usual = run.step_seconds()
