@@ -48,6 +48,7 @@ def train(shell, *cases):
     shell.assert_no_process_left()
 
 
+@pytest.mark.slow
 def test_forked_workers_outlive_the_last_checkpoint_in_every_phase(shell):
     train(
         shell,

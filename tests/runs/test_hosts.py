@@ -73,6 +73,7 @@ def test_ls_joins_hosts_and_names_those_that_fail(servers, old):
     assert result.exit_code == 1 and "cannot reach dead" in result.stderr
 
 
+@pytest.mark.slow
 def test_hosts_without_a_terminal_print_their_gpus_and_runs(old, monkeypatch):
     monkeypatch.setattr(lists, "_TOGETHER", 60)
     result = invoke("gpu1:", "gpu2:", "old:", "--sort", "best")
@@ -81,6 +82,7 @@ def test_hosts_without_a_terminal_print_their_gpus_and_runs(old, monkeypatch):
     assert result.stdout.index("lr=0.2") < result.stdout.index("lr=0.1")
 
 
+@pytest.mark.slow
 def test_a_frozen_host_holds_up_no_other_and_comes_back(servers, monkeypatch):
     monkeypatch.setattr(hosts, "SLOW_SECONDS", 0.3)
     with servers.frozen("gpu2"):
@@ -102,6 +104,7 @@ def test_a_frozen_host_holds_up_no_other_and_comes_back(servers, monkeypatch):
     wait_for(lambda: not servers.sessions("gpu1") and not servers.sessions("gpu2"))
 
 
+@pytest.mark.slow
 def test_ls_prints_the_others_before_it_gives_a_frozen_host_up(servers, shell):
     shell.env["CGTOP_SSH"] = servers.ssh
     with servers.frozen("gpu2"):
@@ -111,6 +114,7 @@ def test_ls_prints_the_others_before_it_gives_a_frozen_host_up(servers, shell):
     assert (result.returncode, [run["name"] for run in strict_json(result.stdout)]) == (0, ["wide"])
 
 
+@pytest.mark.slow
 def test_show_and_compare_say_what_they_say_on_the_host(servers, host):
     runs.finished("local", runs.config(0.3), [0.7])
     with servers.on(host):
@@ -120,6 +124,7 @@ def test_show_and_compare_say_what_they_say_on_the_host(servers, host):
     assert remote["validation"]["best"] == {"loss": 0.3}
 
 
+@pytest.mark.slow
 def test_exports_equal_those_made_on_the_host(servers, host, tmp_path):
     pytest.importorskip("tensorboard")
     with servers.on(host):
@@ -131,6 +136,7 @@ def test_exports_equal_those_made_on_the_host(servers, host, tmp_path):
     assert fetched.read_bytes() == made.read_bytes()
 
 
+@pytest.mark.slow
 def test_weights_arrive_whole(servers, host):
     saved = ROOT / "tests/checkpoints/fixtures/checkpoint-format-1.pt"
     folder = servers.folder / host / "runs" / ODD / "checkpoints"
@@ -143,6 +149,7 @@ def test_weights_arrive_whole(servers, host):
     torch.testing.assert_close(torch.load(f"{ODD}.pt"), torch.load("there.pt"), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_a_transfer_that_breaks_off_replaces_nothing(tmp_path):
     half = r"""printf '\0cgtop answer 1\n{"name": "../x"}\nhalf'; echo broke >&2; exit 1 #"""
     (tmp_path / "run.pt").write_text("kept")
@@ -152,6 +159,7 @@ def test_a_transfer_that_breaks_off_replaces_nothing(tmp_path):
     assert (tmp_path / "run.pt").read_text() == "kept" and not (tmp_path.parent / "x.pt").exists()
 
 
+@pytest.mark.slow
 def test_logs_follow_to_the_end_and_exit_as_the_run_did(servers, shell):
     shell.env["CGTOP_SSH"] = servers.ssh
     with servers.on("gpu2"), closing(runs.begin("doomed")) as run:
@@ -169,12 +177,14 @@ def test_logs_follow_to_the_end_and_exit_as_the_run_did(servers, shell):
         assert invoke("rm", "doomed").exit_code == 0
 
 
+@pytest.mark.slow
 def test_remote_text_cannot_act_on_the_terminal():
     result = invoke("logs", "gpu1:a", "--remote-command", r"printf 'a\033]0;title\007b' #")
     assert (result.exit_code, result.stdout) == (0, "a\\x1b]0;title\\x07b\n")
 
 
 @pytest.mark.parametrize("command", ["logs", "show", "export"])
+@pytest.mark.slow
 def test_exit_statuses_are_true(command, host):
     missing, dead = invoke(command, f"{host}:missing"), invoke(command, "dead:a")
     assert (missing.exit_code, missing.stdout) == (2, "") and f"{host}: there is no run" in missing.stderr
@@ -185,11 +195,13 @@ def test_exit_statuses_are_true(command, host):
     ("command", "said"),
     [("no-such-cgtop", "--remote-command"), (r"printf '\0cgtop answer 1\n[]\n' #", "cannot be read")],
 )
+@pytest.mark.slow
 def test_a_host_without_a_sound_cgtop_is_explained(command, said):
     result = invoke("ls", "gpu1:", "--remote-command", command)
     assert result.exit_code == 1 and said in result.stderr
 
 
+@pytest.mark.slow
 def test_the_hosts_screen_prompts_for_nothing_and_overlays_what_is_marked(servers):
     terminals = pytest.importorskip("terminal")
     key = servers.folder / "locked-key"
