@@ -29,6 +29,20 @@ def split_target(target: str) -> tuple[str, str]:
     return (re.sub(r"[][]", "", remote["host"]), remote["run"]) if remote else ("", target)
 
 
+def explained(host: str, remote_command: str, status: int, errors: str) -> RunError | None:
+    """Why ssh or the command ended, if its exit status or its errors tell."""
+    said = "\n".join(errors.splitlines()[-5:])
+    if status in (126, 127):
+        return RunError(
+            f"{host} cannot run `{remote_command}`: {said or 'command not found'}\n"
+            "ssh does not activate a virtual environment. Give the full path, "
+            "as in --remote-command '~/project/.venv/bin/cgtop'."
+        )
+    if status == 255 or status < 0:
+        return RunError(f"cannot reach {host}: {said or 'ssh gave no reason'}")
+    return (BadRequest if status == 2 else RunError)(f"{host}: {said}") if said else None
+
+
 @dataclass(frozen=True)
 class SshRoute:
     """How to reach a host's cgtop."""
@@ -117,17 +131,8 @@ class SshProcess:
 
     def failure(self) -> RunError:
         """Why the command ended too soon. A BadRequest if cgtop's exit status was 2."""
-        host, status = self._route.host, self.status()
-        said = "\n".join(self._new_errors().splitlines()[-5:])
-        if status in (126, 127):
-            return RunError(
-                f"{host} cannot run `{self._route.remote_command}`: {said or 'command not found'}\n"
-                "ssh does not activate a virtual environment. Give the full path, "
-                "as in --remote-command '~/project/.venv/bin/cgtop'."
-            )
-        if status == 255 or status < 0:
-            return RunError(f"cannot reach {host}: {said or 'ssh gave no reason'}")
-        return (BadRequest if status == 2 else RunError)(f"{host}: {said}") if said else self._stranger()
+        route, status = self._route, self.status()
+        return explained(route.host, route.remote_command, status, self._new_errors()) or self._stranger()
 
     def interrupt(self) -> None:
         """From any thread: the output ends."""

@@ -17,6 +17,7 @@ from ...protocol.frames import Decoder, VersionError, after_preamble, encode
 from ...protocol.state import Heartbeat, LinkState
 from ..errors import BadRequest, RunError
 from ..feed import STALE_SECONDS, FeedQueue, Link
+from .connection import explained
 
 _OPTIONS = ("RemoteCommand=none", "ServerAliveInterval=5", "ServerAliveCountMax=3", "Compression=yes")
 _QUIET_OPTIONS = ("BatchMode=yes", "ConnectTimeout=10")  # a prompt would land in the dashboard
@@ -158,18 +159,8 @@ class RemoteFeed:
         raise RunError(f"`{self._remote_command}` on {self._host} does not answer as cgtop does")
 
     def _explain(self, status: int, said: str) -> RunError:
-        said = "\n".join(said.splitlines()[-5:])
-        if status in (126, 127):
-            return RunError(
-                f"{self._host} cannot run `{self._remote_command}`: {said or 'command not found'}\n"
-                "ssh does not activate a virtual environment. Give the full path, "
-                "as in --remote-command '~/project/.venv/bin/cgtop'."
-            )
-        if status == 255 or status < 0:
-            return RunError(f"cannot reach {self._host}: {said or 'ssh gave no reason'}")
-        if not said:
-            return RunError(f"`{self._remote_command}` on {self._host} does not answer as cgtop does")
-        return (BadRequest if status == 2 else RunError)(f"{self._host}: {said}")
+        stranger = RunError(f"`{self._remote_command}` on {self._host} does not answer as cgtop does")
+        return explained(self._host, self._remote_command, status, said) or stranger
 
     def _keep_up(self, first: bytes) -> None:
         while True:
