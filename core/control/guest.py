@@ -90,6 +90,9 @@ class GuestStep:
     def set_mode(self, wants_graph: bool) -> None:
         self.step.set_mode(wants_graph)
 
+    def hold(self, held: bool) -> None:
+        self.step.hold(held)
+
     def recapture(self) -> bool:
         return self.step.recapture()
 

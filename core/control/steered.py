@@ -15,6 +15,9 @@ class SteeredStep(Protocol):
     optimizers: Sequence[GraphedOptimizer]
     verifying: bool  # set to have the next call verified first
 
+    def hold(self, held: bool) -> None:
+        """While it is held, calls run eagerly, with their Python, and the graphs are kept."""
+
     @property
     def findings(self) -> tuple[Finding, ...]: ...
 

@@ -91,6 +91,7 @@ class GraphedStep:
         self.findings: tuple[Finding, ...] = ()
         self.fallback = ""  # why it runs eagerly even in graph mode, if it does
         self.verifying = False  # a viewer has asked; the driver, which has the batches, calls `verify`
+        self.held = False  # calls run eagerly for a while, and the graphs are kept
         self.route = Route(Way.EAGER, Why.WARMUP)  # of the last call
         self.mode = StepMode.WARMUP  # how it ran
         self.interrupted = False  # it was also watched, recorded, captured or compiled: do not time it
@@ -161,6 +162,9 @@ class GraphedStep:
         if not wants_graph:
             self.release()
         self._wants_graph = wants_graph
+
+    def hold(self, held: bool) -> None:
+        self.held = held
 
     def recapture(self) -> bool:
         """Load any edits to the user's code, and capture again, in graph mode. True if there were any."""
@@ -257,10 +261,12 @@ class GraphedStep:
         """As far as this rank can tell by itself."""
         hopeless = self.sealed.reasons or self._standing
         if self._warmup_left or hold:
-            watches = self._wants_graph and not hopeless and 0 < self._warmup_left <= WATCHED_WARMUP
+            watches = (
+                self._wants_graph and not (hopeless or self.held) and 0 < self._warmup_left <= WATCHED_WARMUP
+            )
             watches = watches and refusal(call.node, call.leaves, self.subject.device) is None
             return Route(Way.WATCHED if watches else Way.EAGER, Why.WARMUP)
-        if not self._wants_graph:
+        if not self._wants_graph or self.held:
             return Route(Way.EAGER, Why.ASKED)
         if hopeless:
             return self._with_python(Why.FINDING)

@@ -1,0 +1,1 @@
+"""cgtop's own CUDA kernels."""

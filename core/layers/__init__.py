@@ -1,0 +1,1 @@
+"""What each module of a model does: overflows, norms, time and memory."""
