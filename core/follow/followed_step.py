@@ -1,6 +1,7 @@
 """Runs a step's Python under a follower, and says what each of its lines costs."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from time import perf_counter
 from typing import Any
 
@@ -26,6 +27,7 @@ class FollowedStep:
         self.payoff = Payoff() if device.type == "cuda" else None
         self.replayed = False  # graphs did most of the last call's ops
         self.findings: list[Finding] = []
+        self.news = False  # the last call changed the findings or the fallback
         self.seconds: float | None = None  # of Python in a call
         self._calls = self._eager_calls = self._timed = 0
         self._seconds = 0.0
@@ -51,13 +53,27 @@ class FollowedStep:
 
     def __call__(self, run: Callable[[], Any], may_watch: bool = True) -> tuple[Any, bool]:
         """The result, and whether the findings or the fallback have changed."""
+        with self.call(may_watch):
+            result = fenced(run)
+        return result, self.news
+
+    @contextmanager
+    def call(self, may_watch: bool = True) -> Iterator[None]:
+        """One step. A script enters and leaves it from inside its own loop."""
+        self.news = False
         if may_watch and self.modules.due(self.replayed):
-            return self._watch(run), False
-        follower, store, was = self.follower, self.follower.store, self.fallback is not None
+            self.follower.release()  # or this eager call would need its memory beside the graphs'
+            self.replayed, self.follower.interrupted = False, True
+            if self.payoff is not None:
+                self.payoff.skip()
+            with self.modules.watched():
+                yield
+            return
+        follower, store, was = self.follower, self.follower.store, self._falls_back()
         store.replayed_ops = store.eager_ops = 0
         follower.interrupted, start = False, perf_counter()
         with self.modules.skipping(), follower:
-            result = fenced(run)
+            yield
         if not follower.interrupted:
             self._seconds, self._timed = self._seconds + perf_counter() - start, self._timed + 1
         self.replayed = store.replayed_ops > store.eager_ops
@@ -70,12 +86,7 @@ class FollowedStep:
             self.findings = follower.costs.findings() + self.modules.findings
             self.seconds = self._seconds / self._timed if self._timed else self.seconds
             self._seconds, self._timed = 0.0, 0
-        return result, due or was != (self.fallback is not None)
+        self.news = due or was != self._falls_back()
 
-    def _watch(self, run: Callable[[], Any]) -> Any:
-        self.follower.release()  # or this eager call would need its memory beside the graphs'
-        self.replayed, self.follower.interrupted = False, True
-        if self.payoff is not None:
-            self.payoff.skip()
-        with self.modules.watched():
-            return fenced(run)
+    def _falls_back(self) -> bool:
+        return self._eager_calls >= _EAGER_CALLS or (self.payoff is not None and self.payoff.aside)

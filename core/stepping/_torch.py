@@ -70,7 +70,7 @@ def runs_only_torch(optimizer: torch.optim.Optimizer, step: Any) -> bool:
     shared = (*GLOBAL_PRE_HOOKS.values(), *_GLOBAL_POST_HOOKS.values())
     if has_step_hooks(optimizer) or any(not _home(hook).startswith(f"{__package__}.") for hook in shared):
         return False
-    while step is not None and _home(step).startswith("torch."):
+    while step is not None and _home(step).startswith(("torch.", "cgtop.")):
         step = getattr(step, "__wrapped__", None)
     return step is None
 

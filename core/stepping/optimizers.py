@@ -92,11 +92,14 @@ class GraphedOptimizer:
         self.findings = self._first_findings()
         mark_stepped(optimizer)
 
+    def begin_call(self) -> None:
+        self.ready, self._pushed, self.attempts = True, [], []
+
     @contextmanager
     def attached(self) -> Iterator[None]:
         optimizer = self.optimizer
-        self.ready, self._pushed, self.attempts = True, [], []
-        step = known_to_schedulers(partial(self._step, optimizer.step))
+        self.begin_call()
+        step = known_to_schedulers(partial(self.step, optimizer.step))
         own: dict[str, object] = {"step": step, TAKES_FOUND_INF: _SkipsOnDevice(optimizer, step)}
         if active.follower is not None and type(optimizer).zero_grad is optim.Optimizer.zero_grad:
             own["zero_grad"] = partial(self._zero_grad, optimizer.zero_grad)
@@ -182,9 +185,10 @@ class GraphedOptimizer:
     def _on_device(self, lr: object) -> bool:
         return isinstance(lr, Tensor) and lr.device == self._device
 
-    def _step(
+    def step(
         self, step: Callable[..., object], closure: Callable[[], Any] | None = None, **kwargs: Any
     ) -> Any:
+        """In place of `step`, the optimizer's own."""
         self.attempts.append(vars(self.optimizer).get("found_inf"))
         as_written = self._flags is None or has_step_hooks(self.optimizer)
         if closure is not None and as_written and "found_inf" not in vars(self.optimizer):
