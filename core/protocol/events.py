@@ -104,6 +104,7 @@ class StatusChanged(Event, frozen=True):
     traceback: str = ""
     bad_config: bool = False  # the failure is the config's: exit status 2
     failed_rank: int | None = None  # if the failure is another rank's, which `cause` names
+    exit_status: int | None = None  # a script's own, as a shell would give it
 
 
 class ModeChanged(Event, frozen=True):

@@ -32,9 +32,12 @@ def training_options(command: F) -> F:
         alert_option,
         click.option("--resume", is_flag=True, help="Go on from the latest checkpoint, if there is one."),
         click.option("--detach", is_flag=True, help="Train in the background, and print the run's name."),
+        click.option(
+            "--mode", type=click.Choice(["graph", "eager"]), help="With `eager`, cgtop only watches."
+        ),
         json_option,
         headless_option,
-        click.option("--name", shell_complete=complete_run, help="Name the run. Default: after the config."),
+        click.option("--name", shell_complete=complete_run, help="Name the run. Default: after the file."),
     ):
         command = option(command)
     return command

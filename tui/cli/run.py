@@ -6,20 +6,26 @@ import signal
 import sys
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
 import click
 
+from ...core.launch.script.target import Script
+from ...core.runs.errors import BadRequest
 from .. import signals
+from ..process.invocation import own_rank
 from .options import alert_option, has_terminal, overrides_argument, training_options
+from .scripts import TakesScript
 
 if TYPE_CHECKING:
     from subprocess import Popen
 
+    from ..process.script.starting import ForkedScript
+
 _START_UP_PATIENCE = 10.0  # seconds that --detach waits for the run to be built
 
 
-@click.command(short_help="Train a config. The word `run` can be left out.")
+@click.command(cls=TakesScript, short_help="Train a script or a config. The word `run` can be left out.")
 @click.argument("config", type=click.Path(path_type=Path, readable=False))
 @overrides_argument
 @training_options
@@ -32,28 +38,40 @@ def run(
     detach: bool,
     resume: bool,
     on_alert: str | None,
+    mode: str | None,
+    script: Script | None = None,
 ) -> None:
-    """Train CONFIG, a YAML file. KEY=VALUE overrides a setting by its dotted path.
+    """Train SCRIPT.py as `python` would run it, or CONFIG, a YAML file.
+
+    cgtop's options come before a script, and all that follows it is the script's. After a config,
+    KEY=VALUE overrides a setting by its dotted path.
 
     The run is a process of its own, and outlives the dashboard and the terminal. With --headless, --json
     or no terminal it trains in the foreground instead; others can still attach.
 
     \b
     Examples:
+      cgtop train.py --batch-size 64
+      cgtop --name big --detach -m project.train lr=3e-4
+      torchrun --nproc-per-node 2 -m cgtop.tui train.py
       cgtop model.yaml optimizer.init_args.lr=3e-4 precision=bf16
       cgtop model.yaml --name sweep-1 --detach
       cgtop model.yaml --headless --resume
       cgtop model.yaml --detach --on-alert 'mail -s training me@example.com'
       torchrun --nproc-per-node 2 -m cgtop.tui model.yaml parallel=ddp
     """
-    from ...core.config.loader import load_config
-    from ..process.spawning import PARENT_RUN, claim_run, own_rank, spawned
-    from ..process.supervisor import Supervisor
-
-    rank, supervisor = own_rank(), Supervisor()
+    rank = own_rank()
     if detach and rank is not None:
         raise click.UsageError("--detach does not work under torchrun. Use `devices: N`, or detach torchrun.")
     foreground = rank is not None or (not detach and (headless or as_json or not has_terminal()))
+    if script is not None:
+        _run_script(script, name, foreground, as_json, detach, resume, on_alert, mode != "eager")
+
+    from ...core.config.loader import load_config
+    from ..process.spawning import PARENT_RUN, claim_run, spawned
+    from ..process.supervisor import Supervisor
+
+    supervisor, overrides = Supervisor(), (*overrides, f"mode={mode}") if mode else overrides
     if not config.is_file():  # a pipe may never end
         signals.release()
     loaded = load_config(config, overrides)
@@ -79,6 +97,31 @@ def run(
     )
 
 
+def _run_script(
+    script: Script,
+    name: str | None,
+    foreground: bool,
+    as_json: bool,
+    detach: bool,
+    resume: bool,
+    on_alert: str | None,
+    wants_graph: bool,
+) -> NoReturn:
+    from ..process.script.starting import ScriptRun
+
+    if resume:
+        raise BadRequest(
+            f"--resume is for configs. Saving and resuming are the script's own: give {script.source} "
+            "its option for that, after its name."
+        )
+    run = ScriptRun(script, name, on_alert, wants_graph)
+    if foreground or script.asks_for_help:
+        run.become(as_json)
+    signal.signal(signal.SIGUSR1, lambda *_: None)  # meant for the script, and this is only its viewer
+    with run.spawned() as (process, folder):
+        sys.exit(_announce(process, folder, as_json) if detach else _watch(folder))
+
+
 def _watch(folder: Path) -> int:
     from ...core.runs.local import LocalFeed
     from .attach import show_dashboard
@@ -86,7 +129,7 @@ def _watch(folder: Path) -> int:
     return show_dashboard(LocalFeed(folder), folder.name)
 
 
-def _announce(process: "Popen[bytes]", folder: Path, as_json: bool) -> int:
+def _announce(process: "Popen[bytes] | ForkedScript", folder: Path, as_json: bool) -> int:
     """Returns once the run is built, so that a wrong `class_path` is heard of now and not tomorrow."""
     from ...core.runs.journal_reader import final_state
     from ...core.runs.summary import read_summary

@@ -22,11 +22,11 @@ _LAST_WORDS_SECONDS = 0.2  # for a crash's message to reach the run folder
 
 
 class RunAlerts:
-    def __init__(self, command: str, folder: Path) -> None:
+    def __init__(self, command: str, folder: Path, pid: int | None = None) -> None:
         self.command, self._folder = AlertCommand(command), folder
         self._rule = AlertRule()
         self._end: Alert | None = None
-        died = own_command("died", "--", str(folder), str(os.getpid()), command)
+        died = own_command("died", "--", str(folder), str(pid or os.getpid()), command)
         self._watcher = subprocess.Popen(
             ["/bin/sh", "-c", _WATCHER, "cgtop-alert", *died],
             stdin=subprocess.PIPE,

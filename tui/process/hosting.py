@@ -1,13 +1,10 @@
 """The run process: it owns the run folder, and trains or starts the ranks that do."""
 
-from collections import deque
 from functools import partial
 
 from ...core.config.resolved import resolved
 from ...core.config.schema import Config
 from ...core.protocol import events as ev
-from ...core.protocol.history import Buckets
-from ...core.protocol.state import Totals
 from ...core.runs.errors import RunError
 from ...core.runs.folder import Claim
 from ...core.runs.serving.host import RunHost
@@ -16,48 +13,10 @@ from ..printing.lines import exit_status
 from ..printing.printer import RunPrinter
 from . import invocation
 from .alerts import RunAlerts
+from .invocation import own_rank
+from .overhearing import Overhearer
 from .rank_group import RankGroup
-from .spawning import own_rank
 from .supervisor import Supervisor, exit_now, launch_driver
-
-_UNPRINTED_LIMIT = 50_000  # events; a stalled terminal must not fill the memory
-
-
-class _Observer:
-    """Hears the host in its thread, and queues for a RunPrinter in the main thread."""
-
-    def __init__(self, queues: bool, alerts: RunAlerts | None) -> None:
-        self.alerts = alerts
-        self.status = ev.StatusChanged("starting")
-        self.has_trained = False
-        self._queues, self._started = queues, False
-        self._queue: deque[ev.Event] = deque()
-        self._left_out = 0
-
-    def __call__(self, events: list[ev.Event], totals: Totals) -> None:
-        if self.alerts:
-            self.alerts.hear(events)
-        stalled = len(self._queue) > _UNPRINTED_LIMIT
-        for event in events:
-            if self._left_out and (not stalled or isinstance(event, ev.StatusChanged)):
-                self._queue.append(ev.Message(f"{self._left_out:,} lines left out; `cgtop logs` has them"))
-                self._left_out = 0
-            if isinstance(event, ev.Steps | Buckets):
-                self.has_trained |= self._started
-                event = totals  # lines need no history, and folding one would take the engine's time
-            elif isinstance(event, ev.StatusChanged) and self._started:
-                self.status = event
-                self._queue += [totals] if self._queues else []
-            if not self._queues:
-                continue
-            if stalled and isinstance(event, ev.Output | ev.Timing | ev.Machine | Totals):
-                self._left_out += isinstance(event, ev.Output)
-            else:
-                self._queue.append(event)
-        self._started = True  # the first call brings the history
-
-    def take(self) -> list[ev.Event]:
-        return [self._queue.popleft() for _ in range(len(self._queue))]
 
 
 def host_run(
@@ -71,7 +30,7 @@ def host_run(
 ) -> int:
     """Train to the end, and return the exit status."""
     alerts = RunAlerts(on_alert, claim.folder) if on_alert else None
-    observer, limit = _Observer(printer is not None, alerts), config.journal.max_mb
+    observer, limit = Overhearer(printer is not None, alerts), config.journal.max_mb
     try:
         host = RunHost(claim, str(config.path), max_mb=limit, capture_prints=True, listener=observer)
     except OSError as error:
@@ -98,7 +57,7 @@ def host_run(
     return status
 
 
-def _wait(supervisor: Supervisor, host: RunHost, observer: _Observer, printer: RunPrinter | None) -> bool:
+def _wait(supervisor: Supervisor, host: RunHost, observer: Overhearer, printer: RunPrinter | None) -> bool:
     """True if the driver was left unfinished."""
     told = False
     while not supervisor.wait(0.05):

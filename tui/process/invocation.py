@@ -19,3 +19,9 @@ def remember(arguments: Sequence[str]) -> None:
 def take() -> list[str]:
     """The user's code does not see the variable."""
     return json.loads(os.environ.pop(_VARIABLE, "null")) or sys.orig_argv
+
+
+def own_rank() -> int | None:
+    """None outside torchrun. Some clusters set RANK for every job, so that alone says nothing."""
+    rank = os.environ.get("RANK", "")
+    return int(rank) if rank.isdecimal() and "WORLD_SIZE" in os.environ else None

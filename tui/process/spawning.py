@@ -20,12 +20,6 @@ PARENT_RUN = "CGTOP_PARENT_RUN"  # set for the ranks that a run process starts
 _SAME_RUN = ("steps", "epochs", "device", "mode", "graph", "compile", "checkpoint", "journal", "validate")
 
 
-def own_rank() -> int | None:
-    """None outside torchrun. Some clusters set RANK for every job, so that alone says nothing."""
-    rank = os.environ.get("RANK", "")
-    return int(rank) if rank.isdecimal() and "WORLD_SIZE" in os.environ else None
-
-
 def own_command(*arguments: str) -> list[str]:
     # -P: a `random.py` in the working folder must not replace the library's.
     return [sys.executable, "-P", "-m", "cgtop.tui", *arguments]

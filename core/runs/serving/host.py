@@ -47,11 +47,15 @@ class RunHost:
         max_mb: float = JournalLimits.max_mb,
         capture_prints: bool = False,
         listener: Callable[[list[ev.Event], Totals], None] | None = None,
+        pid: int | None = None,
     ) -> None:
-        """`listener` gets what viewers get, history first, with the totals after it. It must not block."""
+        """`listener` gets what viewers get, history first, with the totals after it. It must not block.
+
+        `pid` is the process that trains, if that is not this one.
+        """
         self.folder: Path = claim.folder
         self.name = claim.folder.name
-        self.sampler = Sampler()
+        self.sampler = Sampler(pid=pid)
         self._claim, self._listener = claim, listener
         self._queue: deque[ev.Event] = deque()
         self._flushes: deque[threading.Event] = deque()
@@ -70,7 +74,7 @@ class RunHost:
         if listener:
             listener(self.state.replay(), self.state.totals)
         (self.folder / LAST_WORDS).unlink(missing_ok=True)
-        self.publish(ev.Started(self.name, socket.gethostname(), os.getpid(), source))
+        self.publish(ev.Started(self.name, socket.gethostname(), pid or os.getpid(), source))
         self._prints = Prints(self.folder) if capture_prints else None
         self._server = Server(self.state, self.command)
         self._tick()  # before any viewer can mistake the last process's status for this one's

@@ -34,9 +34,9 @@ _WITNESS = 'trap "" HUP INT TERM USR1; umask 077; read -r _ || exec tee -a "$0" 
 StreamName = Literal["stdout", "stderr"]
 
 
-class _Lines:
-    def __init__(self, name: StreamName) -> None:
-        self._name = name
+class LineSplitter:
+    def __init__(self, name: StreamName, longest: int = MAX_LINE) -> None:
+        self._name, self._longest = name, longest
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._unfinished = ""
 
@@ -44,19 +44,19 @@ class _Lines:
         *lines, rest = (self._unfinished + self._decoder.decode(data, last)).split("\n")
         # A progress bar redraws itself after each carriage return: only its last form is a line.
         rest = rest[rest.rstrip("\r").rfind("\r") + 1 :]
-        if len(rest) > MAX_LINE or (last and rest):
+        if len(rest) > self._longest or (last and rest):
             lines, rest = [*lines, rest], ""
         self._unfinished = rest
         shown = (line.rstrip("\r").rpartition("\r")[2] for line in lines)
         return [
-            Output(line[start : start + MAX_LINE], self._name)
+            Output(line[start : start + self._longest], self._name)
             for line in shown
             if not _PROFILER_CHATTER.match(line)
-            for start in range(0, len(line) or 1, MAX_LINE)
+            for start in range(0, len(line) or 1, self._longest)
         ]
 
 
-class _Pipe(_Lines):
+class _Pipe(LineSplitter):
     def __init__(self, fd: int, name: StreamName) -> None:
         super().__init__(name)
         self.pipe, inlet = os.pipe()
@@ -75,7 +75,7 @@ class PrintCopy:
 
     def __init__(self, name: StreamName, publish: Publish) -> None:
         self._name, self._publish, self._stream = name, publish, getattr(sys, name)
-        self._unfinished: dict[int, _Lines] = {}  # by thread: no lock, which a fork or a signal could meet
+        self._unfinished: dict[int, LineSplitter] = {}  # by thread: a fork or a signal could meet a lock
         self._copying = False
         if self._stream is None or (name == "stderr" and self._stream is sys.stdout):
             return
@@ -105,7 +105,7 @@ class PrintCopy:
         written = self._inner(text)
         if self._copying and isinstance(text, str) and text:
             thread = threading.get_ident()
-            lines = self._unfinished.pop(thread, None) or _Lines(self._name)
+            lines = self._unfinished.pop(thread, None) or LineSplitter(self._name)
             for line in lines.lines(text.encode(errors="backslashreplace")):
                 self._publish(line)
             if not text.endswith("\n"):

@@ -12,9 +12,9 @@ import torch
 import torch._dynamo
 
 from cgtop.core import graphed, watch
-from cgtop.core.control import termination
 from cgtop.core.lightning import GraphCallback
 from cgtop.core.protocol.commands import Command
+from cgtop.core.system import fatal_signals
 
 
 def terminate(*_):
@@ -59,7 +59,7 @@ def stuck():
         lock(mutex)
         lock(mutex)
 
-    termination._GRACE = 0.1
+    fatal_signals._GRACE = 0.1
     loop("stuck", deadlock)
 
 

@@ -1,0 +1,106 @@
+"""Reads what a script prints, shows it, and makes Output events of it."""
+
+import os
+import select
+import time
+from collections import deque
+from contextlib import suppress
+
+import msgspec
+
+from ....core.protocol import events as ev
+from ....core.protocol.driver import Publish
+from ....core.runs.serving.prints import MAX_LINE, LineSplitter
+from ...printing.lines import json_line
+from ...printing.printer import RunPrinter
+from .channels import Channel, Channels
+
+_CHUNK = 1 << 16
+_LONGEST_JSON = 1 << 24  # characters; a script's result on one line stays one object
+_LAST_LINES = 200
+_DRAIN_SECONDS = 2.0  # a child that the script left behind may print for ever
+_ERASE_LINE = b"\r\x1b[K"
+
+
+class ScriptOutput(RunPrinter):
+    """Without --json, standard output is the script's alone, and cgtop's lines go to standard error."""
+
+    def __init__(self, channels: Channels, publish: Publish) -> None:
+        super().__init__(channels.as_json, past=False)
+        self.last_errors: deque[str] = deque(maxlen=_LAST_LINES)
+        self._channels, self._publish = channels, publish
+        self._open = {each.outlet: each for each in channels.all}
+        self._splitters = {each.outlet: LineSplitter(each.name, _LONGEST_JSON) for each in channels.all}
+        self._unfinished = b""  # the script's last line on standard error, so far
+        self._closed = False
+
+    def pump(self, seconds: float) -> bool:
+        """False if nothing came in that time."""
+        self._channels.match_sizes()
+        ready = select.select(list(self._open), [], [], seconds)[0]
+        for outlet in ready:
+            data = b""
+            with suppress(OSError):  # a terminal's way to end
+                data = os.read(outlet, _CHUNK)
+            self._take(self._open[outlet] if data else self._open.pop(outlet), data)
+        return bool(ready)
+
+    def drain(self) -> None:
+        reads = 1024  # more than the pipes hold, however slow the reader
+        deadline = time.monotonic() + _DRAIN_SECONDS
+        while self.pump(0.02) and reads and (reads > 990 or time.monotonic() < deadline):
+            reads -= 1
+        for channel in self._channels.all:
+            self._take(channel, b"")
+
+    def linger(self) -> None:
+        """After the run, for as long as a child of the script can print. It would die of a closed pipe."""
+        self._closed = True
+        while self._open:
+            self.pump(60)
+
+    def show_own(self, events: list[ev.Event]) -> None:
+        if self._channels.shown:
+            self.show(events)
+
+    def _take(self, channel: Channel, data: bytes) -> None:
+        if self._channels.raw:
+            _write_all(channel.real, data)
+            if channel is self._channels.all[-1]:
+                self._unfinished = (self._unfinished + data).rpartition(b"\n")[2][-MAX_LINE:]
+        if self._closed:
+            if self._channels.as_json:
+                _write_all(2, data)
+            return
+        for line in self._splitters[channel.outlet].lines(data, last=not data):
+            if self._channels.as_json:
+                self._write(self._out, json_line(msgspec.to_builtins(line)))
+            if channel is self._channels.all[-1]:
+                self.last_errors.append(line.text[:MAX_LINE])
+            for start in range(0, len(line.text) or 1, MAX_LINE):
+                self._publish(ev.Output(line.text[start : start + MAX_LINE], line.stream))
+
+    def _show_progress(self) -> None:
+        if not self._unfinished:  # a prompt, or the script's own progress bar
+            super()._show_progress()
+
+    def _write(self, file: int, line: str) -> None:
+        if self._channels.as_json:
+            super()._write(file, line)
+            return
+        bar = self._unfinished.rpartition(b"\r")[2] if b"\r" in self._unfinished else None
+        if self._unfinished:
+            _write_all(2, _ERASE_LINE if bar and os.isatty(2) else b"\n")
+        self._unfinished = b"\r" + bar if bar and os.isatty(2) else b""
+        _write_all(2, f"{line}\n".encode(errors="backslashreplace") + self._unfinished)
+
+
+def _write_all(file: int, data: bytes) -> None:
+    """A reader that has gone does not end the training."""
+    while data:
+        try:
+            data = data[os.write(file, data) :]
+        except BlockingIOError:
+            select.select([], [file], [])
+        except OSError:
+            return
