@@ -92,7 +92,7 @@ class Loop:
             *(each for each in users if each is not None),
             *([parts.trained] if parts.distributed else []),
         )
-        update = Update(parts, options, self._scaler, schedule)
+        self.update = update = Update(parts, options, self._scaler, schedule)
         self.step = control.step_class(
             update,
             Subject(device, roots, (parts.optimizer,)),

@@ -1,5 +1,6 @@
 """The whole step, as the engine runs or captures it."""
 
+from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
@@ -34,6 +35,8 @@ class Update:
         if self._needs_closure and (scaler.enabled or options.clip_grad_norm or parts.distributed):
             raise TrainingError("LBFGS works with neither loss scaling, nor clipping, nor several ranks.")
         self.edited_its_batch = False  # the last packed one that its Python was run on
+        # For eager calls. It gets the loss scale, by which each `.grad` is still multiplied.
+        self.after_backward: Callable[[Tensor], None] | None = None
         self._drop_gradients()
 
     def __call__(self, row: Tensor | list[Tensor], layout: Layout) -> tuple[Tensor, tuple[str, ...]]:
@@ -104,6 +107,8 @@ class Update:
                 ):
                     parameter.grad = parameter.grad.clone()
             results.append(scalars | {"loss": scalars["loss"].detach()})
+        if self.after_backward is not None:
+            self.after_backward(self._scaler.scale)
         if len(results) == 1:
             return results[0]
         names = dict.fromkeys(name for each in results for name in each)
