@@ -1,19 +1,20 @@
 """One row of metrics a step, from device scalars and host numbers, sent off a few rows at a time."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
+from typing import Protocol
 
 import torch
 from torch import Tensor
 from torch.amp import GradScaler
 
-from ..follow.graphed_step import GraphedStep
 from ..graphs.pinned import PinnedPool
 from ..protocol.driver import Publish
 from ..protocol.events import STEP_COLUMNS, StepMode
 from ..protocol.state import Totals
 from ..stepping._torch import scale_of
+from ..stepping.optimizers import GraphedOptimizer
 from .reporter import Reporter
 
 # A copy to the host costs more than a small step's launch, so rows share one, within these limits.
@@ -21,6 +22,25 @@ BLOCK_ROWS = 64
 BLOCK_SECONDS = 0.01
 
 Value = Tensor | float  # a tensor is a float32 scalar that nothing will change
+
+
+class Caller(Protocol):
+    """How a call of a step, or a stretch of a script, has run."""
+
+    @property
+    def mode(self) -> StepMode: ...
+
+    @property
+    def followed(self) -> bool: ...
+
+    @property
+    def interrupted(self) -> bool: ...
+
+    @property
+    def input_size(self) -> int: ...
+
+    @property
+    def optimizers(self) -> Sequence[GraphedOptimizer]: ...
 
 
 class Rows:
@@ -32,7 +52,7 @@ class Rows:
         self.reporter = Reporter(self._device, publish, rank=rank)
         self._pinned = PinnedPool()
         self.row: dict[str, Value] = {}  # the open step's
-        self.callers: list[GraphedStep] = []  # called in it
+        self.callers: list[Caller] = []  # called in it
         self.scaler: tuple[GradScaler, torch.device] | None = None  # the first that they use
         self.updated: set[int] = set()  # optimizers, by id
         self.updates = 0  # calls, in all steps, that made one
@@ -56,7 +76,7 @@ class Rows:
                 Reporter(device, self._publish, self.reporter.totals, self.rank),
             )
 
-    def called(self, step: GraphedStep, updated: frozenset[int]) -> None:
+    def called(self, step: Caller, updated: frozenset[int]) -> None:
         self._mode = step.mode if self._mode is None else min(self._mode, step.mode)
         self._followed |= step.followed
         self._timed &= not step.interrupted

@@ -220,6 +220,10 @@ class RunControl:
             time.sleep(_NAP)
         self.on_attend()
 
+    @property
+    def profiling(self) -> bool:
+        return self._profiler.active
+
     def tend_profile(self) -> None:
         """Start the profile that was asked for, or finish the one that has seen enough steps."""
         if self._profiler.waiting:

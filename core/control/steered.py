@@ -12,11 +12,13 @@ from ..stepping.peers import Peers
 class SteeredStep(Protocol):
     subject: Subject
     peers: Peers
-    optimizers: Sequence[GraphedOptimizer]
     verifying: bool  # set to have the next call verified first
 
     def hold(self, held: bool) -> None:
         """While it is held, calls run eagerly, with their Python, and the graphs are kept."""
+
+    @property
+    def optimizers(self) -> Sequence[GraphedOptimizer]: ...
 
     @property
     def findings(self) -> tuple[Finding, ...]: ...

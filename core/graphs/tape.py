@@ -27,6 +27,11 @@ def _run(calls: list[Action]) -> None:
         call()
 
 
+def _with_grad(call: Action) -> None:
+    with torch.enable_grad():
+        call()
+
+
 def _refill(op: Any, args: Any, kwargs: Any, outputs: list[Tensor]) -> None:
     result = op(*args, **kwargs)
     results = [result] if isinstance(result, Tensor) else tensors_in(result)
@@ -87,8 +92,11 @@ class TapeRecorder(Undo):
         self.memory = 0
 
     def add(self, call: Action) -> None:
-        # What is made in inference mode can be refilled only there.
-        self.calls.append(torch.inference_mode()(call) if torch.is_inference_mode_enabled() else call)
+        if torch.is_inference_mode_enabled():  # what is made there can be refilled only there
+            call = torch.inference_mode()(call)
+        elif torch.is_grad_enabled():  # only then does mkldnn's RNN make a workspace
+            call = partial(_with_grad, call)
+        self.calls.append(call)
         self.nodes += 1
 
     @contextmanager
@@ -152,8 +160,7 @@ class Tape:
         self.closed = False
 
     def replay(self) -> None:
-        # The calls were recorded below autocast. mkldnn's RNN fills its workspace only in grad mode.
-        with torch.autocast("cpu", enabled=False), torch.enable_grad():
+        with torch.autocast("cpu", enabled=False), torch.no_grad():  # the calls were recorded below autocast
             _run(self._calls)
 
 

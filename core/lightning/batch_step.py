@@ -3,7 +3,7 @@
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..config.schema import Graph
+from ..control.enclosing import Enclosing
 from ..control.guest import GuestStep
 from ..control.run_control import RunControl
 from ..graphs._torch import TAKES_FOUND_INF
@@ -56,6 +57,11 @@ class BatchStep:
             self._parts, self.guest = parts, self._build()
         return self.guest
 
+    def dismiss(self) -> None:
+        guest, self.guest = self.guest, None
+        if guest is not None:
+            self._run.dismiss(guest)
+
     def _automatic(self, optimizer: Any, batch_idx: int, kwargs: dict[str, Any]) -> Any:
         accumulating = self._internals.accumulating()
         kind = self._internals.course(batch_idx, accumulating)
@@ -68,7 +74,9 @@ class BatchStep:
         rows, self._batch_idx, self._counted_from = self._run.rows, batch_idx, []
         if (hooks := self._internals.hooks()) != self._hooks:
             self._hooks, self._hook_changes = hooks, self._hook_changes + 1
-        result = self.current_guest()((batch,), {}, (kind, self._hook_changes))
+        guest = self.current_guest()
+        with nullcontext() if Enclosing.script is None else Enclosing.script.calling(guest):
+            result = guest((batch,), {}, (kind, self._hook_changes))
         if isinstance(loss := result.get("loss"), Tensor) and loss.numel() == 1:
             self._losses.append(loss)
         if self._uncaptured is not None:
@@ -91,8 +99,7 @@ class BatchStep:
 
     def _build(self) -> GuestStep:
         trainer, internals = self._trainer, self._internals
-        if self.guest is not None:
-            self._run.dismiss(self.guest)
+        self.dismiss()
         # These run inside the step, so a verification puts back their state too.
         hooked = [each for each in trainer.callbacks if _has_inner_hook(each, internals.package.Callback)]
         schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]

@@ -7,6 +7,7 @@ import lightning.pytorch
 
 from ..config.parameters import parameters_of
 from ..config.schema import Checkpoint, Graph
+from ..control.enclosing import Enclosing, EnclosingScript
 from ..control.guest import checked_settings
 from ..control.hosting import Hosting
 from ..control.run_control import RunControl
@@ -14,6 +15,7 @@ from ..protocol import events as ev
 from ..protocol.state import Totals
 from ..stepping.failure import TrainingError
 from . import checkpoints
+from ._evaluation import Evaluation
 from ._lightning import Internals
 from .batch_step import BatchStep
 from .hyperparameters import config_of
@@ -32,6 +34,7 @@ class Fit:
         self.internals = internals = Internals(trainer)
         self.batch_step = BatchStep(trainer, internals, settings, run)
         self.saved_at = -1
+        self.steps_before = 0  # of a script's run, outside this fit
         self.watched = ""  # a validation metric that must keep its name
         self.validations = Validations(trainer, run, self.batch_step, self.save, self.undo)
         self.hosting: Hosting | None = None  # of a run that the callback opened
@@ -43,7 +46,8 @@ class Fit:
         run.checkpoint = self.save
         precision = _PRECISIONS.get(trainer.precision, trainer.precision)
         device, module = trainer.strategy.root_device, trainer.lightning_module
-        run.show_setup(device, precision, [module], self._total_steps(), trainer.world_size)
+        total = total_steps(trainer)
+        run.show_setup(device, precision, [module], total and self.steps_before + total, trainer.world_size)
         run.start()
 
     def save(self, epochs_done: int | None = None) -> None:
@@ -54,25 +58,33 @@ class Fit:
             checkpoints.save(content, self.batch_step.guest, self.run.sink, Checkpoint.keep)
 
     def report_validation(self) -> dict[str, float]:
-        """The loss is also, or only, called `loss`, to be drawn over the training loss."""
-        logged = self.validations.evaluation.metrics()
-        metrics = {name: float(value) for name, value in logged.items() if value.numel() == 1}
-        names = sorted((name for name in metrics if "loss" in name), key=len)
-        if names and "loss" not in metrics:
-            keeps_name = names[0] == self.watched or len(self._trainer.num_val_batches) > 1
-            metrics = {"loss": metrics[names[0]] if keeps_name else metrics.pop(names[0]), **metrics}
+        metrics = validation_metrics(self._trainer, self.validations.evaluation, self.watched)
         if metrics:
             self.run.publish(ev.Validated(self.run.rows.steps, metrics))
         return metrics
 
-    def _total_steps(self) -> int | None:
-        trainer = self._trainer
-        if trainer.num_training_batches == float("inf") or trainer.max_epochs in (None, -1):
-            return trainer.max_steps if trainer.max_steps > 0 else None
-        return int(trainer.estimated_stepping_batches)
+
+def validation_metrics(trainer: Any, evaluation: Evaluation, watched: str) -> dict[str, float]:
+    """The loss is also, or only, called `loss`, to be drawn over the training loss."""
+    metrics = {name: float(value) for name, value in evaluation.metrics().items() if value.numel() == 1}
+    names = sorted((name for name in metrics if "loss" in name), key=len)
+    if names and "loss" not in metrics:
+        keeps_name = names[0] == watched or len(trainer.num_val_batches) > 1
+        metrics = {"loss": metrics[names[0]] if keeps_name else metrics.pop(names[0]), **metrics}
+    return metrics
 
 
-def _steps_done(trainer: Any) -> int:
+def total_steps(trainer: Any) -> int | None:
+    if trainer.num_training_batches == float("inf") or trainer.max_epochs in (None, -1):
+        total = trainer.max_steps if trainer.max_steps > 0 else None
+    else:
+        total = int(trainer.estimated_stepping_batches)
+    if total == trainer.max_steps and not trainer.lightning_module.automatic_optimization:
+        return -(-trainer.max_steps // max(1, len(trainer.optimizers)))  # each one's update counts towards it
+    return total
+
+
+def steps_done(trainer: Any) -> int:
     """Under manual optimization a step is a batch, and `global_step` counts each optimizer's update."""
     if trainer.lightning_module.automatic_optimization:
         return int(trainer.global_step)
@@ -124,9 +136,11 @@ class GraphCallback(lightning.pytorch.Callback):
     ) -> None:
         fit = self._fit
         if fit is not None and fit.batch_step.between_steps and fit.batch_step.guest is not None:
+            if Enclosing.script is not None:
+                Enclosing.script.stepped()
             fit.run.attend(fit.batch_step.guest.peers)
             if fit.run.stopping:
-                trainer.should_stop = True
+                self._stop(trainer, fit)
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         if self._fit is not None:
@@ -152,8 +166,27 @@ class GraphCallback(lightning.pytorch.Callback):
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self._close(exception)
 
+    def _stop(self, trainer: Any, fit: Fit) -> None:
+        trainer.should_stop = True
+
+    def _join(self, trainer: Any, script: EnclosingScript) -> Fit:
+        run = script.control
+        fit = Fit(trainer, run, self._settings)
+        fit.undo.enter_context(script.fitting(wants_loss=not trainer.lightning_module.automatic_optimization))
+        fit.undo.callback(setattr, run, "checkpoint", run.checkpoint)
+        fit.undo.callback(fit.batch_step.dismiss)
+        fit.run.notice_unusable_gpu(trainer.strategy.root_device)
+        if (done := steps_done(trainer)) and not run.position:
+            run.resume_from(Totals(done))
+        fit.steps_before = run.position - done
+        run.wants_graph &= self._wants_graph
+        self.run_name = run.sink.folder.name if run.sink and run.sink.folder else None
+        return fit
+
     def _open(self, trainer: Any) -> Fit:
         Internals(trainer)  # a Lightning that will not do leaves no run behind
+        if Enclosing.script is not None:
+            return self._join(trainer, Enclosing.script)
         hosting = Hosting(
             self._name, lambda: self._close(None), wants_graph=self._wants_graph, config=config_of(trainer)
         )
@@ -165,7 +198,7 @@ class GraphCallback(lightning.pytorch.Callback):
         fit.hosting = hosting
         fit.undo.callback(hosting.close)
         fit.run.notice_unusable_gpu(trainer.strategy.root_device)
-        if done := _steps_done(trainer):
+        if done := steps_done(trainer):
             fit.run.resume_from(Totals(done))
         if hosting.host is not None:
             self.run_name = hosting.host.name

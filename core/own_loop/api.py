@@ -8,6 +8,7 @@ from typing import Any, ParamSpec, TypeVar, overload
 from torch.optim import Optimizer
 
 from ..config.schema import Graph
+from ..control.enclosing import Enclosing
 from ..control.guest import checked_settings
 from .run import Run, Stop
 from .step import OwnStep
@@ -90,7 +91,7 @@ def watch(
     `steps` is the total, for the progress bar. `checkpoint` is called when a viewer asks for one.
     `config` is recorded, for `cgtop show` and to tell this run from others.
     """
-    run = Run(name, steps, checkpoint, config)
+    run = (Run if Enclosing.script is None else Enclosing.script.watch)(name, steps, checkpoint, config)
     try:
         yield run
     except BaseException as error:

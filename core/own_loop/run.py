@@ -121,6 +121,12 @@ class Run(Steering):
         if config is not None and not is_config(config):
             raise TypeError(f"`config` is a mapping, such as vars(args), not a {type(config).__name__}")
         self._steps, self._save = _checked_total(steps), checkpoint
+        self._open(name, config)
+        if checkpoint is not None:
+            self.control.checkpoint, self.control.ranks_save_together = self._checkpoint, False
+        Run.current = self
+
+    def _open(self, name: str | None, config: object) -> None:
         self._hosting = hosting = Hosting(name, lambda: self.close(None), config=config)
         super().__init__(hosting.control)
         host, self._termination = hosting.host, hosting.termination
@@ -129,10 +135,7 @@ class Run(Steering):
         self._shown_guests = -1
         self._offset: int | None = None  # 1 if the script counts its steps from 0
         self._warned: set[str] = set()
-        if checkpoint is not None:
-            self.control.checkpoint, self.control.ranks_save_together = self._checkpoint, False
         self.control.start()
-        Run.current = self
 
     @after_the_call
     def log(self, metrics: dict[str, Any] | None = None, /, **named: Any) -> None:

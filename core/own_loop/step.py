@@ -13,12 +13,14 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from ..config.parameters import parameters_of
 from ..config.schema import Graph
+from ..control.enclosing import Enclosing
 from ..control.guest import GuestStep
 from ..control.run_control import RunControl
 from ..graphs.nesting import Constant, constants, flatten
 from ..protocol.codes import finding
 from ..purity.snapshot import Snapshot
 from ..purity.subject import Subject
+from ..stepping.following import unfollowed
 from ..stepping.route import Way
 from .inside import running
 from .run import Run, Steering
@@ -79,14 +81,20 @@ class OwnStep:
             return self._fn(*args, **kwargs)
         if self._is_method and args:
             args = (_Self(args[0]), *args[1:])
-        steering = Run.current or self._outside_watch
+        steering, script = Run.current or self._outside_watch, Enclosing.script
         guest = self._guest
         if guest is None or self._outdated:
-            guest = self._guest = self._build(args, kwargs, steering.control)
-        steering.before(guest)
+            with unfollowed(ops=0):
+                guest = self._guest = self._build(args, kwargs, (script or steering).control)
+        if script is None:
+            steering.before(guest)
         device = guest.subject.device.type
         autocast = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
-        result = guest(args, kwargs, (torch.is_grad_enabled(), autocast))
+        if script is None:
+            result = guest(args, kwargs, (torch.is_grad_enabled(), autocast))
+        else:
+            with script.calling(guest):
+                result = guest(args, kwargs, (torch.is_grad_enabled(), autocast))
         if guest.step.route.way is not Way.SEALED:  # the first call with any new argument runs its Python
             self._notice_new(guest, args, kwargs)
         return result

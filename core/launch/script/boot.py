@@ -82,7 +82,7 @@ class ScriptSession(FatalSignals):
     def tell(self, text: str, midway: bool) -> None:
         self._say(text)
         if self._training and not midway:
-            self._training.control.report_steps()
+            self._training.report_steps()
         if self._link:
             self._link.flush()
 
@@ -113,7 +113,11 @@ class ScriptSession(FatalSignals):
                 self._link.carry_events()
             commands, wants_graph = self._interrupts.commands, self._plan.wants_graph
             training = ScriptTraining(
-                self._link, commands, wants_graph=wants_graph, after_step=self._after_step
+                self._link,
+                commands,
+                wants_graph=wants_graph,
+                after_step=self._after_step,
+                all_ranks=self._plan.all_ranks,
             )
             training.control.on_attend = self.obey
             training.start()
@@ -152,7 +156,7 @@ class ScriptSession(FatalSignals):
 
     def _leave_early(self) -> None:
         if self._training and threading.current_thread() is threading.main_thread():
-            self._training.control.report_steps()
+            self._training.report_steps()
         self._leave()
 
     def _leave(self) -> None:

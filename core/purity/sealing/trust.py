@@ -170,6 +170,8 @@ def _entries(file: str) -> list[Trust]:
 @cache
 def treatment(file: str, function: str) -> Treatment:
     author = author_of_file(file)
+    if author == "cgtop" and os.path.basename(os.path.dirname(file)) == "script":
+        return "wrapper"  # it stands in for functions of torch's and of loggers
     if author != "library":
         return "watched" if author == "user" else "ignored"
     if "/torchinductor_" in file:

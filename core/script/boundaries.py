@@ -1,0 +1,211 @@
+"""Between two steps of a script: the follower is left, the step is reported, commands are obeyed."""
+
+import threading
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from ..control.rows import Value
+from ..control.run_control import RunControl
+from ..protocol import events as ev
+from ..stepping.following import unfollowed
+from ..stepping.peers import Peers, world_size
+from .followed_script import FollowedScript
+from .ranks import Relay
+from .steps import Ran, ScriptSteps
+from .stopping import Stopper
+
+QUIET_STEPS = 64  # with no call of `let_go`, before the next one is taken for the end of a phase
+
+_ALONE = Peers()
+
+
+class Boundaries:
+    """One thread trains at a time. Only the main one is followed: another could end with calls pending."""
+
+    def __init__(self, control: RunControl, after_step: Callable[[int], None]) -> None:
+        self.control, self.steps, self._after_step = control, ScriptSteps(control), after_step
+        self.stopper = Stopper(control, lambda: self.steps.between and not self.depth)
+        self.followed: FollowedScript | None = None
+        self.follows = True  # False once the script graphs its own steps
+        self.depth = 0  # of backward passes and updates, one inside another
+        self.peers: Peers | None = None  # of a graphed step whose ranks vote
+        self.obeys_after_steps = True  # and not only where `attend_if_asked` is called
+        self.broken = False
+        self.total: int | None = None
+        self.total_is_known = False  # and not worked out from a progress bar
+        self.in_guest = False  # a graphed step is being called
+        self._thread: threading.Thread | None = None
+        self._ident = threading.main_thread().ident
+        self._shown: tuple[torch.device, list[nn.Module]] | None = None
+        self._relay: Relay | None = None
+        self._due = self._lets_go = False
+        self._asked_at = 0
+
+    def is_here(self) -> bool:
+        """Whether this is the thread that trains, or may yet."""
+        return threading.get_ident() == self._ident
+
+    def claim(self) -> bool:
+        """As `is_here`, for a thread that is training now."""
+        if self._thread is None or (not self.is_here() and not self._thread.is_alive()):
+            self._thread, self._ident = threading.current_thread(), threading.get_ident()
+        return self.is_here()
+
+    @contextmanager
+    def safely(self) -> Iterator[None]:
+        """For work that the script does not depend on."""
+        try:
+            yield
+        except Exception:
+            self.fault()
+
+    def fault(self) -> None:
+        if not self.broken:
+            self.broken = True
+            text = f"cgtop has a fault, and the script goes on eagerly.\n{traceback.format_exc().rstrip()}"
+            self.control.publish(ev.Message(text, "error"))
+            if self.followed is not None:
+                self.followed.only_watch("cgtop has met a fault of its own. The log has it.")
+
+    # From the stand-ins
+
+    def script_on(self, device: torch.device) -> FollowedScript | None:
+        if self.followed is None and self.follows and not self.broken:
+            self.followed = script = FollowedScript(self.control, device)
+            self.show(device, script.models)
+            self.control.adopt(script)
+            if threading.current_thread() is not threading.main_thread():
+                script.only_watch("The script trains on another thread than its main one.")
+        elif self._shown is None:
+            self.show(device, [])
+        return self.followed
+
+    def backward_done(self, loss: Value | None, device: torch.device) -> None:
+        """Until an optimizer has updated, the follower takes each backward for a step."""
+        script = self.script_on(device)
+        if self.steps.counts_updates or self.depth or not self._can_end():
+            self._due |= self.steps.backward(loss)
+            return
+        ran = script.end() if script is not None else None
+        self._due |= self.steps.backward(loss, ran)
+        if script is not None and not self._due:
+            script.begin()
+
+    def update_done(self, optimizer: Optimizer, metrics: Mapping[str, Value]) -> None:
+        turn = self.steps.lead.takes_turn(optimizer)
+        self.steps.update(optimizer, turn, metrics)
+        if not turn:
+            self._due = True
+            if self.followed is not None:
+                self.followed.put_first(optimizer)
+
+    def step_by_hand(self) -> None:
+        """For a loop that only logs."""
+        self.steps.end_by_hand()
+        self._due = True
+        if self._shown is None:
+            self.show(torch.device("cpu"), [])
+
+    def pass_if_due(self) -> None:
+        """After any backward or update. What is pending must have been launched."""
+        if self.depth or not self._due:
+            return
+        self._due = False
+        if self._can_end():
+            with self._unfollowed(ends_step=True):
+                self._after_step(self.steps.count)
+                self._attend(obeys=self.obeys_after_steps or world_size() > 1)
+        else:
+            self.steps.ran(Ran(ev.StepMode.EAGER))
+
+    def attend_if_asked(self) -> None:
+        """Anywhere outside a step, so that a long evaluation keeps nobody waiting."""
+        if self.depth or not self.steps.between or not self._can_end():
+            return
+        if self.control.commands and world_size() == 1:
+            with unfollowed(ops=0):
+                pass
+            with self._unfollowed(ends_step=False):
+                self._attend()
+
+    def let_go(self) -> None:
+        """The script may be done with its model, and want the memory. Not if it does this all the time."""
+        quiet, self._asked_at = self.steps.count - self._asked_at, self.steps.count
+        if quiet >= QUIET_STEPS:
+            self.dismiss()
+
+    def dismiss(self) -> None:
+        """Free the graphs and forget the models, now or at the end of the step."""
+        self._lets_go = self.followed is not None
+        if self._lets_go and not self.depth and self._can_end():
+            with unfollowed(ops=0):
+                pass
+            with self._unfollowed(ends_step=False):
+                pass
+
+    def show(self, device: torch.device, models: list[nn.Module]) -> None:
+        if self._shown is None:
+            self.control.notice_unusable_gpu(device)
+        self._shown = device, models
+        self.control.rows.use(device)
+        self.control.show_setup(device, "", models, self.total, world_size())
+
+    def set_total(self, total: int | None) -> None:
+        if total != self.total:
+            self.total = total
+            if self._shown is not None:
+                with unfollowed(ops=0):
+                    self.show(*self._shown)
+
+    def finish(self) -> None:
+        self.stopper.disarm()
+        if self.followed is not None and threading.current_thread() is threading.main_thread():
+            self.followed.finish()
+        self.steps.finish()
+
+    def _can_end(self) -> bool:
+        return self.followed is None or self.followed.can_end
+
+    @contextmanager
+    def _unfollowed(self, ends_step: bool) -> Iterator[None]:
+        script = self.followed
+        with self.safely():
+            ran = script.end() if script is not None and script.begun else None
+            self.steps.ran(ran if ends_step else None)
+            if script is not None and self._lets_go:
+                self._forget(script)
+                self._lets_go, self.followed, script = False, None, None
+        yield
+        if script is not None:
+            with self.safely():
+                script.begin()
+
+    def _forget(self, script: FollowedScript) -> None:
+        script.edits.stop_waiting()
+        self.control.dismiss(script)
+        self._shown = self._shown and (self._shown[0], [])
+
+    def _has_commands(self) -> bool:
+        if self.peers is not None:
+            return self.control.summoned
+        if self._relay is None and world_size() > 1:
+            self._relay = Relay()
+        is_due = self._relay is not None and self._relay.has_commands(self.steps.count)
+        return is_due or bool(self.control.commands)
+
+    def _attend(self, obeys: bool = True) -> None:
+        control = self.control
+        with self.safely():
+            asked = obeys and self._has_commands()
+            if asked or control.profiling:
+                self.steps.close()
+            control.attend(self.peers or self._relay or _ALONE, between_steps=obeys)
+            if asked and self._relay is not None and self.peers is None:
+                control.obey(self._relay)
+        if control.stopping:
+            self.stopper.arm(self._shown[1] if self._shown else [])

@@ -1,0 +1,209 @@
+"""A script under one follower, which is left and entered again between two steps."""
+
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from msgspec.structs import replace
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ..control.run_control import RunControl
+from ..follow._torch import is_on_stack, remove_mode
+from ..follow.calls.context import UNUSUAL
+from ..follow.followed_step import FollowedStep
+from ..protocol import events as ev
+from ..protocol.codes import finding
+from ..protocol.findings import Finding, dearest_first
+from ..purity.subject import Subject
+from ..stepping.following import active
+from ..stepping.optimizer_set import MOST_OPTIMIZERS
+from ..stepping.optimizers import GraphedOptimizer
+from ..stepping.parallel import is_sharded
+from ..stepping.peers import Peers
+from .clipping import Clips
+from .edits import ScriptEdits
+from .finding_models import outermost_modules, running_functions
+from .steps import Ran
+
+_NOT_VERIFIED = (
+    "Not verified: a script's steps cannot be run twice. `cgtop bench SCRIPT` compares the losses."
+)
+
+
+class FollowedScript:
+    """Make it after the first step: what comes before runs once, and is not worth recording."""
+
+    def __init__(self, control: RunControl, device: torch.device) -> None:
+        self._control, self.device = control, device
+        self.models = outermost_modules()
+        self.subject = Subject(device, (*self.models, *running_functions()), placed_by_user=True)
+        self.peers = Peers()
+        self.optimizers: list[GraphedOptimizer] = []
+        self.edits = ScriptEdits(self.subject, control.publish)
+        self.findings: tuple[Finding, ...] = ()
+        self.fallback = ""
+        self.verifying, self._first = False, True
+        self.begun = True  # a step is running; the first began before this was made
+        self._wants_graph = self._held = self._updates_graphed = False
+        self._obstacle = _obstacle(device, self.models)
+        self._call: AbstractContextManager[None] | None = None
+        self._graphs_shown, self._capturing = 0, 0.0
+        self._new_follower()
+
+    # What the run asks of it, between two steps
+
+    def set_mode(self, wants_graph: bool) -> None:
+        if not wants_graph:
+            self.release()
+        self._wants_graph = wants_graph
+        self._updates_graphed |= wants_graph and self._obstacle is None
+        self._sum_up()
+
+    def hold(self, held: bool) -> None:
+        self._held = held
+
+    def recapture(self) -> bool:
+        edited = self.edits.load()
+        self.release()
+        self._new_follower()
+        self.set_mode(True)
+        return edited
+
+    def release(self) -> None:
+        self._followed.follower.release()
+
+    # The steps
+
+    def begin(self) -> None:
+        self.begun = True
+        if self.verifying:
+            self.verifying = False
+            self._control.publish(ev.Verified(self._control.position, False, _NOT_VERIFIED, False))
+        payoff = self._followed.payoff
+        if not self._wants_graph or self._held or self._obstacle is not None:
+            if payoff is not None:
+                payoff.skip()
+        elif payoff is None or payoff.follows():
+            call = self._followed.call()
+            call.__enter__()
+            self._call = call
+        else:
+            self.release()  # or an eager step would need its memory beside the graphs'
+            if payoff.aside and not self.fallback:
+                self._announce()
+
+    def end(self) -> Ran:
+        """What is pending must have been launched."""
+        call, self._call, self.begun = self._call, None, False
+        if call is None:
+            first, self._first = self._first and self._wants_graph, False
+            return Ran(ev.StepMode.WARMUP if first else ev.StepMode.EAGER)
+        call.__exit__(None, None, None)
+        followed = self._followed
+        store, interrupted = followed.follower.store, followed.follower.interrupted
+        if store.graphs > self._graphs_shown and not interrupted:
+            seconds, self._capturing = self._capturing, 0.0
+            self._control.publish(
+                ev.Captured(self._control.position, store.nodes, store.memory, seconds, store.graphs)
+            )
+        if not interrupted:
+            self._graphs_shown = store.graphs
+        if followed.news:
+            self._announce()
+        return Ran(ev.StepMode.GRAPH if followed.replayed else ev.StepMode.EAGER, interrupted)
+
+    def finish(self) -> None:
+        """Launch what is pending, and give the last findings."""
+        self.edits.stop_waiting()
+        self.end()
+        self._followed.findings = self._followed.follower.costs.findings() + self._followed.modules.findings
+        self._announce()
+
+    @property
+    def is_following(self) -> bool:
+        return active.follower is self._followed.follower
+
+    @property
+    def can_end(self) -> bool:
+        """Not from inside something that the follower has stepped aside for."""
+        follower, modules = self._followed.follower, self._followed.modules
+        if self._call is None or modules.watching is not None:
+            return not modules.inside
+        return active.follower is follower and is_on_stack(follower) and not modules.inside
+
+    def only_watch(self, why: str, fix: str = "") -> None:
+        if self._obstacle is None:
+            self._obstacle = _eager(why, fix)
+            self._announce()
+
+    def graphed(self, optimizer: Optimizer) -> GraphedOptimizer | None:
+        """None for one that is to update as it would under `python`."""
+        for each in self.optimizers:
+            if each.optimizer is optimizer:
+                return each if self._updates_graphed else None
+        weights = [each for group in optimizer.param_groups for each in group["params"]]
+        if not weights or any(each.device != self.device for each in weights):
+            return None
+        if len(self.optimizers) >= MOST_OPTIMIZERS:  # the script makes one for each step, or for each weight
+            return None
+        self.optimizers.append(GraphedOptimizer(optimizer, self.device))
+        return self.graphed(optimizer)
+
+    def put_first(self, optimizer: Optimizer) -> None:
+        """The lead, whose rate the `lr` command sets. One that it has replaced is let go."""
+        if self.optimizers and self.optimizers[0].optimizer is not optimizer:
+            self.optimizers[:] = sorted(self.optimizers[1:], key=lambda each: each.optimizer is not optimizer)
+
+    def clip(self, clip: Callable[..., Tensor], weights: list[Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        follower = self._followed.follower
+        as_graph = self.device.type == "cuda" and not follower.context()[UNUSUAL]
+        graphs = follower.store.graphs
+        with follower.aside(ops=2):
+            norm = self._clips(clip, weights, *args, **kwargs) if as_graph else clip(weights, *args, **kwargs)
+        follower.interrupted |= graphs != follower.store.graphs
+        return norm
+
+    def leave_in_fork(self) -> None:
+        if active.follower is (follower := self._followed.follower):
+            active.follower = None
+            if is_on_stack(follower):
+                remove_mode(follower)
+
+    def _new_follower(self) -> None:
+        self._followed = FollowedStep(self.device, None, self.models)
+        self._followed.follower.on_capture = self._note_capture
+        self._clips = Clips(self._followed.follower.store)
+        self._graphs_shown, self._capturing = 0, 0.0
+
+    def _note_capture(self, seconds: float) -> None:
+        self._capturing += seconds
+
+    def _sum_up(self) -> None:
+        cause = self._obstacle or self._followed.fallback
+        found = [*self._followed.findings, *([cause] if cause else [])]
+        self.findings = dearest_first(list(dict.fromkeys(found)))
+        self.fallback = "" if cause is None else cause.headline
+
+    def _announce(self) -> None:
+        self._sum_up()
+        self._control.announce()
+
+
+def _eager(why: str, fix: str = "") -> Finding:
+    return replace(finding("not-graphed", why, fix=fix), effect="eager")
+
+
+def _obstacle(device: torch.device, models: list[nn.Module]) -> Finding | None:
+    if device.type not in ("cuda", "cpu"):
+        return _eager(f"The script trains on {device.type}, and graphs need CUDA.")
+    parts = [part for model in models for part in model.modules()]
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    if is_sharded(parts) or (fsdp and any(isinstance(each, fsdp.FullyShardedDataParallel) for each in parts)):
+        return _eager(
+            "FSDP frees and gathers its weights around each module, where no graph can follow.",
+            "With `fully_shard`, wrap the step in `graphed`, which can seal it whole.",
+        )
+    return None
