@@ -23,3 +23,9 @@ def held(*others: int) -> Iterator[None]:
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def unwind_on_signals() -> None:
+    """As on Ctrl-C, so that the processes and folders that a command made go too."""
+    for ending in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(ending, signal.default_int_handler)

@@ -52,8 +52,9 @@ def _refuse_lightning_cli(root: YamlNode) -> None:
         if key in root.value and not root.value[key].anchored:
             raise ConfigError(
                 root.value[key].place,
-                f"`{key}` belongs to a LightningCLI file, which cgtop does not read. Start your LightningCLI "
-                "script as before, with this among the file's `trainer.callbacks`, then `cgtop attach`:\n"
+                f"`{key}` belongs to a LightningCLI file, which cgtop does not read. Use `cgtop` for "
+                "`python`, as in `cgtop main.py fit --config FILE`. Or start the script as before, with "
+                "this among the file's `trainer.callbacks`, then `cgtop attach`:\n"
                 "  - class_path: cgtop.core.lightning.GraphCallback",
             )
 

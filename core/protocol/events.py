@@ -251,6 +251,12 @@ class Output(Event, frozen=True):
     stream: Literal["stdout", "stderr"] = "stdout"
 
 
+class Redrawn(Event, frozen=True):
+    """What a script has printed of a line that it has not ended: a progress bar, or a prompt."""
+
+    text: str  # empty when there is none
+
+
 class Gpu(Struct, frozen=True):
     """One reading. Any field that the driver does not support is None."""
 

@@ -106,6 +106,7 @@ class Standing(ev.Event, frozen=True):
     stalled: ev.Stalled | None = None
     gpu_unusable: str = ""
     provenance: ev.Provenance | None = None
+    unfinished: ev.Redrawn | None = None
 
 
 _STANDING_FIELDS = tuple(name for name in Standing.__struct_fields__ if name not in ("time", "phases"))
@@ -133,6 +134,7 @@ class RunState:
     stalled: ev.Stalled | None = None  # while it lasts
     gpu_unusable: str = ""  # the cause
     provenance: ev.Provenance | None = None  # None for a run of version 0.1.0
+    unfinished: ev.Redrawn | None = None  # the output's last line
     log: deque[ev.Event] = field(default_factory=lambda: deque(maxlen=LOG_LENGTH))  # events worth a line
     updated: float = 0.0  # time of the newest event
 
@@ -171,6 +173,12 @@ class RunState:
         seconds = self.totals.time - self.setup.time if self.setup else 0
         return self.totals.step / seconds if seconds > 0 and self.totals.step else None
 
+    @property
+    def shown_log(self) -> list[ev.Event]:
+        """With the line that is still being written."""
+        line = self.unfinished
+        return [*self.log, *([ev.Output(line.text, time=line.time)] if line else ())]
+
     def replay(self) -> list[ev.Event]:
         """Events that turn any state into this one."""
         whole = self.history.series()
@@ -205,6 +213,8 @@ class RunState:
                 self.machines[event.rank] = event
             case ev.Phase():
                 self.phases.append(event)
+            case ev.Redrawn():
+                self.unfinished = event if event.text else None
             case ev.Provenance():
                 self.provenance = event
             case ev.Findings(remeasured=True):

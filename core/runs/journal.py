@@ -39,6 +39,8 @@ class JournalWriter:
         """`before` holds the totals up to this event."""
         if isinstance(event, ev.Steps):
             self._add_steps(event, before)
+        elif isinstance(event, ev.Redrawn):
+            pass  # the line is kept once it has ended
         elif isinstance(event, ev.Timing | ev.Machine | ev.Output | ev.Phase):
             if self._room() > 0 and not self._is_too_soon(event):
                 self._backlog += encode(event)

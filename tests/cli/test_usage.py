@@ -55,7 +55,9 @@ def test_every_demo_is_listed_and_copies_out_whole(tmp_path):
     assert {"linear", "mlp", "gpt", "finetune"} <= set(names)
     for name in names:
         assert invoke("demo", name, "--copy", tmp_path / name).exit_code == 0
-        load_config(tmp_path / name / f"{name}.yaml")
+        if name != "script":
+            load_config(tmp_path / name / f"{name}.yaml")
+    assert "cgtop.core" not in (tmp_path / "script" / "script.py").read_text()
     assert (tmp_path / "finetune" / "finetune.py").is_file()
 
 

@@ -75,7 +75,11 @@ class _Commands(click.Group):
 
     def shell_complete(self, ctx: click.Context, incomplete: str) -> list[CompletionItem]:
         if commands := super().shell_complete(ctx, incomplete):
-            return commands + [CompletionItem(path) for path in glob.glob(f"{glob.escape(incomplete)}*.y*ml")]
+            return commands + [
+                CompletionItem(path)
+                for suffix in ("py", "y*ml")
+                for path in glob.glob(f"{glob.escape(incomplete)}*.{suffix}")
+            ]
         return [CompletionItem(incomplete, type="file")]
 
     def invoke(self, ctx: click.Context) -> Any:
@@ -97,16 +101,18 @@ class _Commands(click.Group):
 @click.group(
     cls=_Commands,
     invoke_without_command=True,
-    subcommand_metavar="CONFIG [KEY=VALUE]... | HOST:... | COMMAND [ARGS]...",
+    subcommand_metavar="SCRIPT.py [ARG]... | CONFIG [KEY=VALUE]... | HOST:... | COMMAND [ARGS]...",
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="cgtop", message="cgtop %(version)s")
 @click.pass_context
 def main(ctx: click.Context) -> None:
-    """Train a PyTorch model by replaying the whole step as one CUDA graph, and watch it live.
+    """Train a PyTorch script or config by replaying its steps as CUDA graphs, and watch it live.
 
     \b
     Examples:
+      cgtop train.py --lr 3e-4              run a script as `python` would, in the dashboard
+      cgtop check train.py                  say which of its lines cost time
       cgtop demo                            train the linear demo, in the dashboard
       cgtop model.yaml steps=5000           train a config, with an override
       cgtop model.yaml --detach --name big  train in the background
@@ -118,7 +124,7 @@ def main(ctx: click.Context) -> None:
       cgtop                                 pick a run to watch, or several to overlay
 
     Runs live under $CGTOP_HOME (default ~/.local/state/cgtop). Exit status: 0 done, 1 the run failed or
-    `check` found an error, 2 bad usage or config.
+    `check` found an error, 2 bad usage or config. A script's exit status is its own.
     """
     if ctx.invoked_subcommand not in _TRAINING:
         signals.release()

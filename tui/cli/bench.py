@@ -2,7 +2,6 @@
 
 import json
 import math
-import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,6 +18,7 @@ from ...core.config.errors import did_you_mean
 from ...core.config.loader import load_config
 from .. import text
 from ..process.spawning import own_command
+from ..signals import unwind_on_signals
 from . import stdout
 from .options import overrides_argument
 
@@ -75,8 +75,7 @@ def bench(
     """
     loaded = load_config(config, overrides)
     viewer = own_command("attach") if dashboard else None
-    for ending in (signal.SIGTERM, signal.SIGHUP):  # unwind, so that the workers and their folder go too
-        signal.signal(ending, signal.default_int_handler)
+    unwind_on_signals()
     with _progress_bar() as progress:
         report = run_bench(loaded, rows, seconds, viewer, progress)
     stdout.echo(json.dumps(to_json(report), allow_nan=False) if as_json else "\n".join(to_lines(report)))

@@ -1,4 +1,4 @@
-"""`cgtop demo`: the configs that ship with the package."""
+"""`cgtop demo`: the configs, and the script, that ship with the package."""
 
 import difflib
 import os
@@ -13,6 +13,7 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
+from ...core.launch.script.target import Script
 from ...core.runs.errors import BadRequest, RunError
 from .demo_sizes import cut_down
 from .options import overrides_argument, training_options
@@ -22,7 +23,10 @@ from .run import run
 def _demos() -> dict[str, Path]:
     spec = find_spec("cgtop.demo_configs")
     folders = spec.submodule_search_locations or () if spec else ()
-    return {path.stem: path for folder in folders for path in sorted(Path(folder).glob("*.yaml"))}
+    found = (
+        path for folder in folders for kind in ("script.py", "*.yaml") for path in Path(folder).glob(kind)
+    )
+    return {path.stem: path for path in sorted(found)}
 
 
 def _complete(ctx: click.Context, param: click.Parameter, incomplete: str) -> list[str]:
@@ -53,11 +57,13 @@ def demo(
 ) -> None:
     """Train the demo called NAME (default: linear), or copy it out to edit.
 
+    `script` is an ordinary PyTorch script, and the others are configs.
     Without a GPU it is cut down to about a minute, unless you set `steps` or `epochs`.
 
     \b
     Examples:
       cgtop demo
+      cgtop demo script
       cgtop demo gpt steps=2000
       cgtop demo mlp --copy
     """
@@ -70,11 +76,15 @@ def demo(
         demo_name, copy = str(copy), Path()  # `--copy mlp` means the demo, not a folder
     if "=" in demo_name:
         demo_name, overrides = "linear", (demo_name, *overrides)
-    if not (config := demos.get(demo_name.removesuffix(".yaml"))):
+    if not (config := demos.get(demo_name.removesuffix(".yaml").removesuffix(".py"))):
         close = difflib.get_close_matches(demo_name, demos, 1)
         advice = f"Did you mean `{close[0]}`?" if close else f"The demos are {', '.join(demos)}."
         raise BadRequest(f"there is no demo `{demo_name}`. {advice}")
-    if copy is None:
+    if copy is None and config.suffix == ".py":
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
+        script = Script(str(config), tuple(f"--{each}" for each in overrides))
+        ctx.invoke(run, config=config, overrides=(), script=script, **options)
+    elif copy is None:
         if smaller := cut_down(config.stem, overrides):
             click.echo(f"Without a GPU, the demo is cut down: {shlex.join(smaller)}", err=True)
             # At these sizes more threads only wait for each other, which on a busy machine takes long.
@@ -85,8 +95,8 @@ def demo(
 
 
 def _first_sentence(config: Path) -> str:
-    lines = takewhile(lambda line: line.startswith("#"), config.read_text("utf-8").splitlines())
-    return re.split(r"(?<=\.) ", " ".join(line.lstrip("# ") for line in lines))[0]
+    lines = takewhile(lambda line: line.startswith(("#", '"')), config.read_text("utf-8").splitlines())
+    return re.split(r"(?<=\.) ", " ".join(line.lstrip('#" ') for line in lines))[0]
 
 
 def _copy(config: Path, folder: Path) -> None:

@@ -119,7 +119,8 @@ def _run_script(
         run.become(as_json)
     signal.signal(signal.SIGUSR1, lambda *_: None)  # meant for the script, and this is only its viewer
     with run.spawned() as (process, folder):
-        sys.exit(_announce(process, folder, as_json) if detach else _watch(folder))
+        status = _announce(process, folder, as_json) if detach else _watch(folder)
+    sys.exit(status if status > 128 or (detach and not status) else process.exit_status(folder, status))
 
 
 def _watch(folder: Path) -> int:

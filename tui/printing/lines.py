@@ -28,8 +28,6 @@ def log_line(event: ev.Event, on_tape: bool) -> str | None:
 
 
 def exit_status(status: ev.StatusChanged) -> int:
-    if status.exit_status is not None:
-        return status.exit_status
     return 0 if status.status != "failed" else 2 if status.bad_config else 1
 
 

@@ -107,6 +107,7 @@ class ScriptSession(FatalSignals):
             return
         try:
             from ...protocol.commands import Command
+            from ...protocol.events import Phase
             from ...script.training import ScriptTraining
 
             if self._link:
@@ -120,6 +121,7 @@ class ScriptSession(FatalSignals):
                 all_ranks=self._plan.all_ranks,
             )
             training.control.on_attend = self.obey
+            training.control.publish(Phase("building", "whatever comes before the script's first step"))
             training.start()
         except Exception:
             self._say(f"cgtop could not start, and the script runs without it.\n{_fault()}", "error")
@@ -129,6 +131,8 @@ class ScriptSession(FatalSignals):
 
     def _after_step(self, steps: int) -> None:
         self._interrupts.has_stepped = True
+        if self._plan.most_steps is not None and steps >= self._plan.most_steps:
+            raise SystemExit  # on KeyboardInterrupt, many scripts would save over their checkpoint
 
     def _finish_training(self) -> None:
         training, self._training = self._training, None

@@ -33,6 +33,7 @@ class ScriptLink:
     ) -> None:
         self.folder = Path(folder) if folder else None
         self._sock, self._streams, self._on_command = socket.socket(fileno=file), streams, on_command
+        self._inlets = [os.fstat(number) for number in range(1, len(streams) + 1)]
         self._queue: deque[Any] = deque()
         self._answers: deque[threading.Event] = deque()
         self._frames: Callable[[list[Event]], bytes] = lambda events: b""
@@ -61,9 +62,13 @@ class ScriptLink:
         """Returns once the run is closed and all is printed. Later prints go straight out."""
         self._leaving = True
         self._ask({"note": "end", "ending": ending})
+        self._print_directly()
+
+    def _print_directly(self) -> None:
         for number, (_, real) in enumerate(self._streams, 1):
             with suppress(OSError):
-                os.dup2(real, number)
+                if os.path.samestat(os.fstat(number), self._inlets[number - 1]):  # or the script has its own
+                    os.dup2(real, number)
 
     def _ask(self, note: Note) -> None:
         answered = threading.Event()
@@ -92,6 +97,8 @@ class ScriptLink:
             pass
         finally:
             self._open, self._queue = False, deque(maxlen=0)
+            for waiting in list(self._answers):
+                waiting.set()
         if not self._leaving:
             self._on_command("resume", None)  # nobody else could
             self._pass_prints_on()
@@ -111,9 +118,8 @@ class ScriptLink:
 
     def _pass_prints_on(self) -> None:
         """The script's workers hold the same pipes, and would block on them once they are full."""
+        self._print_directly()
         with suppress(OSError):
-            for number, (_, real) in enumerate(self._streams, 1):
-                os.dup2(real, number)
             os.write(2, _GONE)
             targets = dict(self._streams)
             while targets:

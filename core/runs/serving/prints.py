@@ -38,15 +38,15 @@ class LineSplitter:
     def __init__(self, name: StreamName, longest: int = MAX_LINE) -> None:
         self._name, self._longest = name, longest
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._unfinished = ""
+        self.unfinished = ""
 
     def lines(self, data: bytes, *, last: bool = False) -> list[Output]:
-        *lines, rest = (self._unfinished + self._decoder.decode(data, last)).split("\n")
+        *lines, rest = (self.unfinished + self._decoder.decode(data, last)).split("\n")
         # A progress bar redraws itself after each carriage return: only its last form is a line.
         rest = rest[rest.rstrip("\r").rfind("\r") + 1 :]
         if len(rest) > self._longest or (last and rest):
             lines, rest = [*lines, rest], ""
-        self._unfinished = rest
+        self.unfinished = rest
         shown = (line.rstrip("\r").rpartition("\r")[2] for line in lines)
         return [
             Output(line[start : start + self._longest], self._name)

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -25,25 +26,38 @@ class Recorder:
             directory = os.getcwd()
         settings = None if config is None else plain_config(config)
         known = ev.Provenance(tuple(map(short_text, command)), directory, settings)
+        self._known, self._lock = known, threading.Lock()
         host.publish(known)
-        self._thread = threading.Thread(target=self._find, args=(known,), name="cgtop-recorder", daemon=True)
+        self._thread = threading.Thread(target=self._find, name="cgtop-recorder", daemon=True)
         self._thread.start()
 
     def finish(self) -> None:
         """Before the host closes."""
         self._thread.join(_PATIENCE)
 
-    def _find(self, known: ev.Provenance) -> None:
-        with suppress(OSError):  # the journal has them too, and warns of a full disk
-            write_settings(self._host.folder, self._source, known.config)
+    def add_config(self, config: dict[str, Any] | None) -> None:
+        """For one that is known only once the run has begun."""
+        self._add(config=config)
+        self._write_settings()
+
+    def _add(self, **facts: Any) -> None:
+        with self._lock:
+            self._known = replace(self._known, **facts)
+            self._host.publish(self._known)
+
+    def _write_settings(self) -> None:
+        with self._lock, suppress(OSError):  # the journal has them too, and warns of a full disk
+            write_settings(self._host.folder, self._source, self._known.config)
+
+    def _find(self) -> None:
+        self._write_settings()
         try:
-            known = replace(known, versions=installed.versions(), hardware=installed.hardware())
+            self._add(versions=installed.versions(), hardware=installed.hardware())
         except Exception as error:  # such as a package's damaged metadata
             self._host.publish(ev.Message(f"versions and hardware are not recorded: {error!r}", "warning"))
-        self._host.publish(known)
-        here = Path(known.directory)
+        here = Path(self._known.directory)
         for folder in dict.fromkeys([(here / self._source).parent if self._source else here, here]):
             if commit := git.head_commit(folder):
-                self._host.publish(replace(known, git=ev.Git(commit)))
-                self._host.publish(replace(known, git=ev.Git(commit, git.is_dirty(folder))))
+                self._add(git=ev.Git(commit))
+                self._add(git=ev.Git(commit, git.is_dirty(folder)))
                 return

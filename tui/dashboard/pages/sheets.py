@@ -109,11 +109,11 @@ class OutputPage(Sheet):
 
     def scroll_rows(self, by: int) -> None:
         super().scroll_rows(by)
-        self._held = None if self.at_end else self._held or list(self.view.state.log)
+        self._held = None if self.at_end else self._held or self.view.state.shown_log
 
     def body(self, width: int, height: int, tiny: bool) -> list[Line]:
         shown = self._SHOWN[self._filter]
-        events = self._held or self.view.state.log
+        events = self._held or self.view.state.shown_log
         kept = (each for each in events if ("output" if isinstance(each, ev.Output) else "events") in shown)
         rows = log.whole(self.view, kept, width - 4) or [line(("Nothing yet.", DIM))]
         if self._held is None:

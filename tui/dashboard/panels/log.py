@@ -19,7 +19,7 @@ _LONGEST = 20_000  # characters of one entry
 def tail(view: View, width: int, height: int) -> list[Line]:
     """The last `height` lines, cut at the right edge."""
     rows: list[Line] = []
-    for event in reversed(view.state.log):
+    for event in reversed(view.state.shown_log):
         if len(rows) >= height:
             break
         if (text := _text(view, event)) is not None:

@@ -6,7 +6,7 @@ import termios
 from contextlib import suppress
 from typing import Literal, NamedTuple
 
-_PIPE_BYTES = 1 << 20
+PIPE_BYTES = 1 << 20
 
 
 class Channel(NamedTuple):
@@ -55,5 +55,5 @@ class Channels:
         else:
             outlet, inlet = os.pipe()
             with suppress(OSError):
-                fcntl.fcntl(inlet, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+                fcntl.fcntl(inlet, fcntl.F_SETPIPE_SZ, PIPE_BYTES)
         return Channel(name, outlet, inlet, real)

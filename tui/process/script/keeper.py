@@ -1,6 +1,7 @@
 """The process beside a script: it owns the run's folder, journal and socket, and outlives a crash."""
 
 import socket
+import time
 from contextlib import suppress
 
 import psutil
@@ -8,6 +9,7 @@ from msgspec.structs import replace
 
 from ....core.launch.script.listener import ScriptListener
 from ....core.launch.script.target import Script
+from ....core.launch.script.trial import NO_STEP
 from ....core.protocol import events as ev
 from ....core.runs.folder import LAST_WORDS, Claim
 from ....core.runs.journal_reader import missing_end
@@ -42,7 +44,8 @@ class RunKeeper:
 
     def serve(self, sock: socket.socket) -> None:
         host, output = self._host, self._output
-        listener = ScriptListener(sock, host.publish, host.flush)
+        listener = ScriptListener(sock, self._publish, host.flush)
+        host.publish(ev.Phase("importing", "the script's libraries"))
         host.on_command = listener.send
         while not _has_ended(listener, self._pid):
             output.pump(_TICK)
@@ -51,7 +54,15 @@ class RunKeeper:
                 host.publish(report)
         output.drain()
         self._recorder.finish()
-        host.publish(self._last_status(listener.ending))
+        status = self._last_status(listener.ending)
+        host.flush()
+        if (
+            status.status == "finished"
+            and host.state.status.status != "starting"
+            and not host.state.totals.step
+        ):
+            host.publish(ev.Message(NO_STEP, "warning"))
+        host.publish(replace(status, time=time.time()))
         host.close()
         output.show_own(self._heard.take())
         if self._shown:
@@ -61,6 +72,12 @@ class RunKeeper:
                 output.warn(report.text)
         listener.dismiss()
         output.linger()
+
+    def _publish(self, event: ev.Event) -> None:
+        if isinstance(event, ev.Provenance):  # from `watch(config=...)`
+            self._recorder.add_config(event.config)
+        else:
+            self._host.publish(event)
 
     def _last_status(self, ending: ev.StatusChanged | None) -> ev.StatusChanged:
         errors = list(self._output.last_errors)

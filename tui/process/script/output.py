@@ -10,15 +10,15 @@ import msgspec
 
 from ....core.protocol import events as ev
 from ....core.protocol.driver import Publish
-from ....core.runs.serving.prints import MAX_LINE, LineSplitter
+from ....core.runs.serving.prints import MAX_LINE
 from ...printing.lines import json_line
 from ...printing.printer import RunPrinter
-from .channels import Channel, Channels
+from .bars import BarSplitter
+from .channels import PIPE_BYTES, Channel, Channels
 
 _CHUNK = 1 << 16
-_LONGEST_JSON = 1 << 24  # characters; a script's result on one line stays one object
+_REDRAW_SECONDS = 0.5
 _LAST_LINES = 200
-_DRAIN_SECONDS = 2.0  # a child that the script left behind may print for ever
 _ERASE_LINE = b"\r\x1b[K"
 
 
@@ -30,28 +30,32 @@ class ScriptOutput(RunPrinter):
         self.last_errors: deque[str] = deque(maxlen=_LAST_LINES)
         self._channels, self._publish = channels, publish
         self._open = {each.outlet: each for each in channels.all}
-        self._splitters = {each.outlet: LineSplitter(each.name, _LONGEST_JSON) for each in channels.all}
+        self._splitters = {each.outlet: BarSplitter(each.name) for each in channels.all}
         self._unfinished = b""  # the script's last line on standard error, so far
         self._closed = False
+        self._redrawn, self._redraw_due = "", 0.0
 
     def pump(self, seconds: float) -> bool:
         """False if nothing came in that time."""
         self._channels.match_sizes()
         ready = select.select(list(self._open), [], [], seconds)[0]
         for outlet in ready:
-            data = b""
-            with suppress(OSError):  # a terminal's way to end
-                data = os.read(outlet, _CHUNK)
+            data = _read(outlet)
             self._take(self._open[outlet] if data else self._open.pop(outlet), data)
+        for channel in self._channels.all:
+            if channel.outlet not in ready and not self._closed:
+                self._keep(channel, self._splitters[channel.outlet].settle())
+        self._redraw()
         return bool(ready)
 
     def drain(self) -> None:
-        reads = 1024  # more than the pipes hold, however slow the reader
-        deadline = time.monotonic() + _DRAIN_SECONDS
-        while self.pump(0.02) and reads and (reads > 990 or time.monotonic() < deadline):
-            reads -= 1
+        """Take what the script has written. A child that it left behind may print for ever."""
+        for _ in range(2 * PIPE_BYTES // _CHUNK):
+            if not self.pump(0.02):
+                break
         for channel in self._channels.all:
             self._take(channel, b"")
+        self._redraw()
 
     def linger(self) -> None:
         """After the run, for as long as a child of the script can print. It would die of a closed pipe."""
@@ -72,7 +76,17 @@ class ScriptOutput(RunPrinter):
             if self._channels.as_json:
                 _write_all(2, data)
             return
-        for line in self._splitters[channel.outlet].lines(data, last=not data):
+        splitter = self._splitters[channel.outlet]
+        self._keep(channel, splitter.feed(data) if data else splitter.settle(last=True))
+
+    def _redraw(self) -> None:
+        text = "\n".join(filter(None, (each.unfinished for each in self._splitters.values())))
+        if text != self._redrawn and not self._closed and (not text or time.monotonic() > self._redraw_due):
+            self._redrawn, self._redraw_due = text, time.monotonic() + _REDRAW_SECONDS
+            self._publish(ev.Redrawn(text))
+
+    def _keep(self, channel: Channel, lines: list[ev.Output]) -> None:
+        for line in lines:
             if self._channels.as_json:
                 self._write(self._out, json_line(msgspec.to_builtins(line)))
             if channel is self._channels.all[-1]:
@@ -93,6 +107,17 @@ class ScriptOutput(RunPrinter):
             _write_all(2, _ERASE_LINE if bar and os.isatty(2) else b"\n")
         self._unfinished = b"\r" + bar if bar and os.isatty(2) else b""
         _write_all(2, f"{line}\n".encode(errors="backslashreplace") + self._unfinished)
+
+
+def _read(outlet: int) -> bytes:
+    """All that is there, up to about a chunk: a terminal gives it in small pieces."""
+    data = b""
+    with suppress(OSError):  # a terminal's way to end
+        while (
+            len(data) < _CHUNK and select.select([outlet], [], [], 0)[0] and (more := os.read(outlet, _CHUNK))
+        ):
+            data += more
+    return data
 
 
 def _write_all(file: int, data: bytes) -> None:

@@ -29,6 +29,15 @@ class ForkedScript:
             self._status = os.waitstatus_to_exitcode(ended[1])
         return self._status
 
+    def exit_status(self, folder: Path, otherwise: int) -> int:
+        """As a shell would give it, if the script has ended."""
+        from ....core.runs.journal_reader import read_state
+
+        if status := self.poll():
+            return status if status > 0 else 128 - status
+        recorded = read_state(folder)[0].status.exit_status
+        return otherwise if recorded is None else recorded
+
 
 class ScriptRun:
     """Make it with the signals held, and no other thread."""
