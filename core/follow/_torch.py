@@ -3,6 +3,8 @@
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from operator import attrgetter, call
 from typing import Any
 
 import torch
@@ -27,12 +29,18 @@ keeps_graph = private("torch._C._autograd", "_get_current_graph_task_keep_graph"
 backward_id = private("torch._C", "_current_graph_task_id")
 will_run = private("torch._C", "_will_engine_execute_node")  # a node, in the backward that is running
 modes_enabled = private("torch._C", "_is_torch_function_mode_enabled")
+ASSERT = private("torch", "_assert")
 MODULE_CALL = "_compiled_call_impl"  # a module calls this attribute, if it has one, in place of `plain_call`
 FUNCTIONS = private("torch._C", "_VariableFunctions")
 # Between autograd.Function and its C++ base, so that an `apply` which was bound earlier passes through it.
 FUNCTION_BASE = private("torch.autograd.function", "_SingleLevelFunction")
 _FORWARD_AD: Any = sys.modules["torch.autograd.forward_ad"]
 _DEVICE: Any = __import__("torch.utils._device", fromlist=["CURRENT_DEVICE"])
+_pop_mode, _push_mode = _C._pop_torch_function_stack, _C._push_on_torch_function_stack
+_modes, _mode_at = _C._len_torch_function_stack, _C._get_function_stack_at
+_USE_COUNT = _C.TensorBase._use_count
+_HOOKS, _LATER_HOOKS = attrgetter("_backward_hooks"), attrgetter("_post_accumulate_grad_hooks")
+_GRAD_DTYPE = attrgetter("grad_dtype")
 
 PASSED_THROUGH = (
     set_grad_enabled,
@@ -44,13 +52,6 @@ PASSED_THROUGH = (
         for form in (packet, *(getattr(packet, overload) for overload in packet.overloads()))
     ),
 )
-
-
-def current_stream_of(device: torch.device) -> Callable[[], int]:
-    if device.type != "cuda":
-        return int
-    get, index = private("torch._C", "_cuda_getCurrentRawStream"), device.index
-    return lambda: get(index)
 
 
 def plain_call(module: torch.nn.Module) -> Callable[..., Any]:
@@ -66,25 +67,28 @@ def default_device() -> torch.device | None:
     return _DEVICE.CURRENT_DEVICE
 
 
+_KERNEL_SETTINGS: tuple[Callable[[], object], ...] = (
+    torch.get_default_dtype,
+    partial(_C._get_fp32_precision_getter, "cuda", "matmul"),
+    partial(_C._get_fp32_precision_getter, "cuda", "conv"),
+    _C._get_cudnn_enabled,
+    _C._get_cudnn_deterministic,
+    _C._get_cudnn_benchmark,
+    _C._get_mkldnn_enabled,
+    _C._get_deterministic_algorithms,
+    _C._get_flash_sdp_enabled,
+    _C._get_mem_efficient_sdp_enabled,
+    _C._get_cudnn_sdp_enabled,
+    _C._get_math_sdp_enabled,
+    _C._get_cublas_allow_bf16_reduced_precision_reduction,
+    _C._get_cublas_allow_fp16_reduced_precision_reduction,
+    torch.is_anomaly_enabled,
+)
+
+
 def kernel_settings() -> tuple[object, ...]:
     """The process-wide settings that choose a kernel, a dtype or a check."""
-    return (
-        torch.get_default_dtype(),
-        _C._get_fp32_precision_getter("cuda", "matmul"),
-        _C._get_fp32_precision_getter("cuda", "conv"),
-        _C._get_cudnn_enabled(),
-        _C._get_cudnn_deterministic(),
-        _C._get_cudnn_benchmark(),
-        _C._get_mkldnn_enabled(),
-        _C._get_deterministic_algorithms(),
-        _C._get_flash_sdp_enabled(),
-        _C._get_mem_efficient_sdp_enabled(),
-        _C._get_cudnn_sdp_enabled(),
-        _C._get_math_sdp_enabled(),
-        _C._get_cublas_allow_bf16_reduced_precision_reduction(),
-        _C._get_cublas_allow_fp16_reduced_precision_reduction(),
-        torch.is_anomaly_enabled(),
-    )
+    return tuple(map(call, _KERNEL_SETTINGS))
 
 
 @contextmanager
@@ -105,13 +109,25 @@ def without_memory(kind: type[Tensor], like: Any, device: torch.device) -> Tenso
     )
 
 
-def held_only_by_python(tensor: Tensor) -> bool:
-    return tensor._use_count() == 1  # type: ignore[attr-defined]
+def held_only_by_python(*tensors: Tensor) -> bool:
+    """A leaf's node in autograd's graph holds it too, so such a leaf has no node."""
+    return sum(map(_USE_COUNT, tensors)) == len(tensors)
 
 
 def swap_contents(one: Tensor, other: Tensor) -> None:
     """Memory, shape and autograd history. Nothing but Python may hold either."""
     _C._swap_tensor_impl(one, other)
+
+
+def uncounted_alias(tensor: Tensor, storages: dict[int, Any]) -> Tensor:
+    """It does not count as a user of the memory. Keep `storages`, which holds that, for as long as it."""
+    real = tensor.untyped_storage()
+    if id(real) not in storages:
+        made = _C._construct_storage_from_data_pointer(real.data_ptr(), real.device, real.nbytes())
+        storages[id(real)] = made, real
+    return tensor.new_empty(0).set_(
+        storages[id(real)][0], tensor.storage_offset(), tensor.shape, tensor.stride()
+    )
 
 
 def base_of(tensor: Tensor) -> Tensor:
@@ -122,6 +138,22 @@ def has_hooks(tensor: Tensor) -> bool:
     return bool(tensor._backward_hooks or getattr(tensor, "_post_accumulate_grad_hooks", None))
 
 
+def any_hooks(leaves: Sequence[Tensor]) -> bool:
+    return any(map(_HOOKS, leaves)) or any(map(_LATER_HOOKS, leaves))
+
+
+def grad_dtypes(leaves: Sequence[Tensor]) -> list[torch.dtype | None]:
+    return list(map(_GRAD_DTYPE, leaves))
+
+
+def number_of(node: Any) -> int:
+    return node._sequence_nr()
+
+
+def add_all(targets: list[Tensor], others: list[Tensor]) -> None:
+    torch._foreach_add_(targets, others)
+
+
 def copies_of(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     """Floating-point tensors, in one launch."""
     return torch._foreach_mul(list(tensors), 1)
@@ -129,23 +161,24 @@ def copies_of(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
 
 def remove_mode(mode: object) -> int:
     """Take a function mode out from under any others. Gives its place, for `insert_mode`."""
-    above = []
-    while (top := _C._pop_torch_function_stack()) is not mode:
-        above.append(top)
-    for each in reversed(above):
-        _C._push_on_torch_function_stack(each)
-    return len(above)
+    if (top := _pop_mode()) is mode:
+        return 0
+    place = remove_mode(mode) + 1
+    _push_mode(top)
+    return place
 
 
 def insert_mode(mode: object, under: int) -> None:
-    above = [_C._pop_torch_function_stack() for _ in range(min(under, _C._len_torch_function_stack()))]
-    for each in (mode, *reversed(above)):
-        _C._push_on_torch_function_stack(each)
+    if under and _modes():
+        top = _pop_mode()
+        insert_mode(mode, under - 1)
+        mode = top
+    _push_mode(mode)
 
 
 def is_on_stack(mode: object) -> bool:
     """False inside its own `__torch_function__`."""
-    return any(_C._get_function_stack_at(at) is mode for at in range(_C._len_torch_function_stack()))
+    return id(mode) in map(id, map(_mode_at, range(_modes())))
 
 
 def compile_entry() -> tuple[Any, str] | None:

@@ -10,6 +10,7 @@ UNUSUAL_CONTEXT = Verdict(
 )
 UNSEEN = Verdict("unsupported", "is out of torch's sight, and may use a tensor, a stream or another thread")
 PROFILED = "cannot be recorded while a profiler has Python's hook"
+TOO_MANY_NEW = "comes after too many new torch calls in one step to record any more"
 HOOK = Verdict(
     "unsupported",
     "needs the tensor's real history",

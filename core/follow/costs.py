@@ -1,6 +1,7 @@
 """What each line of the user's costs a followed step, measured."""
 
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from types import FrameType
@@ -27,7 +28,7 @@ _FIXES = {
 }
 
 
-@dataclass
+@dataclass(eq=False)
 class _Line:
     finding: Finding
     seconds: float = 0.0  # in the timed steps since its last figure
@@ -36,7 +37,7 @@ class _Line:
 class Costs:
     def __init__(self) -> None:
         self._lines: dict[Hashable, _Line] = {}
-        self._open: list[tuple[_Line, float]] = []  # the running step's
+        self._open: dict[_Line, float] = defaultdict(float)  # the running step's
         self._steps = 0
         self.news = False  # a line, or its first figure, has come since `findings` was last asked
 
@@ -54,7 +55,7 @@ class Costs:
         if isinstance(why, Exception):
             if id(why) not in self._lines:
                 self._lines[id(why)], self.news = _Line(_noted(explain(why, {}), "eager")), True
-            self._open.append((self._lines[id(why)], seconds))
+            self._open[self._lines[id(why)]] += seconds
         else:
             self._add("eager", "not-graphed", lambda: f"{what} {why}.", "", seconds, why)
 
@@ -62,7 +63,7 @@ class Costs:
         """A step that was recorded or captured is not `timed`: that work is no line's cost."""
         if timed:
             self._steps += 1
-            for line, seconds in self._open:
+            for line, seconds in self._open.items():
                 self.news |= bool(seconds) and line.finding.seconds is None
                 line.seconds += seconds
         self._open.clear()
@@ -91,7 +92,7 @@ class Costs:
             site = site_of([(each, each.f_lineno) for each in frames_inside(sys._getframe(1))], {})
             line = self._lines[key] = _Line(_noted(site.finding(code, message(), fix=fix), effect))
             self.news = True
-        self._open.append((line, seconds))
+        self._open[line] += seconds
 
 
 def _noted(found: Finding, effect: Effect) -> Finding:

@@ -1,7 +1,7 @@
 """Runs a step's Python under a follower, and says what each of its lines costs."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from time import perf_counter
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 from msgspec.structs import replace
 
 from ..protocol.codes import finding
+from ..protocol.events import Captured
 from ..protocol.findings import Finding
 from ..purity.places import fenced
 from .follower import Follower
@@ -30,7 +31,10 @@ class FollowedStep:
         self.news = False  # the last call changed the findings or the fallback
         self.seconds: float | None = None  # of Python in a call
         self._calls = self._eager_calls = self._timed = 0
-        self._seconds = 0.0
+        self._seconds = self._start = 0.0
+        self._graphs_shown, self._capturing = 0, 0.0  # seconds spent on the others
+        self.follower.on_capture = self._note_capture
+        self._fell_back = False  # after the last followed call
 
     @property
     def fallback(self) -> Finding | None:
@@ -51,31 +55,71 @@ class FollowedStep:
             finding("not-graphed", "Most of this step's ops are in no graph."), effect="eager"
         )
 
-    def __call__(self, run: Callable[[], Any], may_watch: bool = True) -> tuple[Any, bool]:
-        """The result, and whether the findings or the fallback have changed."""
-        with self.call(may_watch):
-            result = fenced(run)
-        return result, self.news
+    @property
+    def has_new_graphs(self) -> bool:
+        """Since `take_captured`, and the last call needed no more."""
+        return self.follower.store.graphs > self._graphs_shown and not self.follower.interrupted
+
+    def take_captured(self, position: int) -> Captured:
+        store, seconds = self.follower.store, self._capturing
+        self._graphs_shown, self._capturing = store.graphs, 0.0
+        return Captured(position, store.nodes, store.memory, seconds, store.graphs)
+
+    def __call__(self, run: Callable[..., Any], *args: Any, may_watch: bool = True) -> Any:
+        if may_watch and self.modules.due(self.replayed):
+            with self._watched():
+                return fenced(run, *args)
+        self._begin()
+        try:
+            with self.follower:
+                result = fenced(run, *args)
+        finally:
+            self.modules.close()
+        self._end()
+        return result
 
     @contextmanager
     def call(self, may_watch: bool = True) -> Iterator[None]:
         """One step. A script enters and leaves it from inside its own loop."""
-        self.news = False
         if may_watch and self.modules.due(self.replayed):
-            self.follower.release()  # or this eager call would need its memory beside the graphs'
-            self.replayed, self.follower.interrupted = False, True
-            if self.payoff is not None:
-                self.payoff.skip()
-            with self.modules.watched():
+            with self._watched():
                 yield
             return
-        follower, store, was = self.follower, self.follower.store, self._falls_back()
-        store.replayed_ops = store.eager_ops = 0
-        follower.interrupted, start = False, perf_counter()
-        with self.modules.skipping(), follower:
-            yield
+        self._begin()
+        try:
+            with self.follower:
+                yield
+        finally:
+            self.modules.close()
+        self._end()
+
+    def release(self) -> None:
+        """Before an eager call, which would need its memory beside the graphs'."""
+        if self.follower.store.graphs:
+            self.follower.release()
+
+    def _note_capture(self, seconds: float) -> None:
+        self._capturing += seconds
+        self._graphs_shown = min(self._graphs_shown, self.follower.store.graphs - 1)
+
+    def _watched(self) -> AbstractContextManager[None]:
+        self.release()
+        self.news, self.replayed, self.follower.interrupted = False, False, True
+        if self.payoff is not None:
+            self.payoff.skip()
+        return self.modules.watched()
+
+    def _begin(self) -> None:
+        follower = self.follower
+        follower.store.replayed_ops = follower.store.eager_ops = 0
+        self.news = follower.interrupted = False
+        self._start = perf_counter()
+        self.modules.open()
+
+    def _end(self) -> None:
+        follower, store = self.follower, self.follower.store
         if not follower.interrupted:
-            self._seconds, self._timed = self._seconds + perf_counter() - start, self._timed + 1
+            self._seconds, self._timed = self._seconds + perf_counter() - self._start, self._timed + 1
         self.replayed = store.replayed_ops > store.eager_ops
         self._eager_calls = 0 if self.replayed else self._eager_calls + 1
         self._calls += 1
@@ -86,7 +130,8 @@ class FollowedStep:
             self.findings = follower.costs.findings() + self.modules.findings
             self.seconds = self._seconds / self._timed if self._timed else self.seconds
             self._seconds, self._timed = 0.0, 0
-        self.news = due or was != self._falls_back()
+        was, self._fell_back = self._fell_back, self._falls_back()
+        self.news = due or was != self._fell_back
 
     def _falls_back(self) -> bool:
         return self._eager_calls >= _EAGER_CALLS or (self.payoff is not None and self.payoff.aside)

@@ -10,39 +10,38 @@ from typing import Any
 import torch
 from msgspec.structs import replace
 from torch import Tensor
-from torch.nn.parallel import DistributedDataParallel
 
 from ..config.schema import Graph
-from ..graphs._torch import abandon_ddp_step, compilations, stop_ddp_timing
+from ..graphs._torch import abandon_ddp_step, compilations
 from ..graphs.backend import backend_for
-from ..graphs.nesting import flatten, unflatten
 from ..protocol.events import Captured, Event, Message, Phase, StepMode, Verified
-from ..protocol.findings import Finding, dearest_first
+from ..protocol.findings import Finding
 from ..purity._torch import is_compiled
 from ..purity.subject import Subject
 from ..stepping.edits import Edits
 from ..stepping.optimizer_set import OptimizerSet
 from ..stepping.optimizers import GraphedOptimizer
 from ..stepping.owner import StepOwner
-from ..stepping.parallel import DDP_WARMUP, is_sharded
+from ..stepping.parallel import DDP_WARMUP, is_sharded, untimed_ddps
 from ..stepping.peers import Peers
-from ..stepping.replay import Replay, StepArguments
-from ..stepping.route import Ballot, Route, Vote, Way, Why, agreed
+from ..stepping.recognizer import Recognizer
+from ..stepping.replay import ArgumentsForm, Replay, StepArguments, row_by_row
+from ..stepping.route import Ballot, Poll, Route, Vote, Way, Why, agreed
 from ..stepping.sealed_step import SealedStep
 from ..stepping.signatures import Sealable, refusal, too_many
 from ..stepping.stalls import StallWatch
 from .followed_step import FollowedStep
-from .verifying import compare_ways
+from .step_findings import findings_and_fallback
+from .verifying import compare_ways, like_the_first, not_verified
 
 WATCHED_WARMUP = 2  # the last calls of the warm-up: one to find the code that runs, one to judge it
 MOST_ADOPTIONS = 8  # of new optimizers, that each give sealing another try
 
+_SEALED, _NOTHING = Route(Way.SEALED, Why.PURE), nullcontext()
+
 
 class GraphedStep:
     """What a sealed call returns is valid until the next call. Use it from one thread."""
-
-    _graphs_shown: int  # of the follower's
-    _capturing: float  # seconds spent on the others
 
     def __init__(
         self,
@@ -64,27 +63,26 @@ class GraphedStep:
         variant and call `expect_changes` together. The driver answers for the code under `trusted`.
         """
         self._fn, self.subject, self._settings, self.owner = fn, subject, settings, owner
-        self.peers, self._vote, self._may_have_changed = peers or Peers(), vote, True
+        self.peers = peers or Peers()
+        self._poll, self._recognize = Poll(self.peers, vote), Recognizer(ArgumentsForm.of)
         self._optimizers = OptimizerSet(subject, optimizers)
         self.optimizers: Sequence[GraphedOptimizer] = self._optimizers.all
         self.backend = backend_for(subject.device)
         give_up = lambda cause: self.owner.give_up(cause)  # noqa: E731 (the owner can change)
         self._stalls = StallWatch(subject.device, settings.timeout, self._publish, self._position, give_up)
         self._edits = Edits(subject, self._publish)
-        models = self._models = subject.modules()
-        parts = [part for top in models for part in top.modules()]
+        self._refusal = lambda call: refusal(call.node, call.leaves, subject.device)
+        self._models = subject.modules()
+        parts = [part for top in self._models for part in top.modules()]
         self._compiled = compiled or any(map(is_compiled, (fn, *subject.roots, *parts)))
-        self._ddps = [part for part in parts if isinstance(part, DistributedDataParallel)]
-        for ddp in self._ddps:
-            stop_ddp_timing(ddp)
-        self._sharded = is_sharded(parts)
+        self._ddps, self._sharded = untimed_ddps(parts), is_sharded(parts)
         self.sealed = SealedStep(
             self._run, subject, settings, self.backend, self.optimizers, self.peers, keeps_grads, trusted,
             self._compiled,
         )  # fmt: skip
         self._new_follower()
         self._warmup = self._warmup_left = max(settings.warmup, DDP_WARMUP if self._ddps else 1)
-        self._adoptions = 0
+        self._adoptions, self._nsight = 0, settings.nsight and subject.device.type == "cuda"
         self._standing: list[Finding] = []
         self._notes: dict[str, Finding] = {}  # by message: why some calls are not sealed
         self._phase, self._wants_graph = "", True
@@ -108,26 +106,27 @@ class GraphedStep:
     ) -> Any:
         """`variant` is what chooses the graph beside the arguments. `hold` prolongs the warm-up."""
         self.interrupted = False
-        call = StepArguments.of(args, kwargs, variant)
+        call = StepArguments(*self._recognize(args, kwargs), variant)
         route = self.route = self._route(call, hold)
         if route.replay is not None:
             return self._replay(route.replay, call)
-        self._edits.try_out(lambda: call.copied().apply(self._run))
+        if self._edits.on_trial:
+            self._edits.try_out(lambda: call.copied().apply(self._run))
         compiled, warming = compilations(), route.why is Why.WARMUP
         self.mode, self.input_size = StepMode.WARMUP if warming else StepMode.EAGER, call.size
         is_new = route.why in (Why.WARMUP, Why.NEW_SIGNATURE)
         self._enter("compiling" if self._compiled and is_new else "warmup" if warming else "training")
+        if route.way is not Way.WATCHED:
+            self._optimizers.start_noticing()
         try:
-            with (
-                self._range(f"{route.way.name.lower()} step"),
-                self._optimizers.noticing(route.way is not Way.WATCHED),
-            ):
+            with self._range(f"{route.way.name.lower()} step") if self._nsight else _NOTHING:
                 result = self._run_python(route, call, args, kwargs)
         finally:
+            self._optimizers.stop_noticing()
             self.counts["followed" if self.mode == StepMode.GRAPH else "eager"] += 1
         self._warmup_left -= warming and self._warmup_left > 0
         self.interrupted |= compilations() != compiled
-        self._may_have_changed = True
+        self._poll.may_have_changed = True
         if not self._warmup_left:
             self._edits.keep()
         if self._optimizers.adopt(self.sealed.take_optimizers()):
@@ -149,7 +148,7 @@ class GraphedStep:
             return None
         call = StepArguments.of((block, *constants), {})
         if len(block) not in known.unrolled:
-            made = self._capture(self._run_rows, call, known, len(block))
+            made = self._capture(partial(row_by_row, self._run), call, known, len(block))
             known.unrolled[len(block)] = made if isinstance(made, Replay) else None
             for error in [] if isinstance(made, Replay) else made[:1]:
                 self._publish(Message(f"Going on with one step a launch: {error.message}", "warning"))
@@ -195,54 +194,51 @@ class GraphedStep:
     ) -> Verified:
         """Run `calls` eagerly and by graphs, from one snapshot, and compare. Nothing is left changed."""
         self.verifying = False
-        taken = [StepArguments.of(args, kwargs, variant) for args, kwargs in calls]
-        taken = [call for call in taken if call.signature == taken[0].signature]
+        taken = like_the_first([StepArguments.of(args, kwargs, variant) for args, kwargs in calls])
         route = self._route(taken[0], False) if self._wants_graph else None
         if route is None or (route.replay is None and not self.followed):
-            why = (
-                "the run is in eager mode" if route is None else "no graph has run a batch of this shape yet"
-            )
-            return Verified(self._position(), False, f"Not verified: {why}.", False)
+            return not_verified(self._position(), in_eager_mode=route is None)
         self._enter("verifying")
 
         def by_graphs(call: StepArguments) -> Any:
             if route.replay is not None:
                 return self.sealed.replay(route.replay, call)
             with self._follower_stream():
-                return self._followed(partial(call.apply, self._run_in_place), may_watch=False)[0]
+                return self._followed(call.apply, self._run_in_place, may_watch=False)
 
-        same, message = compare_ways(
-            self.subject, taken, lambda call: call.apply(self._run), by_graphs, extra
-        )
-        return Verified(self._position(), same, message)
+        return Verified(self._position(), *compare_ways(self.subject, taken, self._run, by_graphs, extra))
 
     def release(self) -> None:
         """Free the graphs. They are captured again when needed."""
         self.sealed.release()
-        self._followed.follower.release()
+        self._followed.release()
 
     def expect_changes(self) -> None:
         """The user's code has run. To spare meetings, ranks with no `vote` check their graphs only then."""
-        self._may_have_changed = True
+        self._poll.may_have_changed = True
 
     def _route(self, call: StepArguments, hold: bool, many: bool = False) -> Route:
         """The one place that decides how a call runs. It captures a graph that is due, unless `many`."""
-        sealed = self.sealed
+        sealed, poll = self.sealed, self._poll
         key = sealed.key_of(call)
-        route = self._own_route(call, key, hold)
-        known = sealed.known(key) if route.way is Way.SEALED else None
-        stale = self._staleness(known, call)
-        own = Ballot(hash(key), route.way.value, stale is not None, bool(known) and sealed.spot_check_due)
-        ballots = self._ballots(own, known)
-        if any(each.stale for each in ballots):
-            return self._after_change(self.peers.pooled([] if stale is None else [stale])[0])
-        route = agreed(route, ballots)
+        route, known, stale, spot_check = self._own_route(call, key, hold), None, None, False
+        joint: tuple[int, ...] = ()
+        if route.way is Way.SEALED and (known := sealed.known(key)) and poll.may_have_changed:
+            stale = sealed.change(None if poll.in_lockstep else known) or sealed.hindrance(known, call)
+            spot_check = sealed.spot_check_due
+        if self.peers.size > 1:
+            ballots = poll.ballots(Ballot(hash(key), route.way.value, stale is not None, spot_check), known)
+            if any(each.stale for each in ballots):
+                stale = self.peers.pooled([] if stale is None else [stale])[0]
+            route, spot_check = agreed(route, ballots), any(each.spot_check for each in ballots)
+            joint = () if poll.in_lockstep else tuple(each.signature for each in ballots)
+        if stale is not None:
+            return self._after_change(stale)
         if known is None or route.way is not Way.SEALED:
             return route
-        if any(each.spot_check for each in ballots):
-            self._may_have_changed = True  # so that the ranks meet again, if this was only a question
+        if spot_check:
+            poll.may_have_changed = True  # so that the ranks meet again, if this was only a question
             return Route(Way.WATCHED, Why.SPOT_CHECK)
-        joint = tuple(each.signature for each in ballots) if self._vote and len(ballots) > 1 else ()
         if (replay := known.replays.get(joint)) and replay.graph.closed:
             sealed.release()
         elif replay:
@@ -261,38 +257,20 @@ class GraphedStep:
         """As far as this rank can tell by itself."""
         hopeless = self.sealed.reasons or self._standing
         if self._warmup_left or hold:
-            watches = (
-                self._wants_graph and not (hopeless or self.held) and 0 < self._warmup_left <= WATCHED_WARMUP
-            )
-            watches = watches and refusal(call.node, call.leaves, self.subject.device) is None
+            watches = self._wants_graph and 0 < self._warmup_left <= WATCHED_WARMUP
+            watches = watches and not (hopeless or self.held or self._refusal(call))
             return Route(Way.WATCHED if watches else Way.EAGER, Why.WARMUP)
         if not self._wants_graph or self.held:
             return Route(Way.EAGER, Why.ASKED)
         if hopeless:
             return self._with_python(Why.FINDING)
         if self.sealed.known(key) is not None:
-            return Route(Way.SEALED, Why.PURE)
-        if problem := refusal(call.node, call.leaves, self.subject.device):
+            return _SEALED
+        if problem := self._refusal(call):
             return self._not_this_call(Why.FINDING, problem)
         if self.sealed.full:
             return self._not_this_call(Why.NO_ROOM, too_many(self._settings.max_graphs))
         return Route(Way.WATCHED, Why.NEW_SIGNATURE)
-
-    def _staleness(self, known: Sealable | None, call: StepArguments) -> Finding | None:
-        if known is None or not self._may_have_changed:
-            return None
-        in_lockstep = self.peers.size > 1 and self._vote is None
-        return self.sealed.change(None if in_lockstep else known) or self.sealed.hindrance(known, call)
-
-    def _ballots(self, own: Ballot, known: Sealable | None) -> list[Ballot]:
-        if self.peers.size == 1:
-            return [own]
-        if self._vote is not None:
-            return self._vote(own)
-        if known is None or not self._may_have_changed:
-            return [own._replace(spot_check=False)]
-        self._may_have_changed = False
-        return self.peers.gather(own)
 
     def _after_change(self, change: Finding) -> Route:
         if change.effect == "python" or self.sealed.staleness.is_hopeless():
@@ -304,9 +282,7 @@ class GraphedStep:
 
     def _with_python(self, why: Why) -> Route:
         # FSDP frees and gathers its weights around each module, where no graph can follow.
-        if self._sharded or self.sealed.unfollowable:
-            return Route(Way.EAGER, why)
-        return Route(Way.FOLLOWED, why)
+        return Route(Way.EAGER if self._sharded or self.sealed.unfollowable else Way.FOLLOWED, why)
 
     def _not_this_call(self, why: Why, note: Finding) -> Route:
         if note.message not in self._notes:
@@ -321,13 +297,20 @@ class GraphedStep:
     def _run_python(
         self, route: Route, call: StepArguments, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        payoff = self._followed.payoff
+        followed, payoff = self._followed, self._followed.payoff
         if route.way is Way.FOLLOWED and (payoff is None or payoff.follows()):
-            return self._follow(args, kwargs)
+            with self._follower_stream():
+                result = followed(self._optimizers.call_attached, self._fn, args, kwargs)
+            self.mode = StepMode.GRAPH if followed.replayed else StepMode.EAGER
+            self.interrupted |= followed.follower.interrupted
+            if followed.has_new_graphs:
+                self._publish(followed.take_captured(self._position()))
+            if followed.news:
+                self._announce()
+            return result
         if route.way is Way.FOLLOWED:
             self.route = Route(Way.EAGER, Why.DOES_NOT_PAY)
-            if self._followed.follower.store.graphs:  # or an eager call would need its memory beside theirs
-                self._followed.follower.release()
+            followed.release()
             if payoff is not None and payoff.aside and not self.fallback:
                 self._announce()
             with self._follower_stream():
@@ -335,7 +318,7 @@ class GraphedStep:
         if payoff is not None:
             payoff.skip()
         if route.way is Way.EAGER:
-            if self._warmup_left == 1 and refusal(call.node, call.leaves, self.subject.device):
+            if self._warmup_left == 1 and self._refusal(call):
                 return self.sealed.glance(args, kwargs)
             with self._follower_stream():
                 return self._run_in_place(*args, **kwargs)
@@ -344,53 +327,19 @@ class GraphedStep:
         if self.sealed.reasons:
             self._announce()
             if route.why is Why.SPOT_CHECK:
-                self._publish(
-                    Message(f"The step is no longer sealed. {self.sealed.reasons[0].headline}", "warning")
-                )
-        return result
-
-    def _follow(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        followed = self._followed
-        with self._follower_stream():
-            result, news = followed(partial(self._run_in_place, *args, **kwargs))
-        self.mode = StepMode.GRAPH if followed.replayed else StepMode.EAGER
-        self.interrupted |= followed.follower.interrupted
-        store = followed.follower.store
-        if store.graphs > self._graphs_shown and not followed.follower.interrupted:
-            seconds, self._capturing = self._capturing, 0.0
-            self._publish(Captured(self._position(), store.nodes, store.memory, seconds, store.graphs))
-        if not followed.follower.interrupted:
-            self._graphs_shown = store.graphs
-        if news:
-            self._announce()
+                cause = self.sealed.reasons[0].headline
+                self._publish(Message(f"The step is no longer sealed. {cause}", "warning"))
         return result
 
     def _new_follower(self) -> None:
-        self._followed = FollowedStep(
-            self.subject.device, self.backend.stream, [] if self._compiled else self._models
-        )
+        models = [] if self._compiled else self._models
+        self._followed = FollowedStep(self.subject.device, self.backend.stream, models)
         self._followed.follower.store.around_launch = self._stalls
-        self._followed.follower.on_capture = self._note_capture
-        self._graphs_shown, self._capturing = 0, 0.0
-
-    def _note_capture(self, seconds: float) -> None:
-        self._capturing += seconds
 
     def _announce(self) -> None:
-        followed = self._followed
-        lines = {each.place for each in followed.findings if each.place}
-        python = [*self._standing, *self.sealed.reasons, *self._notes.values()]
-        python = [
-            replace(each, severity="note", effect="python", seconds=followed.seconds) for each in python
-        ]
-        found = [*followed.findings, *(each for each in python if each.place not in lines)]
-        found += [one for each in self.optimizers for one in each.findings if one.severity == "note"]
-        cause = python[0] if python and self._sharded else followed.fallback
-        cause = (python and self.sealed.unfollowable) or cause
-        found += [cause] if cause is not None and cause not in found else []
-        self.findings, self.fallback = (
-            dearest_first(list(dict.fromkeys(found))),
-            "" if cause is None else cause.headline,
+        against = [*self._standing, *self.sealed.reasons, *self._notes.values()]
+        self.findings, self.fallback = findings_and_fallback(
+            against, self.sealed.unfollowable, self._sharded, self._followed, self.optimizers
         )
         self.owner.announce()
 
@@ -399,7 +348,7 @@ class GraphedStep:
         self.counts["sealed"] += steps
         self.sealed.staleness.replays += steps
         self._enter("training")
-        with self._range("replay"), self._stalls:
+        with self._range("replay") if self._nsight else _NOTHING, self._stalls:
             return self.sealed.replay(replay, call)
 
     def _capture(
@@ -416,31 +365,24 @@ class GraphedStep:
             return made
         self.sealed.graphs += steps == 1
         nodes, seconds = round(made.graph.nodes / steps), time.perf_counter() - start
-        self._publish(
-            Captured(self._position(), nodes, self.backend.memory, seconds, self.sealed.graphs, steps)
-        )
+        memory = self.backend.memory
+        self._publish(Captured(self._position(), nodes, memory, seconds, self.sealed.graphs, steps))
         self._announce()
-        if self._settings.nsight and self.subject.device.type == "cuda":
+        if self._nsight:
             torch.cuda.profiler.start()
         return made
 
     def _run(self, *args: Any, **kwargs: Any) -> Any:
-        with self.backend.on_own_stream(), self._optimizers.attached():
-            return self._fn(*args, **kwargs)
+        with self.backend.on_own_stream():
+            return self._optimizers.call_attached(self._fn, args, kwargs)
 
     def _run_in_place(self, *args: Any, **kwargs: Any) -> Any:
-        with self._optimizers.attached():
-            return self._fn(*args, **kwargs)
+        return self._optimizers.call_attached(self._fn, args, kwargs)
 
     def _follower_stream(self) -> AbstractContextManager[None]:
         """Autograd nodes that outlive a call, as DDP's do, must be made on the stream that sealing uses."""
         lasting = self._ddps or self._sharded or self._settings.force
-        return self.backend.on_own_stream() if lasting else nullcontext()
-
-    def _run_rows(self, block: Tensor, *constants: Hashable) -> Any:
-        results = [flatten(self._run(row, *constants)) for row in block.unbind()]
-        columns = zip(*(leaves for leaves, _ in results), strict=True)
-        return unflatten(results[0][1], map(torch.stack, columns))
+        return self.backend.on_own_stream() if lasting else _NOTHING
 
     def _enter(self, phase: str) -> None:
         if phase != self._phase:
@@ -454,5 +396,4 @@ class GraphedStep:
         return self.owner.position
 
     def _range(self, name: str) -> AbstractContextManager[object]:
-        on = self._settings.nsight and self.subject.device.type == "cuda"
-        return torch.cuda.nvtx.range(f"cgtop {name}") if on else nullcontext()
+        return torch.cuda.nvtx.range(f"cgtop {name}") if self._nsight else _NOTHING

@@ -1,67 +1,208 @@
 """Runs a finished stretch, as a graph or eagerly, and keeps the plans for that."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import ExitStack, nullcontext
 from time import perf_counter
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ..doctor.rules import Verdict
-from . import causes
-from .calls.context import INFERENCE, STREAM, UNUSUAL, Context, nothing_unusual, on_stream
+from ..stepping.memory import backward_on_this_thread
+from . import _torch, causes
+from .calls.arguments import tensors_of
+from .calls.context import INFERENCE, STREAM, UNUSUAL, Context, context_reader, nothing_unusual, on_stream
+from .calls.handles import Handle
+from .calls.matching import test_for
 from .calls.recording import RecordedCall
 from .calls.stretch import Stretch
 from .costs import Costs
+from .launching import interior
+from .launching.bridge import launch_of, with_spent_history
+from .launching.direct import direct_backward
 from .launching.early_reads import EarlyReads
-from .launching.plans import Plan
+from .launching.plans import FEWEST_OPS, Plan, remember_memory
 from .launching.segment import Segment
 from .launching.sharing import SECOND_ORDER, Sharing
 from .launching.store import GraphStore
 
+LONELY_VISITS = 4  # of a call that is all of its stretch and too small for a graph; then it runs at once
+
 
 class StretchRunner:
-    """`captured` is given the seconds that each capture took."""
+    """Use it with function modes off. `captured` is given the seconds that each capture took."""
 
     def __init__(
-        self,
-        store: GraphStore,
-        costs: Costs,
-        sharing: Sharing,
-        early: EarlyReads,
-        captured: Callable[[float], None],
+        self, stretch: Stretch, store: GraphStore, costs: Costs, captured: Callable[[float], None]
     ) -> None:
-        self._store, self._costs, self._sharing, self._early = store, costs, sharing, early
-        self._captured = captured
+        self._stretch, self._store, self._costs, self._captured = stretch, store, costs, captured
+        self._context = context_reader(store.device)
+        self.sharing, self.early = Sharing(), EarlyReads(store)
         self.plans: list[Plan] = []
+        self.settings: Hashable = None  # torch's, when the stretch began
+        self._spends = True  # results may be given a history that only raises, if plain PyTorch's would
 
-    def run(
-        self, stretch: Stretch, live: tuple[int, ...], eager: str | None, backward: bool, leaves: bool
-    ) -> None:
-        store, start = self._store, perf_counter()
+    def end(self, eager: str | None, backward: bool, leaves: bool) -> None:
+        """`eager` is why it must not be a graph this time; it may be empty."""
+        stretch = self._stretch
         last = stretch.call
-        if (plan := last.plans.get(live)) is None:
-            self.plans.append(plan := last.plans.setdefault(live, Plan(last, live)))
-        if eager is None and not backward and not plan.views_tried:
-            plan.views_tried, eager = True, ""  # to see whether later calls use them
+        try:
+            shared = self.sharing.stretch_uses(stretch)
+            if stretch.real:
+                remember_memory(last, stretch.outside)
+                self._store.events += 1
+            else:
+                live = stretch.live()
+                try:
+                    with _as_recorded(self._context(), last.context, stretch.device):
+                        eager = eager if eager is not None else shared or last.eager_for
+                        if eager is None and _torch.kernel_settings() != self.settings:
+                            eager = causes.OTHER_SETTINGS
+                        self._run(live, eager, backward, leaves)
+                except BaseException:
+                    stretch.abandon(live)
+                    raise
+            self.sharing.note_cut(stretch)
+        finally:
+            stretch.start(stretch.root)
+
+    def become_real(self) -> None:
+        """Run the pending calls, and leave the stretch open."""
+        stretch = self._stretch
+        live = stretch.live()
+        try:
+            with _as_recorded(self._context(), stretch.call.context, stretch.device):
+                results = stretch.run_eagerly(live)
+        except BaseException:
+            stretch.abandon(live)
+            stretch.start(stretch.root)
+            raise
+        self._store.eager_ops += stretch.call.eager_ops
+        self._store.events += 1
+        stretch.real, stretch.handles = True, {}
+        for slot, tensor in results.items():
+            stretch.note_result(tensor, slot)
+
+    def backward(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """`func` is `backward` or `grad`, as a function mode gets them. This runs the user's hooks."""
+        stretch = self._stretch
+        inputs = args[1] if func is torch.autograd.grad else kwargs.get("inputs")
+        again = bool(kwargs.get("create_graph"))
+        keeps = again or kwargs.get("retain_graph")
+        with _torch.no_function_modes():
+            is_usual = func is Tensor.backward and inputs is None and not keeps
+            if is_usual and self._backward_directly(args[0], kwargs.get("gradient")):
+                return None
+            wanted = tensors_of(inputs)
+            if any(type(each) is Handle or not each.is_leaf for each in wanted):
+                self._spends = False  # some part of a history may be used again after its backward
+            if stretch.call.depth:
+                asked = any(stretch.slot_of(each) is not None for each in wanted)
+                self.end(SECOND_ORDER if again else causes.HISTORY_WANTED if asked else None, True, False)
+        if again:
+            self.sharing.differentiated_twice()
+        try:
+            with backward_on_this_thread():
+                return interior.differentiate(func, args, kwargs)
+        finally:
+            self.early.after_autograd(args[0])
+            if not keeps:
+                self.sharing.forget()
+
+    def _backward_directly(self, loss: Tensor, seed: Tensor | None) -> bool:
+        """Do all of `loss.backward(seed)` without autograd, or nothing."""
+        if type(loss) is Handle:
+            return self._spends and not self.sharing.watching and self._launch_both(loss, seed)
+        launch = None if self._stretch.call.depth else launch_of(loss)
+        if launch is None or not launch.untouched or launch.overwritten:
+            return False
+        context, history = self._context(), launch.history
+        if context[UNUSUAL] or context[INFERENCE] or type(loss) is not Tensor or len(history.groups) > 1:
+            return False
+        direct = direct_backward(history, history.groups[0].owners[loss.output_nr], seed, launch.outside)
+        if direct is None or context[STREAM] != launch.stream:
+            return False
+        if (graph := direct.graph_for(weights := direct.weights_in(launch.outside))) is None:
+            return False
+        direct.run(graph, weights, seed)
+        launch.spend(direct.pattern)
+        self.sharing.forget()
+        return True
+
+    def _launch_both(self, loss: Tensor, seed: Tensor | None) -> bool:
+        stretch, context = self._stretch, self._context()
+        last, outside, live = stretch.call, stretch.outside, stretch.live()
+        if (
+            context[UNUSUAL]
+            or context[INFERENCE]
+            or context[STREAM] != last.context[STREAM]
+            or last.eager_for
+        ):
+            return False
+        plan, handles = last.plans.get(live), stretch.handles
+        segment = plan and plan.ready(outside)
+        slots = [slot for slot in live if handles[slot] is loss]
+        if plan is None or not segment or not slots or (owner := segment.delivery.owner_of(slots[0])) is None:
+            return False
+        direct = direct_backward(segment.history, owner, seed, outside)
+        if direct is None or not direct.spends_all or not segment.delivery.prepare_spent(with_spent_history):
+            return False
+        weights = direct.weights_in(outside)
+        if not _torch.held_only_by_python(*weights) or (graph := direct.graph_for(weights)) is None:
+            return False
+        if segment.loses_a_write(outside) or _torch.kernel_settings() != self.settings:
+            return False
+        try:
+            self.early.launched(plan, segment.launch(stretch, spent=True), outside)
+        except BaseException:
+            stretch.abandon(live)
+            raise
+        finally:
+            stretch.start(stretch.root)
+        direct.run(graph, weights, seed)
+        return True
+
+    def _run(self, live: tuple[int, ...], eager: str | None, backward: bool, leaves: bool) -> None:
+        stretch, store, start = self._stretch, self._store, perf_counter()
+        last = stretch.call
         graphs = store.graphs
-        chosen = plan.segment(stretch, store) if eager is None else eager
+        try:
+            plan, chosen = self._choose(live, eager, backward)
+        except Exception as error:  # nothing has run yet, so a fault of cgtop's need not end the training
+            plan, chosen = None, error
+            last.eager_for = error.with_traceback(None)
         if store.graphs != graphs and isinstance(chosen, Segment):
             chosen.history.on_eager_backward = lambda why: self._eager_backward(last, why)
             self._captured(perf_counter() - start)
         if isinstance(chosen, Segment) and leaves and chosen.history.interior:
             chosen = causes.HISTORY_KEPT
-        if isinstance(chosen, Segment):
+        if plan is not None and isinstance(chosen, Segment):
             results = chosen.launch(stretch)
-            self._early.launched(plan, results)
+            self.early.launched(plan, results, stretch.outside)
+            if chosen.history.repeated and chosen.last_launch and (launch := chosen.last_launch()):
+                self.sharing.note_launch(launch)
         else:
             results = stretch.run_eagerly(live)
-            store.eager_ops += plan.ops + 2 * plan.learning_ops
+            store.eager_ops += last.eager_ops
             store.events += 1
             if chosen:
                 self._costs.eager(chosen, perf_counter() - start)
-        if plan.views and not backward:
-            self._sharing.note_views((results[slot] for slot in plan.views), last)
+        if plan is not None and plan.views and not backward:
+            self.sharing.note_views((results[slot] for slot in plan.views), last)
+
+    def _choose(self, live: tuple[int, ...], eager: Any, backward: bool) -> tuple[Plan, Any]:
+        """With a segment, or why there is none."""
+        stretch, last = self._stretch, self._stretch.call
+        if (plan := last.plans.get(live)) is None:
+            self.plans.append(plan := last.plans.setdefault(live, Plan(last, live)))
+        if eager is None and not backward and not plan.views_tried:
+            plan.views_tried, eager = True, ""  # to see whether later calls use them
+        if eager is None and last.depth == 1 and plan.ops < FEWEST_OPS and not last.children:
+            last.lonely_visits += 1
+            if last.lonely_visits == LONELY_VISITS:
+                last.test = test_for(last, stretch.device, alone=True)
+        return plan, plan.segment(stretch, self._store) if eager is None else eager
 
     def _eager_backward(self, last: RecordedCall, why: Verdict | Exception | None) -> None:
         if why is None:
@@ -70,7 +211,7 @@ class StretchRunner:
             self._costs.eager(why if isinstance(why, Exception) else why.cause, 0.0, "An op in this backward")
 
 
-def as_recorded(now: Context, then: Context, device: torch.device) -> Any:
+def _as_recorded(now: Context, then: Context, device: torch.device) -> Any:
     """The script, or another thread, may be in any context by now."""
     if not (now[UNUSUAL] or now[INFERENCE] or now[STREAM] != then[STREAM]):
         return nullcontext()

@@ -15,7 +15,6 @@ from ..protocol.codes import CODES
 from ..protocol.findings import Finding, errors_first
 from ..stepping.replay import StepArguments
 from ..stepping.route import Route, Way, Why
-from ..stepping.signatures import refusal
 
 _KEPT_STATE = (
     "Lightning's hooks may read it, so the step's Python must keep running. Use "
@@ -45,7 +44,7 @@ class ForecastStep(GraphedStep):
         if self._warmup_left or hold:
             return Route(Way.EAGER, Why.WARMUP)
         is_new = not (self.fallback or call.signature in self._examined)
-        if is_new and refusal(call.node, call.leaves, self.subject.device) is None:
+        if is_new and self._refusal(call) is None:
             if call.signature not in self._warm:
                 return Route(Way.EAGER, Why.NEW_SIGNATURE)
             self._examine(call)

@@ -1,5 +1,6 @@
 """The private torch names that hold a module's or a tensor's state. Checked against torch 2.11 to 2.16."""
 
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 
 import torch
@@ -13,8 +14,19 @@ MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 GRADIENT_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
-def without_function_modes() -> AbstractContextManager[object]:
-    return private("torch._C", "DisableTorchFunction")()
+without_function_modes: Callable[[], AbstractContextManager[object]] = private(
+    "torch._C", "DisableTorchFunction"
+)
+
+
+def forms_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """Checks as many others in C++: class, dtype, device, shape, strides, layout and requires_grad.
+
+    Another dispatch state fails it too, as under autocast or a mode, and so does a tensor that comes twice.
+    """
+    shapes, strides = [list(one.shape) for one in tensors], [list(one.stride()) for one in tensors]
+    guards = private("torch._C._dynamo.guards", "TensorGuards")
+    return guards(*tensors, dynamic_dims_sizes=shapes, dynamic_dims_strides=strides).check
 
 
 def is_compiled(thing: object) -> bool:

@@ -1,5 +1,7 @@
 """The private torch names that a step inside a user's loop needs. Checked against torch 2.11 to 2.16."""
 
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +13,7 @@ from ..graphs._torch import MissingInternal, has_step_hooks, private
 
 GLOBAL_PRE_HOOKS: dict[int, Any] = private("torch.optim.optimizer", "_global_optimizer_pre_hooks")
 _GLOBAL_POST_HOOKS: dict[int, Any] = private("torch.optim.optimizer", "_global_optimizer_post_hooks")
+increment_versions: Callable[[Sequence[Tensor]], None] = private("torch._C", "_increment_version")
 
 
 def _attribute(owner: object, *names: str) -> Any:
@@ -18,6 +21,13 @@ def _attribute(owner: object, *names: str) -> Any:
         if hasattr(owner, name):
             return getattr(owner, name)
     raise MissingInternal.named(f"{type(owner).__name__}.{names[0]}")
+
+
+def current_stream_of(device: torch.device) -> Callable[[], int]:
+    """Gives its handle, which is quicker to get than the stream."""
+    if device.type != "cuda":
+        return int
+    return partial(private("torch._C", "_cuda_getCurrentRawStream"), device.index)
 
 
 def scale_of(scaler: GradScaler, device: torch.device) -> Tensor:
@@ -66,10 +76,18 @@ def _drop_accumulator(parameter: Tensor) -> None:
 
 
 def runs_only_torch(optimizer: torch.optim.Optimizer, step: Any) -> bool:
-    """Whether `step` is torch's own, through all its wrappers, with no hook of anyone else's."""
-    shared = (*GLOBAL_PRE_HOOKS.values(), *_GLOBAL_POST_HOOKS.values())
-    if has_step_hooks(optimizer) or any(not _home(hook).startswith(f"{__package__}.") for hook in shared):
-        return False
+    return is_torchs_own(step) and not has_foreign_hooks(optimizer)
+
+
+def has_foreign_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    for hook in (*GLOBAL_PRE_HOOKS.values(), *_GLOBAL_POST_HOOKS.values()):
+        if not _home(hook).startswith(f"{__package__}."):
+            return True
+    return has_step_hooks(optimizer)
+
+
+def is_torchs_own(step: Any) -> bool:
+    """Through all its wrappers."""
     while step is not None and _home(step).startswith(("torch.", "cgtop.")):
         step = getattr(step, "__wrapped__", None)
     return step is None

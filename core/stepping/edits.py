@@ -19,7 +19,7 @@ class Edits:
     def __init__(self, subject: Subject, publish: Publish) -> None:
         self._subject, self._publish = subject, publish
         self._reloader = Reloader(subject)
-        self._on_trial: list[Reloaded] = []
+        self.on_trial: list[Reloaded] = []
 
     def load(self) -> bool:
         """Whether any code changed."""
@@ -28,13 +28,11 @@ class Edits:
             self._publish(Message(problem, "warning"))
         if reloaded.changed:
             self._publish(Message(f"Loaded the edited {', '.join(reloaded.changed)}."))
-            self._on_trial.append(reloaded)
+            self.on_trial.append(reloaded)
         return bool(reloaded.changed)
 
     def try_out(self, step: Callable[[], object]) -> None:
         """Until new code is kept, run each step without effect first."""
-        if not self._on_trial:
-            return
         snapshot = Snapshot(self._subject)
         undo = Undo(self._subject.precious(snapshot.inventory))
         try:
@@ -42,12 +40,12 @@ class Edits:
                 step()
         except Exception as error:
             cause = describe_failure(error)
-            while self._on_trial:
-                self._on_trial.pop().undo()
+            while self.on_trial:
+                self.on_trial.pop().undo()
             self._publish(Message(f"The edit fails, so the run stays on the old code. {cause}", "error"))
         finally:
             undo.restore()
             snapshot.restore()
 
     def keep(self) -> None:
-        self._on_trial = []
+        self.on_trial = []

@@ -11,7 +11,7 @@ class ActiveFollower(Protocol):
         """Launch what is pending, and leave the mode for a while."""
 
     def update(self, optimizer: Any, attempt: Callable[[], None]) -> None:
-        """Run a stock optimizer's update, or a graph of it. Call it aside."""
+        """Launch what is pending, and run a stock optimizer's update, or a graph of it."""
 
     def casts_cleared(self) -> None: ...
 

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from itertools import repeat
 from operator import attrgetter, is_
 from weakref import WeakSet
 
@@ -16,7 +17,7 @@ _lenders: "WeakSet[LentGradients]" = WeakSet()  # of all steps: one may add to w
 
 
 def presence(parameters: Sequence[Tensor]) -> tuple[bool, ...]:
-    return tuple([parameter.grad is None for parameter in parameters])
+    return tuple(map(is_, map(_GRAD, parameters), repeat(None)))
 
 
 def _holders(grads: list[Tensor]) -> list[int]:
@@ -68,6 +69,8 @@ class LentGradients:
         return id(grad) in self._ids
 
     def take(self) -> None:
+        if not self._taken:
+            return
         pairs = [
             (buffer, parameter.grad) for parameter, buffer in self._taken if parameter.grad is not buffer
         ]
@@ -122,6 +125,8 @@ _GRAD_REFERENCES = _references_of_a_grad()
 
 def any_held(parameters: Sequence[Tensor], lent: LentGradients | None) -> bool:
     """Whether the script holds one of their gradients that is not a graph's. A replay would add to a copy."""
+    if not parameters:
+        return False
     shared = [
         each
         for each in parameters

@@ -2,8 +2,8 @@
 
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from torch.optim import Optimizer
 
@@ -31,24 +31,26 @@ class OptimizerSet:
 
         self._notice = notice
 
-    @contextmanager
-    def attached(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            for optimizer in self.all:
-                stack.enter_context(optimizer.attached())
-            yield
-
-    @contextmanager
-    def noticing(self, wanted: bool) -> Iterator[None]:
-        if self._fixed or not wanted:
-            yield
-            return
-        self._thread, hooks = threading.get_ident(), GLOBAL_PRE_HOOKS
-        hooks[-id(self)] = self._notice  # the same key and value each time, since guards see them
+    def call_attached(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        attached = []
         try:
-            yield
+            for optimizer in self.all:
+                optimizer.attach()
+                attached.append(optimizer)
+            return fn(*args, **kwargs)
         finally:
-            hooks.pop(-id(self), None)
+            while attached:
+                attached.pop().detach()
+
+    def start_noticing(self) -> None:
+        if not self._fixed:
+            self._thread = threading.get_ident()
+            GLOBAL_PRE_HOOKS[-id(self)] = (
+                self._notice
+            )  # the same key and value each time, since guards see them
+
+    def stop_noticing(self) -> None:
+        GLOBAL_PRE_HOOKS.pop(-id(self), None)
 
     def _note(self, optimizer: Optimizer) -> None:
         if threading.get_ident() == self._thread and all(
@@ -58,6 +60,8 @@ class OptimizerSet:
 
     def adopt(self, reached: Sequence[Optimizer]) -> bool:
         """Those, and the noticed ones. One that trains the weights of an idle one has replaced it."""
+        if not (self._noticed or reached):
+            return False
         found, self._noticed = self._noticed | {id(each): each for each in reached}, {}
         known = {id(each.optimizer) for each in self.all}
         # One with no groups of its own, such as Lightning's, only passes calls on to another.

@@ -1,7 +1,7 @@
 """Make an optimizer's update capturable, and skippable on the device, without leaving a trace in it."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from itertools import chain
 from operator import is_
@@ -24,9 +24,10 @@ from ..graphs.opaque import opaque
 from ..protocol.codes import finding
 from ..protocol.findings import Finding
 from ..purity._torch import without_function_modes
-from ._torch import runs_only_torch
+from ._torch import has_foreign_hooks, is_torchs_own
 from .following import active, unfollowed
-from .overrides import overriding
+from .overrides import override, overriding, put_back
+from .untouched import untouched_check
 
 _FUSED = (optim.SGD, optim.Adam, optim.AdamW)
 _CAPTURABLE = (
@@ -89,22 +90,39 @@ class GraphedOptimizer:
         self.attempts: list[Tensor | None] = []  # each update of the last call: GradScaler's `found_inf`
         self.ready = True  # False after a call whose skip left some state unmade
         self.after_update: Callable[[], None] = lambda: None
+        self._stood_for: object = None
+        self._stand_ins: dict[str, object] = {}
+        self._replaced: list[dict[str, object]] = []
+        self._stock_step: object = None  # the last one that was found to be torch's own
         self.findings = self._first_findings()
         mark_stepped(optimizer)
 
     def begin_call(self) -> None:
-        self.ready, self._pushed, self.attempts = True, [], []
+        self.ready, self.attempts = True, []
 
-    @contextmanager
-    def attached(self) -> Iterator[None]:
-        optimizer = self.optimizer
-        self.begin_call()
-        step = known_to_schedulers(partial(self.step, optimizer.step))
-        own: dict[str, object] = {"step": step, TAKES_FOUND_INF: _SkipsOnDevice(optimizer, step)}
-        if active.follower is not None and type(optimizer).zero_grad is optim.Optimizer.zero_grad:
-            own["zero_grad"] = partial(self._zero_grad, optimizer.zero_grad)
-        with overriding(vars(optimizer), **own):
-            yield
+    def forget_lrs(self) -> None:
+        """Those on the device may have been rolled back."""
+        self._pushed = []
+
+    def attach(self) -> None:
+        """Until `detach`."""
+        optimizer, follows = self.optimizer, active.follower is not None
+        self.ready, self.attempts, attributes = True, [], vars(optimizer)
+        if not follows:
+            self.forget_lrs()
+        own_step, takes = optimizer.step, getattr(optimizer, TAKES_FOUND_INF, False)
+        if self._stood_for != (own_step, takes):
+            step, self._stood_for = known_to_schedulers(partial(self.step, own_step)), (own_step, takes)
+            self._stand_ins = {"step": step, TAKES_FOUND_INF: _SkipsOnDevice(optimizer, step)}
+        own = self._stand_ins
+        if follows and type(optimizer).zero_grad is optim.Optimizer.zero_grad:
+            own = {**own, "zero_grad": partial(self._zero_grad, optimizer.zero_grad)}
+        self._replaced.append(override(attributes, own))
+
+    def detach(self) -> None:
+        put_back(vars(self.optimizer), self._replaced.pop())
+        if active.follower is None:
+            self.forget_lrs()
 
     def _zero_grad(self, zero_grad: Callable[..., None], set_to_none: bool = True) -> None:
         """A follower would be asked about each `.grad`, twice."""
@@ -141,6 +159,10 @@ class GraphedOptimizer:
 
         return passes
 
+    def untouched_check(self) -> Callable[[], bool]:
+        """If it passes, so would `members_check`, and `frozen` is as today. It is quicker."""
+        return untouched_check(self.optimizer, ignores_lr=self._flags is not None)
+
     def is_primed(self, parameters: list[Tensor]) -> bool:
         return self._primed.issuperset(map(id, parameters))
 
@@ -153,7 +175,11 @@ class GraphedOptimizer:
         """Copy the groups' lrs to the device, if they changed."""
         if not self._follows_groups or self._flags is None:
             return
-        lrs = [lr * self.factor for lr in self._float_lrs()]
+        factor, lrs = self.factor, []
+        for group in self.optimizer.param_groups:
+            if type(lr := group.get("lr")) is not float:
+                lr = 0.0 if lr is None or self._on_device(lr) else float(lr)
+            lrs.append(lr * factor)
         if lrs != self._pushed:
             self._lrs += [torch.zeros((), device=self._device) for _ in lrs[len(self._lrs) :]]
             for tensor, lr in zip(self._lrs, lrs, strict=False):
@@ -178,10 +204,6 @@ class GraphedOptimizer:
                 values[index, key] = value
         return values
 
-    def _float_lrs(self) -> list[float]:
-        lrs = [group.get("lr") for group in self.optimizer.param_groups]
-        return [0.0 if lr is None or self._on_device(lr) else float(lr) for lr in lrs]
-
     def _on_device(self, lr: object) -> bool:
         return isinstance(lr, Tensor) and lr.device == self._device
 
@@ -189,23 +211,31 @@ class GraphedOptimizer:
         self, step: Callable[..., object], closure: Callable[[], Any] | None = None, **kwargs: Any
     ) -> Any:
         """In place of `step`, the optimizer's own."""
-        self.attempts.append(vars(self.optimizer).get("found_inf"))
-        as_written = self._flags is None or has_step_hooks(self.optimizer)
-        if closure is not None and as_written and "found_inf" not in vars(self.optimizer):
-            return step(closure, **kwargs)  # it may call the closure more than once, or between its hooks
-        with torch.enable_grad():
-            loss = None if closure is None else closure()
-        is_stock = self._flags is not None or type(self.optimizer) in _UNCAPTURABLE
-        follower = active.follower
-        with unfollowed(ops=2) if is_stock else nullcontext():  # a GPU launches a fused update and its count
-            if follower is not None and self._flags and not kwargs and runs_only_torch(self.optimizer, step):
-                follower.update(self, partial(self._attempt, step, kwargs))
-            else:
+        optimizer, follower, loss = self.optimizer, active.follower, None
+        self.attempts.append(vars(optimizer).get("found_inf"))
+        if closure is not None:
+            if (self._flags is None or has_step_hooks(optimizer)) and "found_inf" not in vars(optimizer):
+                return step(closure, **kwargs)  # it may call the closure more than once, or between its hooks
+            with torch.enable_grad():
+                loss = closure()
+            follower = active.follower
+        if follower is not None and self._flags and not kwargs and self._runs_only_torch(step):
+            follower.update(self, partial(self._attempt, step, kwargs))
+        else:
+            is_stock = self._flags is not None or type(optimizer) in _UNCAPTURABLE
+            with unfollowed(ops=2) if is_stock else nullcontext():  # a fused update and its count
                 self._attempt(step, kwargs)
         self.after_update()
         if active.follower is not None:
             torch.clear_autocast_cache()
         return loss
+
+    def _runs_only_torch(self, step: Callable[..., object]) -> bool:
+        if step != self._stock_step:
+            if not is_torchs_own(step):
+                return False
+            self._stock_step = step
+        return not has_foreign_hooks(self.optimizer)
 
     def _attempt(self, step: Callable[..., object], kwargs: dict[str, Any]) -> None:
         groups, attributes = self.optimizer.param_groups, vars(self.optimizer)

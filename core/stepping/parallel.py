@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ..graphs._torch import abandon_ddp_step
+from ..graphs._torch import abandon_ddp_step, stop_ddp_timing
 from ..protocol.codes import finding
 from ._torch import rebuild_reducer
 
@@ -42,6 +42,13 @@ _models: WeakKeyDictionary[nn.Module, _Shared] = WeakKeyDictionary()
 def is_sharded(parts: Sequence[nn.Module]) -> bool:
     fsdp = sys.modules.get("torch.distributed.fsdp")
     return fsdp is not None and any(isinstance(part, fsdp.FSDPModule) for part in parts)
+
+
+def untimed_ddps(parts: Sequence[nn.Module]) -> list[DistributedDataParallel]:
+    ddps = [part for part in parts if isinstance(part, DistributedDataParallel)]
+    for ddp in ddps:
+        stop_ddp_timing(ddp)
+    return ddps
 
 
 class Parallel:

@@ -12,6 +12,7 @@ from ..graphs.backend import Backend
 from ..graphs.buffers import StaticBuffer, copy_in
 from ..graphs.nesting import Node, flatten, unflatten
 from ..graphs.undo import is_wrapper, storage_id
+from ._torch import increment_versions
 from .gradients import LentGradients
 from .op_log import OpLog
 
@@ -22,26 +23,44 @@ def is_marked(tensor: Tensor) -> bool:
     return (bool(own) and any(not name.startswith("_") for name in own)) or tensor.is_conj()
 
 
-class StepArguments(NamedTuple):
-    """Arguments, taken apart. Calls with equal signatures can share a graph."""
-
-    leaves: list[Tensor]
+class ArgumentsForm(NamedTuple):
     node: Node
-    signature: Hashable
+    kinds: Hashable  # of the tensors
+    size: int  # elements in them
 
     @classmethod
-    def of(cls, args: tuple[Any, ...], kwargs: dict[str, Any], variant: Hashable = None) -> "StepArguments":
-        leaves, node = flatten((args, kwargs))
+    def of(cls, leaves: list[Tensor], node: Node) -> "ArgumentsForm":
         kinds = [
             (t.shape, t.dtype, t.device, t.requires_grad, t.stride(), type(t), is_marked(t)) for t in leaves
         ]
         ids = list(map(id, leaves))
         repeats = len(set(ids)) < len(ids) and tuple(map(ids.index, ids))
-        return cls(leaves, node, (node, tuple(kinds), repeats, variant))
+        return cls(node, (*kinds, repeats), sum(map(Tensor.numel, leaves)))
+
+
+class StepArguments(NamedTuple):
+    """Arguments, taken apart. Calls with equal signatures can share a graph."""
+
+    leaves: list[Tensor]
+    form: ArgumentsForm
+    variant: Hashable = None
+
+    @classmethod
+    def of(cls, args: tuple[Any, ...], kwargs: dict[str, Any], variant: Hashable = None) -> "StepArguments":
+        leaves, node = flatten((args, kwargs))
+        return cls(leaves, ArgumentsForm.of(leaves, node), variant)
+
+    @property
+    def node(self) -> Node:
+        return self.form.node
+
+    @property
+    def signature(self) -> Hashable:
+        return self[1:]
 
     @property
     def size(self) -> int:
-        return sum(map(Tensor.numel, self.leaves))
+        return self.form.size
 
     def apply(self, fn: Callable[..., Any]) -> Any:
         args, kwargs = unflatten(self.node, self.leaves)
@@ -50,6 +69,13 @@ class StepArguments(NamedTuple):
     def copied(self) -> "StepArguments":
         copies = {id(leaf): leaf.detach().clone().requires_grad_(leaf.requires_grad) for leaf in self.leaves}
         return self._replace(leaves=[copies[id(leaf)] for leaf in self.leaves])
+
+
+def row_by_row(fn: Callable[..., Any], block: Tensor, *constants: Hashable) -> Any:
+    """`fn(row, *constants)` for each row, with the results stacked."""
+    results = [flatten(fn(row, *constants)) for row in block.unbind()]
+    columns = zip(*(leaves for leaves, _ in results), strict=True)
+    return unflatten(results[0][1], map(torch.stack, columns))
 
 
 class Reached(NamedTuple):
@@ -75,15 +101,19 @@ class Writes:
 
     def loses_one(self, call: StepArguments) -> bool:
         """An argument's copy sees no write through another view of its memory, nor passes its own on."""
-        memories = [_memory(call.leaves[at]) for at in self._places]
+        memories = list(map(_memory, map(call.leaves.__getitem__, self._places)))
         if not self._written.isdisjoint(memories):
             return True
+        if not self._changed:
+            return False
         changed = (_memory(call.leaves[at]) for at in self._changed)
         return any(each in self._state or memories.count(each) > 1 for each in changed)
 
 
 def _memory(tensor: Tensor) -> int:
-    return 0 if is_wrapper(type(tensor)) else tensor.untyped_storage().data_ptr()
+    return (
+        0 if type(tensor) is not Tensor and is_wrapper(type(tensor)) else tensor.untyped_storage().data_ptr()
+    )
 
 
 class Replay:
@@ -131,8 +161,11 @@ class Replay:
             buffer.copyable(call.leaves[at]).copy_(buffer.target)
         self.gradients.leave()
         if self._changed:
-            torch.autograd.graph.increment_version(self._changed)
+            increment_versions(self._changed)
         return self._outputs
 
     def _copy_inputs(self, call: StepArguments) -> None:
-        copy_in(self._buffers, [call.leaves[at] for at in self._places])
+        leaves = call.leaves
+        copy_in(
+            self._buffers, leaves if len(leaves) == len(self._places) else [leaves[at] for at in self._places]
+        )

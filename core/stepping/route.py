@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
+from .peers import Peers
 from .replay import Replay
 
 
@@ -43,6 +44,23 @@ class Ballot(NamedTuple):
 
 # Gives every rank's ballot.
 Vote = Callable[[Ballot], list[Ballot]]
+
+
+class Poll:
+    """Without a `vote` the ranks run in lockstep, and meet only when something may have changed."""
+
+    def __init__(self, peers: Peers, vote: Vote | None) -> None:
+        self._peers, self._vote = peers, vote
+        self.in_lockstep = peers.size > 1 and vote is None
+        self.may_have_changed = True
+
+    def ballots(self, own: Ballot, sealable: object) -> list[Ballot]:
+        if self._vote is not None:
+            return self._vote(own)
+        if sealable is None or not self.may_have_changed:
+            return [own]
+        self.may_have_changed = False
+        return self._peers.gather(own)
 
 
 def agreed(own: Route, ballots: Sequence[Ballot]) -> Route:

@@ -91,6 +91,7 @@ class SealedStep:
         self._reached_optimizers: Sequence[torch.optim.Optimizer] = ()
         self._last: Replay | None = None
         self._sealable: dict[Hashable, Sealable] = {}
+        self._asked: tuple[Hashable, Sealable | None] = None, None
         self._spot_check = float("inf")
         self.start_over()
 
@@ -120,13 +121,18 @@ class SealedStep:
         self._backend.release()
         for each in self._sealable.values():
             each.replays, each.unrolled = {}, {key: None for key, one in each.unrolled.items() if one is None}
+        self._asked = None, None
         self.graphs, self._last, self._spot_check = 0, None, float("inf")
 
     def key_of(self, call: StepArguments) -> Hashable:
-        return (call.signature, presence(self._parameters)) if self._parameters else call.signature
+        return call.form, call.variant, presence(self._parameters)
 
     def known(self, key: Hashable) -> Sealable | None:
-        return self._sealable.get(key)
+        if key != self._asked[0]:  # quicker than its hash
+            if (known := self._sealable.get(key)) is None:
+                return None
+            self._asked = key, known
+        return self._asked[1]
 
     @property
     def full(self) -> bool:
@@ -253,7 +259,7 @@ class SealedStep:
     def change(self, known: Sealable | None) -> Finding | None:
         """In what the graphs of `known` have frozen; with None, in what any have."""
         guards = [known.guard] if known else [each.guard for each in self._sealable.values()]
-        return self.staleness.change(filter(None, guards))
+        return self.staleness.change(guards)
 
     def hindrance(self, known: Sealable, call: StepArguments) -> Finding | None:
         """What this very call would lose if it were replayed."""

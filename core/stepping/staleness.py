@@ -17,14 +17,18 @@ class Staleness:
         self._optimizers = optimizers
         self._frozen: list[tuple[GraphedOptimizer, dict[tuple[int, str], object], Callable[[], bool]]] = []
         self.replays = FEW_REPLAYS  # since the last change; the first one is free
-        self._strikes = 0
+        self._strikes = self._misses = 0
+        self._untouched: list[Callable[[], bool]] = []
 
     def accept(self) -> None:
         """Take today's optimizers as those that the graphs are captured with."""
         self._frozen = [(each, each.frozen(), each.members_check()) for each in self._optimizers]
+        self._untouched, self._misses = [each.untouched_check() for each in self._optimizers], 0
 
-    def change(self, guards: Iterable[Guard]) -> Finding | None:
-        for optimizer, old, has_members in self._frozen:
+    def change(self, guards: Iterable[Guard | None]) -> Finding | None:
+        for at, (optimizer, old, has_members) in enumerate(self._frozen):
+            if self._untouched[at]():
+                continue
             if not has_members():
                 what, how = "state or parameters", "were replaced"
             elif (new := optimizer.frozen()) != old:
@@ -34,11 +38,15 @@ class Staleness:
                     f"changed from {old.get(key)} to {new.get(key)}",
                 )
             else:
+                self._misses += 1
+                if self._misses < PATIENCE or self._misses % FEW_REPLAYS == 0:  # making one takes a while
+                    self._untouched[at] = optimizer.untouched_check()
                 continue
             name = type(optimizer.optimizer).__name__
             return finding("frozen-hyperparameter", f"{name}'s {what} {how}, and a graph freezes that.")
-        for changed in filter(None, map(Guard.changed, guards)):
-            return finding("changed-outside", f"{changed[0].upper()}{changed[1:]} between two steps.")
+        for guard in guards:
+            if guard is not None and (changed := guard.changed()):
+                return finding("changed-outside", f"{changed[0].upper()}{changed[1:]} between two steps.")
         return None
 
     def is_hopeless(self) -> bool:

@@ -13,6 +13,7 @@ import torch
 from ..graphs.driver import DriverError, cu
 from ..protocol.driver import Publish
 from ..protocol.events import Stalled
+from ._torch import current_stream_of
 
 WARN_SECONDS = 30.0  # or a quarter of the timeout, if that is less
 _POLL_SECONDS = 0.25
@@ -40,20 +41,23 @@ class StallWatch:
         self._device, self._timeout = device, timeout
         self._publish, self._position, self._give_up = publish, position, give_up
         self._done = torch.Event(device) if device.type == "cuda" else None
+        self._current_stream, self._handle = current_stream_of(device), -1
         self._launches, self._launching = 0, False
         self._idle = threading.Lock()  # held while a thread watches
 
     def __enter__(self) -> None:
         self._launching = True
         self._launches += 1
-        if self._idle.acquire(blocking=False):
+        if self._idle.acquire(False):
             _stop_looking_at_exit()
             with suppress(RuntimeError):  # Python is ending, and starts no more threads
                 threading.Thread(target=self._watch, name="cgtop-stalls", daemon=True).start()
 
     def __exit__(self, kind: object, *_: Any) -> None:
         if self._done is not None and kind is None:
-            self._done.record(torch.accelerator.current_stream(self._device.index))
+            if (handle := self._current_stream()) != self._handle:
+                self._handle, self._stream = handle, torch.accelerator.current_stream(self._device.index)
+            self._done.record(self._stream)
         self._launching = False
 
     def _watch(self) -> None:

@@ -37,9 +37,22 @@ def an_unused_weight_gets_a_hook(a, b, x, late):
     return used
 
 
+def a_rare_branch_uses_a_weight_again(a, b, x, late):
+    (hidden := a(a(a(x).tanh()).tanh()).tanh()).sum().item()
+    return a(hidden) if late else b(hidden)
+
+
+def a_rare_branch_uses_what_one_call_used_twice(a, b, x, late):
+    (earlier := b(x).tanh()).sum().item()
+    (hidden := nn.functional.normalize(earlier)).sum().item()
+    return hidden * earlier if late else a(hidden)
+
+
 @pytest.mark.parametrize(
     "forward",
     [
+        a_rare_branch_uses_a_weight_again,
+        a_rare_branch_uses_what_one_call_used_twice,
         two_results_share_their_history,
         three_results_share_a_weight,
         the_wider_result_goes_unused,

@@ -7,6 +7,7 @@ from typing import Any, Final
 import torch
 
 from ...graphs._torch import without_dispatch_modes
+from ...stepping._torch import current_stream_of
 from .. import _torch
 
 # Grad mode, autocast (dtype and caching, or False), inference mode, stream, and whether anything else is on.
@@ -20,7 +21,7 @@ UNUSUAL: Final = 4
 
 def context_reader(device: torch.device) -> Callable[[], Context]:
     """It runs before every call, so its names are bound once."""
-    kind, stream = device.type, _torch.current_stream_of(device)
+    kind, stream = device.type, current_stream_of(device)
     grad, inference, casts = torch.is_grad_enabled, torch.is_inference_mode_enabled, torch.is_autocast_enabled
     dtype, caches = torch.get_autocast_dtype, torch.is_autocast_cache_enabled
     modes, hooks, transforms = _torch.dispatch_modes, _torch.saved_tensor_hooks, _torch.in_functorch

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._torch import PASSED_THROUGH
+from .._torch import ASSERT, PASSED_THROUGH
 
 
 class CallKind(Enum):
@@ -40,9 +40,10 @@ _BY_KIND = {
     ),
     CallKind.AUTOGRAD_QUERY: _getters("requires_grad"),
     CallKind.GRAD: (Tensor.grad.__get__, Tensor.grad.__set__),  # type: ignore[union-attr]
-    CallKind.READ: _methods(
-        "item tolist __bool__ __float__ __int__ __index__ __complex__ __format__ __repr__ __contains__ "
-        "is_nonzero equal allclose"
+    CallKind.READ: (
+        *_methods("item tolist __bool__ __float__ __int__ __index__ __complex__ __format__ __repr__"),
+        *_methods("__contains__ is_nonzero equal allclose"),
+        ASSERT,
     ),
     CallKind.BACKWARD: (Tensor.backward, torch.autograd.backward, torch.autograd.grad),
     CallKind.HOOK: (Tensor.register_hook, Tensor.retain_grad),
@@ -57,6 +58,7 @@ _BY_KIND = {
 KINDS: dict[Callable[..., Any], CallKind] = {func: kind for kind, funcs in _BY_KIND.items() for func in funcs}
 
 NUMBER_READS = frozenset((Tensor.item, Tensor.__float__))
+FLAG_SETTERS = frozenset((Tensor.requires_grad_, Tensor.requires_grad.__set__))  # type: ignore[attr-defined]
 DATA = Tensor.data.__get__  # type: ignore[attr-defined]
 # These touch no memory. Run at once on a real tensor, they let a graph take a different slice each time.
 VIEWS = frozenset(
@@ -66,6 +68,7 @@ VIEWS = frozenset(
         *_getters("data T mT"),
     )
 )
+DETACHING = frozenset((DATA, *_methods("detach")))
 # These write to none of their arguments, whatever those are.
 READ_ONLY = frozenset(
     (

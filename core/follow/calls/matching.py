@@ -1,6 +1,6 @@
 """Turns a recorded call into a function that tests a live one and, if it is the same, answers it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from types import CodeType
 from typing import Any
@@ -8,24 +8,47 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ...purity._torch import forms_check
 from .._torch import default_device
 from .arguments import TENSOR, Template, same_number
-from .recording import RecordedCall
+from .recording import Outside, RecordedCall
 
 MISS = object()
+ALONE = object()  # the call is the same, and is to run at once
 PLAIN = frozenset((Tensor, nn.Parameter))
 
 
-def test_for(call: RecordedCall, device: torch.device) -> Callable[..., Any]:
+def test_for(call: RecordedCall, device: torch.device, alone: bool = False) -> Callable[..., Any]:
     """test(args, kwargs, stretch, context). A loop over the template would take five times as long."""
     writer = _Writer(call, device)
-    exec(_compiled(writer.source()), writer.scope)
+    exec(_compiled(writer.source(alone)), writer.scope)
     return writer.scope["test"]
 
 
 @lru_cache(maxsize=1024)
 def _compiled(source: str) -> CodeType:
     return compile(source, __file__, "exec")
+
+
+class _Forms:
+    """`quick` passes only what is like some tensors that did `fit`. It is not worth making for one use."""
+
+    def __init__(self, likes: Sequence[Outside], device: torch.device) -> None:
+        self._likes, self._device, self._fits = likes, device, 0
+        self.quick: Callable[..., bool] = lambda *_: False
+
+    def fit(self, *tensors: Any) -> bool:
+        for each, like in zip(tensors, self._likes, strict=True):
+            if type(each) not in PLAIN or each.layout is not torch.strided or each.is_nested:
+                return False
+            if each.shape != like.shape or each.stride() != like.stride or each.dtype is not like.dtype:
+                return False
+            if each.device != self._device or each.requires_grad is not like.requires_grad:
+                return False
+        self._fits += 1
+        if self._fits == 2 and len(set(map(id, tensors))) == len(tensors):
+            self.quick = forms_check(tensors)
+        return True
 
 
 class _Writer:
@@ -38,7 +61,7 @@ class _Writer:
         self._names: dict[int, str] = {}  # the local that holds each source
         self._actions: list[str] = []
 
-    def source(self) -> str:
+    def source(self, alone: bool) -> str:
         call = self._call
         assert call.template.parts is not None
         self._require(f"context == {self._constant(call.context)} and stretch.clears == {call.clears}")
@@ -49,9 +72,12 @@ class _Writer:
         self._check("args", args)
         self._check("kwargs", kwargs) if kwargs.parts else self._require("not kwargs")
         if new := [self._names[~index] for index in range(self._known, call.outside)]:
+            self._check_forms(new)
             self._lines.append(f"new = {{{', '.join(f'id({name})' for name in new)}}}")
             self._require(f"len(new) == {len(new)} and stretch.known.isdisjoint(new)")
             self._actions += [f"stretch.outside += ({', '.join(new)},)", "stretch.known |= new"]
+        if alone:
+            self._lines.append(f"return {self._constant(ALONE)}")
         if call.draw:
             self._require("stretch.draws.take(call.draw)")
         for index in range(len(call.layouts)):
@@ -115,15 +141,14 @@ class _Writer:
             self._require(f"{name} is handles.get({self._constant(source)}, MISS)")
         elif ~source < self._known:
             self._require(f"{name} is stretch.outside[{self._constant(~source)}]")
-        else:
-            like, constant = self._call.new_outside[~source - self._known], self._constant
-            self._require(
-                f"type({name}) in PLAIN and {name}.layout is {constant(torch.strided)} "
-                f"and not {name}.is_nested "
-                f"and {name}.shape == {constant(like.shape)} and {name}.stride() == {constant(like.stride)} "
-                f"and {name}.dtype is {constant(like.dtype)} and {name}.device == {constant(self._device)} "
-                f"and {name}.requires_grad is {like.requires_grad} and {name}.is_leaf is {like.is_leaf}"
-            )
+
+    def _check_forms(self, names: list[str]) -> None:
+        """Of the tensors that are new to the stretch."""
+        likes, forms = self._call.new_outside, self._constant(_Forms(self._call.new_outside, self._device))
+        self._require(f"{forms}.quick({', '.join(names)}) or {forms}.fit({', '.join(names)})")
+        for name, like in zip(names, likes, strict=True):
+            if like.requires_grad:
+                self._require(f"{name}.is_leaf is {like.is_leaf}")
             if self._device.type == "cpu":  # memory that numpy shares can change unseen
                 self._require(f"{name}.untyped_storage().resizable()")
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ...doctor import rules
+from ...doctor.explain import summary
 from ...doctor.rules import Verdict
 from ...graphs._torch import version
 from ...graphs.undo import storage_id
@@ -17,7 +18,7 @@ from .changing_numbers import Formula, formula_for
 from .context import GRAD, Context
 from .handles import Handle, TensorLayout, new_handle
 from .kinds import name_of
-from .matching import PLAIN, test_for
+from .matching import MISS, PLAIN, test_for
 from .observing import CallObserver, is_dense
 from .recording import Outside, RecordedCall, Source
 from .stretch import Stretch
@@ -91,51 +92,81 @@ def refusal(stretch: Stretch, new: NewCall) -> Verdict | None:
 
 def record(stretch: Stretch, new: NewCall) -> tuple[Any, Verdict | None]:
     """The call's result, and why it was not recorded. The stretch must be real, or empty."""
-    parent, device = stretch.call, stretch.device
-    sources, fresh = _sources(stretch, new.tensors)
-    call = RecordedCall(
-        parent, new.func, new.template, new.context, stretch.clears, sources, tuple(new.numbers),
-        tuple(map(Outside.of, fresh)), None if sources else default_device(),
-    )  # fmt: skip
-    twins = _twins(parent, call)
-    shadows = twins or ([] if stretch.shadow is None else _twins(stretch.shadow, call))
-    call.formula = _formula(new, shadows)
-    before = [_state_of(each) for each in new.tensors]
-    drawn = stretch.draws.state()
-    with CallObserver(device, name_of(new.func)) as observer:
+    try:
+        recording = _Recording(stretch, new)
+    except Exception as error:
+        return new.func(*new.args, **new.kwargs), _fault(error)
+    with CallObserver(stretch.device, name_of(new.func)) as observer:
         result = new.func(*new.args, **new.kwargs)
-    verdict = rules.judge_call(name_of(new.func), new.args, new.kwargs, lambda each: each.device != device)
-    verdict = verdict or observer.verdict or _note_writes(call, new, before, observer)
-    made = verdict or _note_results(call, new, result, device)
-    if isinstance(made, Verdict):
-        verdict = made
-    elif not (observer.ops or call.results):
-        verdict = HOST_EFFECT
-    elif call.formula is None and len(twins) >= MOST_VALUES:
-        verdict = _CHANGING
-    if verdict is not None or isinstance(made, Verdict):
-        parent.refused[new.key] = verdict or HOST_EFFECT
-        return result, verdict
-    if device.type == "cuda":
-        call.draw = stretch.draws.state()[1] - drawn[1]
-    elif stretch.draws.state() != drawn:
-        call.draw = tuple(observer.draws)
-    call.ops, call.depth, call.outside = observer.ops, parent.depth + 1, parent.outside + len(fresh)
-    call.test = partial(_first_test, call, device)
-    others = [each for each in parent.children.get(new.func, ()) if call.formula is None or each not in twins]
-    parent.children[new.func] = [call, *others]
-    stretch.call, stretch.real, stretch.shadow = call, True, shadows[0] if shadows else None
-    stretch.outside += fresh
-    stretch.known.update(map(id, fresh))
-    for slot, tensor in enumerate(made, parent.made):
-        stretch.note_result(tensor, slot)
-    return result, None
+    try:
+        verdict = recording.finish(result, observer)
+    except Exception as error:
+        verdict = _fault(error)
+    if verdict is not None:
+        recording.parent.refused[new.key] = verdict
+    return result, verdict
+
+
+def _fault(error: Exception) -> Verdict:
+    return Verdict("unsupported", f"could not be recorded ({summary(error)})", "Please report this.")
+
+
+class _Recording:
+    """Of one call. Make it before the call runs."""
+
+    def __init__(self, stretch: Stretch, new: NewCall) -> None:
+        self._stretch, self._new, self.parent = stretch, new, stretch.call
+        sources, self._fresh = _sources(stretch, new.tensors)
+        self._call = call = RecordedCall(
+            self.parent, new.func, new.template, new.context, stretch.clears, sources, tuple(new.numbers),
+            tuple(map(Outside.of, self._fresh)), None if sources else default_device(),
+        )  # fmt: skip
+        self._twins = _twins(self.parent, call)
+        self._shadows = self._twins or ([] if stretch.shadow is None else _twins(stretch.shadow, call))
+        call.formula = _formula(new, self._shadows)
+        self._before, self._drawn = [_state_of(each) for each in new.tensors], stretch.draws.state()
+
+    def finish(self, result: Any, observer: CallObserver) -> Verdict | None:
+        call, new, device = self._call, self._new, self._stretch.device
+        verdict = rules.judge_call(
+            name_of(new.func), new.args, new.kwargs, lambda each: each.device != device
+        )
+        verdict = verdict or observer.verdict or _note_writes(call, new, self._before, observer)
+        if isinstance(made := verdict or _note_results(call, new, result, device), Verdict):
+            return made
+        if not (observer.ops or call.results):
+            return HOST_EFFECT
+        if call.formula is None and len(self._twins) >= MOST_VALUES:
+            return _CHANGING
+        self._add(made, observer)
+        return None
+
+    def _add(self, made: list[Tensor], observer: CallObserver) -> None:
+        stretch, call, parent, fresh = self._stretch, self._call, self.parent, self._fresh
+        if stretch.device.type == "cuda":
+            call.draw = stretch.draws.state()[1] - self._drawn[1]
+        elif stretch.draws.state() != self._drawn:
+            call.draw = tuple(observer.draws)
+        call.ops, call.depth, call.outside = observer.ops, parent.depth + 1, parent.outside + len(fresh)
+        call.eager_ops = parent.eager_ops + call.ops * (3 if call.learns else 1)
+        call.test = partial(_first_test, call, stretch.device)
+        replaced = () if call.formula is None else self._twins
+        others = [each for each in parent.children.get(call.func, ()) if each not in replaced]
+        parent.children[call.func] = [call, *others]
+        stretch.call, stretch.real, stretch.shadow = call, True, next(iter(self._shadows), None)
+        stretch.outside += fresh
+        stretch.known.update(map(id, fresh))
+        for slot, tensor in enumerate(made, parent.made):
+            stretch.note_result(tensor, slot)
 
 
 def _first_test(call: RecordedCall, device: torch.device, *live: Any) -> Any:
     """Many calls never come again, so each gets its test and its handles only when one does."""
-    call.handles = [new_handle(layout, device) for layout in call.layouts]
-    call.test = test_for(call, device)
+    try:
+        call.handles = [new_handle(layout, device) for layout in call.layouts]
+        call.test = test_for(call, device)
+    except Exception:  # such as a template too deep to compile: it is recorded anew, and in the end refused
+        call.test = lambda *_: MISS
     return call.test(*live)
 
 

@@ -64,6 +64,7 @@ class RecordedCall:
     made: int = 0
     outside: int = 0
     depth: int = 0
+    eager_ops: int = 0  # with about two more for each that learns, in its backward
     written_outside: frozenset[int] = frozenset()
 
     children: dict[Any, list["RecordedCall"]] = field(default_factory=dict)  # by function, the latest first
@@ -76,7 +77,8 @@ class RecordedCall:
     unseen_next: Any = None  # the cause, if what follows is out of the follower's sight
     listens: int = 0  # for how many more visits to look out for that
     eager_for: Any = None  # why a graph would not give plain PyTorch's result
-    sums_apart: bool = False  # each use of a tensor from outside gets its own gradient
+    lonely_visits: int = 0
+    drops: dict[Hashable, list[list[int]]] = field(default_factory=dict)  # by the results that are kept
     plans: dict[Hashable, Any] = field(default_factory=dict)
     memory_seen: list[tuple[Any, int]] = field(default_factory=list)  # of the tensors from outside
     uses: Any = None

@@ -2,7 +2,6 @@
 
 import sys
 import weakref
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -26,35 +25,40 @@ def _references(handles: dict[int, Any]) -> Iterable[int]:
 _UNHELD = next(iter(_references({0: object()}))) + 1  # its recorded call holds a handle too
 
 
+def _drops(path: list[RecordedCall], kept: tuple[int, ...]) -> list[list[int]]:
+    """For each call, the results that nothing uses after it."""
+    last_use: dict[Source, int] = {}
+    for at, call in enumerate(path):
+        last_use |= dict.fromkeys((*call.sources, *call.results), at)
+    drops: list[list[int]] = [[] for _ in path]
+    for slot in last_use.keys() - set(kept):
+        drops[last_use[slot]] += [slot] if slot >= 0 else []
+    return drops
+
+
 def run_calls(
     last: RecordedCall,
     clears: int,
-    kept: Iterable[int],
+    kept: tuple[int, ...],
     device: torch.device,
-    outside: Callable[[int, RecordedCall], Tensor],
+    outside: Callable[[int], Tensor],
     run: Callable[[RecordedCall, list[Tensor]], Any],
     made: Callable[[int, TensorLayout, Tensor], Tensor],
 ) -> dict[int, Tensor]:
     """Each call up to `last`, in its own context. Gives the `kept` results, and drops each other one after
     its last use, as Python did. `made` sees each new result, and gives what to go on with."""
-    path = last.path()
     values: dict[int, Tensor] = {}
-    last_use: dict[Source, RecordedCall] = {}
-    for call in path:
-        last_use |= dict.fromkeys((*call.sources, *call.results), call)
-    unneeded: dict[RecordedCall, list[int]] = defaultdict(list)
-    for slot in last_use.keys() - set(kept):
-        unneeded[last_use[slot]] += [slot] if slot >= 0 else []
+    drops = last.drops.get(kept) or last.drops.setdefault(kept, _drops(last.path(), kept))
     with ContextSetter(device, clear_autocast_cache) as contexts:
-        for call in path:
+        for call, unneeded in zip(last.path(), drops, strict=True):
             contexts.set(call.context, call.clears)
-            tensors = [values[each] if each >= 0 else outside(~each, call) for each in call.sources]
+            tensors = [values[each] if each >= 0 else outside(~each) for each in call.sources]
             first = call.made - len(call.layouts)
             results = dict(zip(call.results, tensors_of(run(call, tensors)), strict=True))
             for slot, layout in enumerate(call.layouts, first):
                 values[slot] = made(slot, layout, results.pop(slot))
             del tensors, results
-            for slot in unneeded[call]:
+            for slot in unneeded:
                 del values[slot]
         contexts.clear_to(clears)
     return values
@@ -111,7 +115,7 @@ class Stretch:
             index = slot - call.made + len(call.layouts)
             call.handles[index] = new_handle(call.layouts[index], self.device)
 
-    def run_eagerly(self, live: Sequence[int]) -> dict[int, Tensor]:
+    def run_eagerly(self, live: tuple[int, ...]) -> dict[int, Tensor]:
         """Launch each pending call, with autograd as in plain PyTorch. Gives what the live handles became."""
         numbers, wanted = iter(self.numbers), set(live)
 
@@ -124,9 +128,7 @@ class Stretch:
 
         after = self.draws.rewind()
         try:
-            return run_calls(
-                self.call, self.clears, live, self.device, lambda at, _: self.outside[at], run, made
-            )
+            return run_calls(self.call, self.clears, live, self.device, self.outside.__getitem__, run, made)
         finally:
             if after is not None:
                 self.draws.restore(after)

@@ -11,6 +11,7 @@ from .._torch import copies_of
 from .store import GraphStore
 
 Gradients = Sequence[Tensor | None]
+Differentiate = Callable[[Gradients], Gradients]
 
 
 class BackwardGraph:
@@ -18,39 +19,52 @@ class BackwardGraph:
 
     def __init__(
         self,
-        differentiate: Callable[[Gradients], Gradients],
+        differentiate: Differentiate,
         grads: Gradients,
         store: GraphStore,
         lends: bool,
     ) -> None:
-        self._store, self._lends = store, lends
+        self._store, self.lends = store, lends
         given = [each for each in grads if each is not None]
         self._buffers = [StaticBuffer(each) for each in given]
         copy_in(self._buffers, given)  # the tape runs the ops as it records them
         static = iter(self._buffers)
         seeds = [None if each is None else next(static).tensor for each in grads]
         self.graph, found = store.capture(lambda: _each_its_own(differentiate(seeds), seeds))
-        self._places = [at for at, each in enumerate(found) if each is not None]
-        self._results, self._count = [each for each in found if each is not None], len(found)
-        self._storages = [each.untyped_storage() for each in self._results]
+        self.places = [at for at, each in enumerate(found) if each is not None]
+        self.results, self._count = [each for each in found if each is not None], len(found)
+        self._storages = [each.untyped_storage() for each in self.results]
         self._addresses = [identity(each) for each in self._storages]
         self._users: list[int] | None = None
+        self._has_ones = False  # in its buffers
+        store.lent.update(self._addresses if lends else ())
 
     @property
     def free(self) -> bool:
-        return not self._lends or self._users in (None, list(map(storage_users, self._addresses)))
+        return not self.lends or self._users in (None, list(map(storage_users, self._addresses)))
 
-    def launch(self, grads: Gradients) -> Gradients:
-        copy_in(self._buffers, [each for each in grads if each is not None])
+    def replay(self, seeds: Sequence[Tensor] | None) -> None:
+        """None stands for ones."""
+        if seeds is not None:
+            copy_in(self._buffers, seeds)
+        elif not self._has_ones:
+            self._buffers[0].target.fill_(1)
+        self._has_ones = seeds is None
         with self._store.around_launch:
             self.graph.replay()
         if self._users is None:
             self._users = list(map(storage_users, self._addresses))
-        results = list(map(Tensor.detach, self._results)) if self._lends else copies_of(self._results)
+
+    def own_results(self) -> Sequence[Tensor]:
+        return list(map(Tensor.detach, self.results)) if self.lends else copies_of(self.results)
+
+    def launch(self, grads: Gradients) -> Gradients:
+        self.replay([each for each in grads if each is not None])
+        results = self.own_results()
         if len(results) == self._count:
             return results
         spread: list[Tensor | None] = [None] * self._count
-        for at, each in zip(self._places, results, strict=True):
+        for at, each in zip(self.places, results, strict=True):
             spread[at] = each
         return spread
 

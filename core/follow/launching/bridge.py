@@ -4,9 +4,7 @@ All else in a backward is real: hooks, custom Functions, accumulation into `.gra
 """
 
 import weakref
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any
 
@@ -17,16 +15,12 @@ from ...doctor.rules import Verdict
 from ...graphs._torch import version
 from ...graphs.buffers import overlaps_itself
 from ...graphs.undo import storage_id
-from .._torch import backward_id, keeps_graph, no_function_modes, will_run
+from .._torch import backward_id, held_only_by_python, keeps_graph, no_function_modes, will_run
 from ..calls.observing import CallObserver
-from .backward import BackwardGraph, Gradients
-from .delivery import Delivery
-from .saved import SavedTensors
-from .store import GraphStore
+from .backward import BackwardGraph, Differentiate, Gradients
+from .history import OutputGroup, PartialBackward, SegmentHistory
 
-USED_IN_GRAPH = "cgtop: used inside a graph"  # in the metadata of a view's node
-
-_TWICE = (
+TWICE = (
     "Trying to backward through the graph a second time (or directly access saved tensors after they have "
     "already been freed). Specify retain_graph=True if you need to backward through the graph a second time."
 )
@@ -36,110 +30,6 @@ _CHANGED = (
 )
 
 
-@dataclass
-class _PartialBackward:
-    """A backward from some of a group's outputs."""
-
-    ops: int
-    unpacks: frozenset[Any]
-    reaches: int  # a mask of owners
-    verdict: Verdict | None
-    graphs: dict[bool, BackwardGraph] = field(default_factory=dict)  # by `lends`
-
-
-@dataclass(eq=False)
-class _Group:
-    """Outputs that share a node. A node passes even an absent gradient on, which hooks and older nodes would
-    notice, so those that depend on other such inputs get another.
-
-    If a wider group's node is in the same backward, it does the work of both, so that what they share is
-    differentiated once, with its sums in plain PyTorch's order."""
-
-    owners: list[int]  # its own outputs, then those of the narrower groups
-    outputs: int
-    leaves: list[int]
-    wider: "list[_Group]"
-    patterns: dict[Hashable, _PartialBackward] = field(default_factory=dict)
-
-
-class SegmentHistory:
-    """The autograd graph that the capture made, over static memory."""
-
-    def __init__(
-        self,
-        delivery: Delivery,
-        leaves: list[tuple[int, Tensor]],
-        touchy: list[bool],
-        saved: SavedTensors,
-        store: GraphStore,
-    ) -> None:
-        self.inner, self.leaves, self.saved, self.store = delivery.inner, leaves, saved, store
-        self.on_eager_backward: Callable[[Verdict | Exception | None], None] = lambda why: None
-        learning = [at for at, each in enumerate(self.inner) if each.requires_grad]
-        marked = [*self.inner, *(leaf for _, leaf in leaves), *delivery.views]
-        reached = _ancestors(marked, learning)
-        self.everything = sum(1 << at for at in learning)
-        self.reaches = {at: (reached[at] | 1 << at) & self.everything for at in learning}
-        used = 0
-        for mask in reached.values():
-            used |= mask
-        self.interior = used & self.everything
-        self.absent: set[int] = set()  # tensors from outside that some backward gave no gradient
-        self._used_views = {id(each) for at, each in enumerate(marked) if used >> at & 1}
-        first = len(self.inner)
-        classes = defaultdict(list)
-        for at in learning:
-            classes[
-                frozenset(n for n, each in enumerate(touchy) if each and reached[at] >> first + n & 1)
-            ].append(at)
-        groups: dict[frozenset[int], _Group] = {}
-        for key in sorted(classes, key=len, reverse=True):  # the node that is made first runs last
-            owners = [*classes[key], *(at for other in classes if other < key for at in classes[other])]
-            inputs = [n for n in range(len(leaves)) if any(reached[at] >> first + n & 1 for at in owners)]
-            wider = [group for other, group in groups.items() if other > key]
-            groups[key] = _Group(owners, len(classes[key]), inputs, wider)
-        self.groups = list(groups.values())
-        storages = saved.storages()
-        self.saved_owners = [at for at, each in enumerate(self.inner) if storage_id(each) in storages]
-
-    def mark_view(self, inner: Tensor, real: Tensor) -> None:
-        if id(inner) in self._used_views and real.grad_fn is not None:
-            real.grad_fn.metadata[USED_IN_GRAPH] = True  # type: ignore[index]
-
-    def differentiate(
-        self, group: _Group, grads: Gradients, *extra: Tensor, again: bool = False
-    ) -> Gradients:
-        pairs = [
-            (self.inner[at], grad) for at, grad in zip(group.owners, grads, strict=True) if grad is not None
-        ]
-        inputs = [*(self.leaves[n][1] for n in group.leaves), *extra]
-        outputs, seeds = zip(*pairs, strict=True)
-        return torch.autograd.grad(
-            outputs, inputs, seeds, retain_graph=True, create_graph=again, allow_unused=True
-        )
-
-
-def _ancestors(marked: Sequence[Tensor], roots: Sequence[int]) -> dict[int, int]:
-    """For each root, a mask of the marked tensors that its gradient flows through."""
-    bits: dict[tuple[Any, int], int] = defaultdict(int)
-    for at, tensor in enumerate(marked):
-        if tensor.requires_grad:
-            edge = torch.autograd.graph.get_gradient_edge(tensor)
-            bits[edge.node, edge.output_nr] |= 1 << at
-    masks: dict[Any, int] = {}
-    waiting = [marked[at].grad_fn for at in roots]
-    while waiting:
-        node: Any = waiting[-1]
-        edges = [edge for edge in node.next_functions if edge[0] is not None]
-        if unknown := [child for child, _ in edges if child not in masks]:
-            waiting += unknown
-            continue
-        masks[waiting.pop()] = 0
-        for edge in edges:
-            masks[node] |= masks[edge[0]] | bits.get(edge, 0)
-    return {at: masks[marked[at].grad_fn] for at in roots}
-
-
 class Launch:
     """One launch of a segment, for as long as autograd holds a node of it."""
 
@@ -147,20 +37,22 @@ class Launch:
         self, history: SegmentHistory, outside: list[Tensor], saved: list[tuple[Tensor, Tensor, int]]
     ) -> None:
         """`saved` has each tensor from outside that backward reads, the graph's own, and its version."""
-        self.history, self._outside, self._saved = history, outside, saved
+        self.history, self.outside, self._saved = history, outside, saved
         self._addresses = [own.data_ptr() for _, own, _ in saved]
         self._copies: list[tuple[Tensor, Tensor, int]] = []
-        self._events = history.store.events
+        self._events, self.stream = history.store.events, history.store.current_stream()
         self._freed: frozenset[Any] = frozenset()  # by earlier backwards
         self._freeing: frozenset[Any] = frozenset()
-        self._backward, self._ran = -1, set[_Group]()
+        self._backward, self._ran = -1, set[OutputGroup]()
         self._handed: dict[int, Tensor | None] = {}  # gradients that wait for a wider group
-        self.nodes: dict[_Group, weakref.ref[Any]] = {}
+        self.nodes: dict[OutputGroup, weakref.ref[Any]] = {}
         self.unspent = history.everything
         self.overwritten = False
         self.hooks: list[tuple[int, Callable[[Tensor], Any]]] = []  # on outputs that are also used inside
         self.wanted: dict[int, Tensor | None] = {}  # likewise, by `autograd.grad`
         self.owners: list[Tensor] = []
+        self.sums_apart = False  # later calls use a tensor that it has used more than once
+        self._alone = False  # no input had a node, and so none had a hook on its node
 
     def attach(self, owners: list[Tensor]) -> None:
         history = self.history
@@ -169,15 +61,19 @@ class Launch:
         ]
         self.owners = owners
         for group in history.groups:
-            for at, output in zip(group.owners, _apply(self, group, *self.inputs_of(group)), strict=False):
+            inputs = self.inputs_of(group)
+            self._alone = held_only_by_python(*inputs)
+            if group.spares:
+                inputs += [self.outside[history.leaves[n].place] for n in group.spares]
+            for at, output in zip(group.owners, _apply(self, group, *inputs), strict=False):
                 owners[at] = output
         self.owners = []
 
-    def inputs_of(self, group: _Group) -> list[Tensor]:
-        leaves, outside = self.history.leaves, self._outside
-        return [outside[leaves[n][0]] for n in group.leaves]
+    def inputs_of(self, group: OutputGroup) -> list[Tensor]:
+        leaves, outside = self.history.leaves, self.outside
+        return [outside[leaves[n].place] for n in group.leaves]
 
-    def backward(self, group: _Group, grads: Gradients) -> Gradients:
+    def backward(self, group: OutputGroup, grads: Gradients) -> Gradients:
         if self._backward != (current := backward_id()):
             self._backward, self._ran, self._handed = current, set(), {}
             self._freed = self._freeing
@@ -190,28 +86,39 @@ class Launch:
             return [None] * len(group.leaves)
         return self._differentiate(group, [self._handed.pop(at, None) for at in group.owners])
 
-    def _differentiate(self, group: _Group, grads: Gradients) -> Gradients:
+    def _differentiate(self, group: OutputGroup, grads: Gradients) -> Gradients:
         history, key = self.history, tuple([None if each is None else each.stride() for each in grads])
         if not any(each is not None for each in key):
             return [None] * len(group.leaves)
-        pattern = group.patterns.get(key)
+        apart = self.sums_apart and not (self.wanted or torch.is_grad_enabled())
+        pattern = group.patterns.get(key := (*key, ()) if apart else key)
+        run = history.differentiate_apart if apart else history.differentiate
         if self.overwritten or (pattern is not None and not self._freed.isdisjoint(pattern.unpacks)):
-            raise RuntimeError(_TWICE)
+            raise RuntimeError(TWICE)
         in_place = self._events == history.store.events or self._refresh()
         if pattern is None or self.hooks or self.wanted or torch.is_grad_enabled() or not in_place:
-            found, pattern = self._run_eagerly(group, grads, key)
+            found, pattern = self._run_eagerly(group, grads, key, apart)
         else:
-            found = self._replay(group, grads, pattern)
+            found = self._replay(partial(run, group), grads, pattern)
         if self._events != history.store.events:
             self._check_versions(pattern)
         if not self._freed.isdisjoint(pattern.unpacks):
-            raise RuntimeError(_TWICE)
+            raise RuntimeError(TWICE)
         if not keeps_graph():
-            self._freeing = self._freeing | pattern.unpacks if self._freeing else pattern.unpacks
-            self.unspent &= ~pattern.reaches
-            if not self.unspent:
-                self._saved, self._copies, self._addresses = [], [], []
+            self.spend(pattern)
         return found
+
+    @property
+    def untouched(self) -> bool:
+        """Nothing has happened since the launch that a backward could notice."""
+        fresh = self._alone and self._events == self.history.store.events
+        return fresh and self.unspent == self.history.everything
+
+    def spend(self, pattern: PartialBackward) -> None:
+        self._freeing = self._freeing | pattern.unpacks if self._freeing else pattern.unpacks
+        self.unspent &= ~pattern.reaches
+        if not self.unspent:
+            self._saved, self._copies, self._addresses = [], [], []
 
     def _refresh(self) -> bool:
         """Take over writes that went past autograd, through `.data`. False if some memory has moved."""
@@ -220,33 +127,33 @@ class Launch:
                 own.data.copy_(real.data)
         return self._addresses == [own.data_ptr() for _, own, _ in self._saved]
 
-    def _check_versions(self, pattern: _PartialBackward) -> None:
+    def _check_versions(self, pattern: PartialBackward) -> None:
         for real, own, expected in (*self._saved, *self._copies):
             if version(real) != expected and any(each.storage == storage_id(own) for each in pattern.unpacks):
                 raise RuntimeError(_CHANGED.format(list(real.shape), version(real), expected))
 
-    def _replay(self, group: _Group, grads: Gradients, pattern: _PartialBackward) -> Gradients:
+    def _replay(self, run: Differentiate, grads: Gradients, pattern: PartialBackward) -> Gradients:
         history, graph = self.history, pattern.graphs.get(True)
         lends = graph is None or graph.free or graph.graph.closed
         if not lends:
             graph = pattern.graphs.get(False)
         if graph is None or graph.graph.closed:
-            graph = self._capture(group, grads, pattern, lends)
+            graph = self._capture(run, grads, pattern, lends)
         if graph is None:
             history.store.eager_ops += pattern.ops
             with history.store.on_own_stream():
-                return history.differentiate(group, grads)
+                return run(grads)
         history.store.replayed_ops += pattern.ops
         return graph.launch(grads)
 
     def _capture(
-        self, group: _Group, grads: Gradients, pattern: _PartialBackward, lends: bool
+        self, run: Differentiate, grads: Gradients, pattern: PartialBackward, lends: bool
     ) -> BackwardGraph | None:
         history = self.history
         if pattern.verdict is not None or not history.store.has_room():
             return None
         try:
-            graph = BackwardGraph(partial(history.differentiate, group), grads, history.store, lends)
+            graph = BackwardGraph(run, grads, history.store, lends)
         except Exception as error:
             pattern.verdict = Verdict("capture-failed", "")
             history.on_eager_backward(error)
@@ -255,8 +162,8 @@ class Launch:
         return graph
 
     def _run_eagerly(
-        self, group: _Group, grads: Gradients, key: Hashable
-    ) -> tuple[Gradients, _PartialBackward]:
+        self, group: OutputGroup, grads: Gradients, key: Hashable, apart: bool
+    ) -> tuple[Gradients, PartialBackward]:
         history, again = self.history, torch.is_grad_enabled()
         wanted = [
             at
@@ -271,9 +178,12 @@ class Launch:
         history.saved.unpacked = set()
         try:
             with history.store.on_own_stream(), CallObserver(history.store.device, "") as observer:
-                found = history.differentiate(
-                    group, seeds, *(history.inner[at] for at in wanted), again=again
-                )
+                if apart:
+                    found = history.differentiate_apart(group, seeds)
+                else:
+                    found = history.differentiate(
+                        group, seeds, *(history.inner[at] for at in wanted), again=again
+                    )
         finally:
             for hook in hooks:
                 hook.remove()
@@ -281,17 +191,19 @@ class Launch:
         reaches = 0
         for at, grad in zip(group.owners, grads, strict=True):
             reaches |= 0 if grad is None else history.reaches[at]
-        pattern = _PartialBackward(observer.ops, frozenset(history.saved.unpacked), reaches, observer.verdict)
+        pattern = PartialBackward(observer.ops, frozenset(history.saved.unpacked), reaches, observer.verdict)
         if again:
             history.on_eager_backward(None)
-            stand_ins = [*(history.leaves[n][1] for n in group.leaves), *seeds]
+            stand_ins = [*(history.leaves[n].tensor for n in group.leaves), *seeds]
             found = _connected(self, found, stand_ins, [*self.inputs_of(group), *grads])
         elif not (self.hooks or wanted or key in group.patterns):
             group.patterns[key] = pattern
             pairs = zip(group.leaves, found, strict=False)
-            history.absent.update(history.leaves[n][0] for n, grad in pairs if grad is None)
+            history.absent.update(history.leaves[n].place for n, grad in pairs if grad is None)
             if pattern.verdict is not None:
                 history.on_eager_backward(pattern.verdict)
+        if apart:
+            return found, pattern
         for at, grad in zip(wanted, found[len(group.leaves) :], strict=True):
             earlier = self.wanted[at]
             self.wanted[at] = grad if earlier is None else earlier if grad is None else earlier + grad
@@ -300,7 +212,7 @@ class Launch:
 
 class Bridge(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, launch: Launch, group: _Group, *inputs: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, launch: Launch, group: OutputGroup, *inputs: Tensor) -> tuple[Tensor, ...]:
         ctx.launch, ctx.group, launch.nodes[group] = launch, group, weakref.ref(ctx)
         ctx.set_materialize_grads(False)
         return tuple([launch.owners[at] for at in group.owners[: group.outputs]])
@@ -308,7 +220,14 @@ class Bridge(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         with no_function_modes():
-            return None, None, *ctx.launch.backward(ctx.group, grads)
+            found = ctx.launch.backward(group := ctx.group, grads)
+        return None, None, *found, *[None] * (len(group.leaves) + len(group.spares) - len(found))
+
+
+def launch_of(tensor: Tensor) -> Launch | None:
+    """The one that it is an output of."""
+    node: Any = tensor.grad_fn
+    return node.launch if type(getattr(node, "group", None)) is OutputGroup else None
 
 
 class _Derivative(torch.autograd.Function):
@@ -323,7 +242,7 @@ class _Derivative(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         if ctx.launch.overwritten:
-            raise RuntimeError(_TWICE)
+            raise RuntimeError(TWICE)
         again = torch.is_grad_enabled()
         given = [(inner, grad) for inner, grad in zip(ctx.inner, grads, strict=True) if grad is not None]
         if not given:
@@ -352,5 +271,23 @@ def _connected(launch: Launch, found: Gradients, stand_ins: Gradients, real: Gra
     return [next(outer) if each is not None and each.requires_grad else each for each in found]
 
 
+class _Spent(torch.autograd.Function):
+    """The history of a result whose backward has run, and has freed what a second one would need."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, static: Tensor) -> Tensor:
+        return static.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Any:
+        raise RuntimeError(TWICE)
+
+
+def with_spent_history(static: Tensor) -> Tensor:
+    with torch.enable_grad():
+        return _apply_spent(static.new_empty(0).requires_grad_(), static)
+
+
 # Past the wrapper that makes a follower launch, and past the Python that only functorch needs.
 _apply = super(torch.autograd.Function, Bridge).apply
+_apply_spent = super(torch.autograd.Function, _Spent).apply

@@ -1,7 +1,7 @@
 """From a graph's static results to tensors of Python's own, that share memory just as the originals would."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -50,6 +50,7 @@ class Delivery:
     def __init__(self, last: RecordedCall, results: dict[int, Tensor], inputs: dict[int, Tensor]) -> None:
         self.inner: list[Tensor] = []
         self._copies: list[tuple[Tensor, list[Geometry] | None]] = []  # None: the copy is its one owner
+        self._spent: list[tuple[Tensor, list[Geometry] | None]] | None = None
         self._slots: list[int | None] = []  # of the owners; None for a base that only its views keep alive
         self._views: list[_View] = []
         by_memory: dict[int, dict[int, Tensor]] = defaultdict(dict)
@@ -73,9 +74,23 @@ class Delivery:
     def views(self) -> list[Tensor]:
         return [each.inner for each in self._views if each.inner.requires_grad]
 
-    def copy_out(self) -> list[Tensor]:
+    def owner_of(self, slot: int) -> int | None:
+        return self._slots.index(slot) if slot in self._slots else None
+
+    def prepare_spent(self, with_history: Callable[[Tensor], Tensor]) -> bool:
+        """Whether `copy_out` can give copies that have such a history, at no cost."""
+        if self._spent is None:
+            owners, self._spent = iter(self.inner), []
+            for static, places in self._copies:
+                learns = sum(next(owners).requires_grad for _ in range(len(places) if places else 1))
+                if not (learns and places):
+                    self._spent.append((with_history(static) if learns else static, places))
+        return len(self._spent) == len(self._copies)
+
+    def copy_out(self, spent: bool) -> list[Tensor]:
+        """With grad mode on."""
         owners = []
-        for static, places in self._copies:
+        for static, places in (spent and self._spent) or self._copies:
             if static.is_inference():
                 with torch.inference_mode():
                     copy = static.clone()
@@ -87,7 +102,7 @@ class Delivery:
                 owners += [place.in_(copy).detach() for place in places]
         return owners
 
-    def hand_over(self, stretch: Stretch, owners: list[Tensor], marks: Marks) -> dict[int, Tensor]:
+    def hand_over(self, stretch: Stretch, owners: list[Tensor], marks: Marks | None) -> dict[int, Tensor]:
         """With grad mode on. Views come last, since they hold on to their base."""
         filled = {}
         for at, slot in enumerate(self._slots):
@@ -96,7 +111,7 @@ class Delivery:
         for slot, at, place, inner in self._views:
             base = owners[at] if at >= 0 else stretch.outside[~at]
             filled[slot] = stretch.fill(slot, place.in_(base if inner.requires_grad else base.detach()))
-            if inner.requires_grad:
+            if inner.requires_grad and marks is not None:
                 marks.mark_view(inner, filled[slot])
         return filled
 

@@ -1,49 +1,93 @@
 """`loss.item()` after the update waits only for the loss's graph, so the next step's Python overlaps."""
 
 import weakref
-from typing import Any
+from collections.abc import Container
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ...graphs._torch import version
 from .plans import Plan
 from .store import GraphStore
 
-_MOST = 8
+_MOST = 32
+
+
+class _Scalar(NamedTuple):
+    tensor: "weakref.ref[Tensor]"  # while it lives, its address is its own
+    plan: Plan
+    slot: int
+    version: int
+    copy: Tensor | None
 
 
 class EarlyReads:
-    def __init__(self, store: GraphStore) -> None:
-        self._store, self._events = store, -1
-        self._plan: Plan | None = None
-        self._results: dict[int, tuple[weakref.ref[Tensor], int]] = {}
-        self._copied: dict[int, Tensor] = {}  # by slot
-        self._pinned: dict[tuple[int, torch.dtype], Tensor] = {}
-        self._done = torch.Event(store.device) if store.device.type == "cuda" else None
+    """Knows the scalars that graphs have made, for as long as only graphs have run and none wrote to them."""
 
-    def launched(self, plan: Plan, results: dict[int, Tensor]) -> None:
-        if self._done is None:
-            return
-        self._plan, self._events, self._copied = plan, self._store.events, {}
-        self._results = {
-            id(each): (weakref.ref(each), slot) for slot, each in results.items() if not each.dim()
-        }
-        for at, slot in enumerate(plan.reads_early):
-            if (key := (at, results[slot].dtype)) not in self._pinned:
-                with torch.inference_mode(False):
-                    self._pinned[key] = torch.empty((), dtype=key[1], device="cpu", pin_memory=True)
-            self._copied[slot] = self._pinned[key].copy_(results[slot].detach(), non_blocking=True)
-        if self._copied:
+    def __init__(self, store: GraphStore) -> None:
+        self._store, self._events, self._stream = store, -1, 0
+        self._scalars: dict[int, _Scalar] = {}  # by address
+        self._cuda = store.device.type == "cuda"
+        self._done: Any = torch.Event(store.device) if self._cuda else None
+
+    def launched(self, plan: Plan, results: dict[int, Tensor], outside: list[Tensor]) -> None:
+        scalars, stream = self._scalars, self._store.current_stream()
+        if self._events + 1 != self._store.events or stream != self._stream or len(scalars) > _MOST:
+            scalars.clear()
+        elif scalars:
+            self.passed({outside[at].data_ptr() for at in plan.written})
+            for address in [address for address, each in scalars.items() if each.plan is plan]:
+                del scalars[address]
+        self._events, self._stream = self._store.events, stream
+        for slot in plan.scalars:
+            tensor, copy = results[slot], plan.reads_early.get(slot)
+            if copy is not None:
+                copy.copy_(tensor.detach(), non_blocking=True)
+            scalars[tensor.data_ptr()] = _Scalar(weakref.ref(tensor), plan, slot, version(tensor), copy)
+        if plan.reads_early and self._cuda:
             self._done.record()
+
+    def passed(self, written: Container[int]) -> None:
+        """The latest event was a graph that wrote only to tensors at these addresses."""
+        if self._events + 1 == self._store.events:
+            self._events += 1
+            for address in list(filter(written.__contains__, self._scalars)):
+                del self._scalars[address]
+
+    def after_autograd(self, root: Any) -> None:
+        """Hooks have run unseen, and may have gathered something in any scalar but the loss."""
+        self._scalars = {address: each for address, each in self._scalars.items() if each.tensor() is root}
 
     def on_host(self, tensor: Any) -> Any:
         """A copy that is there already, if nothing can have changed the tensor since. Else the tensor."""
-        reference, slot = self._results.get(id(tensor), (None, 0))
-        if reference is None or reference() is not tensor or self._events != self._store.events:
+        if (
+            self._events != self._store.events
+            or type(tensor) is not Tensor
+            or tensor.layout is not torch.strided
+        ):
             return tensor
-        assert self._plan is not None and self._done is not None
-        if slot not in self._copied:
-            self._plan.reads_early |= {slot} if len(self._plan.reads_early) < _MOST else set()
+        known = None if tensor.is_nested else self._scalars.get(tensor.data_ptr())
+        made = known and known.tensor()
+        if known is None or made is None or (made is not tensor and not _same_value(made, tensor)):
             return tensor
-        self._done.synchronize()
-        return self._copied[slot]
+        if version(made) != known.version:
+            return tensor
+        if known.copy is not None:
+            if self._cuda:
+                self._done.synchronize()
+            return known.copy
+        if tensor.untyped_storage().nbytes() == tensor.itemsize:  # so any write to it is at its address
+            with torch.inference_mode(False):
+                copy = torch.empty((), dtype=tensor.dtype, device="cpu", pin_memory=self._cuda)
+            known.plan.reads_early.setdefault(known.slot, copy)
+        return tensor
+
+
+def _same_value(made: Tensor, alias: Tensor) -> bool:
+    return (
+        alias.dtype is made.dtype
+        and alias.numel() == 1
+        and alias.device == made.device
+        and not alias.is_neg()
+    )

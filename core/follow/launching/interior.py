@@ -13,7 +13,8 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from ...graphs._torch import version
-from .bridge import USED_IN_GRAPH, Launch
+from .bridge import Launch, launch_of
+from .history import USED_IN_GRAPH
 
 _VIEW = (
     "cgtop cannot give this view its whole gradient, since a graph has used it already. Call register_hook "
@@ -29,7 +30,7 @@ def _place_of(tensor: Any) -> tuple[Launch, Any, int] | None:
     node: Any = tensor.grad_fn if isinstance(tensor, Tensor) else None
     if node is not None and USED_IN_GRAPH in node.metadata:
         raise RuntimeError(_VIEW)
-    if not isinstance(launch := getattr(node, "launch", None), Launch) or not hasattr(node, "group"):
+    if node is None or (launch := launch_of(tensor)) is None:
         return None
     at = node.group.owners[tensor.output_nr]
     return (launch, node.group, at) if launch.history.interior >> at & 1 else None

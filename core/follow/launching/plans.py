@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
+from ..calls.context import INFERENCE
 from ..calls.recording import RecordedCall
 from ..calls.stretch import Stretch
 from .delivery import Unfit
@@ -15,6 +16,7 @@ from .store import MOST_GRAPHS, GraphStore
 MOST_SEGMENTS = 4  # of one plan: for launches that wait for their backward, or weights that take turns
 MOST_CAPTURES = 12  # of one plan, in a row with few launches between them
 FEW_LAUNCHES = 50
+MOST_SCALARS = 16  # of one plan, that can be read early
 FEWEST_OPS = 2  # a graph of fewer costs more than it saves
 
 _NO_ROOM = (
@@ -32,30 +34,41 @@ def remember_memory(last: RecordedCall, outside: Sequence[Tensor]) -> None:
 class Plan:
     """For one stretch and one set of results that Python still holds."""
 
-    def __init__(self, last: RecordedCall, live: Sequence[int]) -> None:
+    def __init__(self, last: RecordedCall, live: tuple[int, ...]) -> None:
         self._last, self._live = last, live
         self._segments: list[Segment] = []
         self._captures = self._launches = self._moves = 0
         self.ops = sum(call.ops for call in last.path())
-        self.learning_ops = sum(call.ops for call in last.path() if call.learns)
         self.waits = 2 if len(last.plans) >= 2 or _has_many_shapes(last) else 0  # visits before a capture
         self.unfit: str | Exception | None = None
-        self.reads_early: set[int] = set()  # slots
+        self.written = last.written_outside
+        self.scalars: list[int] = []  # slots
+        self.reads_early: dict[int, Tensor] = {}  # by slot, the copies on the host of those that get read
+        counts_versions = not any(call.context[INFERENCE] for call in last.path())
         learning = defaultdict(list)
         for slot in live:
             maker = last.maker(slot)
-            if maker.layouts[slot - maker.made].requires_grad or last.hides_requires_grad:
+            layout = maker.layouts[slot - maker.made]
+            is_own = last.memory_of(slot) >= 0 and counts_versions
+            if not layout.shape and is_own and len(self.scalars) < MOST_SCALARS:
+                self.scalars.append(slot)
+            if layout.requires_grad or last.hides_requires_grad:
                 learning[last.memory_of(slot)].append(slot)
         self.views = [slot for memory, slots in learning.items() if memory < 0 or slots[1:] for slot in slots]
         self.views_tried = not self.views
 
+    def ready(self, outside: list[Tensor]) -> Segment | None:
+        for segment in self._segments:
+            if not segment.busy and segment.fits(outside) and segment.usable:
+                self._launches += 1
+                return segment
+        return None
+
     def segment(self, stretch: Stretch, store: GraphStore) -> Segment | str | Exception | None:
         """Else why there is none, or None if it is only too early or too small for one."""
         outside, last = stretch.outside, self._last
-        for segment in self._segments:
-            if not segment.busy and segment.fits(outside) and segment.usable(last):
-                self._launches += 1
-                return _ALIASED if segment.loses_a_write(outside) else segment
+        if (segment := self.ready(outside)) is not None:
+            return _ALIASED if segment.loses_a_write(outside) else segment
         if self.unfit is not None or self.ops < FEWEST_OPS:
             return self.unfit
         try:
@@ -71,7 +84,7 @@ class Plan:
         self._segments = []
 
     def _make_room(self, stretch: Stretch, store: GraphStore) -> str | None:
-        self._segments = [each for each in self._segments if each.usable(self._last)]
+        self._segments = [each for each in self._segments if each.usable]
         if self._launches >= FEW_LAUNCHES * self._captures:
             self._captures = self._launches = 0
         if self._captures >= MOST_CAPTURES:

@@ -13,6 +13,7 @@ from ...graphs.undo import storage_id
 
 class _Saved:
     on_host: Tensor
+    node: int | None = None  # the number of the one that has unpacked it
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor, self.version, self.storage = tensor.detach(), version(tensor), storage_id(tensor)
@@ -39,6 +40,8 @@ class SavedTensors:
 
     def _unpack(self, saved: _Saved) -> Tensor:
         self.unpacked.add(saved)
+        if saved.node is None and (node := running_node()):
+            saved.node = node[1]
         if saved.tensor.is_cuda and saved.tensor.dtype is torch.int64 and _wants_seed_on_host(saved.tensor):
             # Pinned, so that it is right whether this torch reads it on the host or on the device.
             saved.on_host = torch.empty((), dtype=torch.int64, device="cpu", pin_memory=True)

@@ -11,13 +11,15 @@ from torch import Tensor
 from ...graphs._torch import version
 from ...graphs.buffers import StaticBuffer, copy_in
 from ...graphs.undo import storage_id
-from .._torch import has_hooks, set_grad_enabled
+from ...stepping._torch import increment_versions
+from .._torch import has_hooks, set_grad_enabled, uncounted_alias
 from ..calls.changing_numbers import dtype_for
 from ..calls.handles import TensorLayout
 from ..calls.recording import RecordedCall
 from ..calls.stretch import Stretch, run_calls
-from .bridge import Launch, SegmentHistory
+from .bridge import Launch
 from .delivery import Delivery, Unfit
+from .history import Leaf, SegmentHistory
 from .saved import SavedTensors
 from .store import GraphStore
 
@@ -26,49 +28,56 @@ class Segment:
     """`fixed` says which tensors from outside the graph reads where they are. The others are copied in."""
 
     def __init__(
-        self, stretch: Stretch, live: Sequence[int], fixed: Sequence[bool], store: GraphStore
+        self, stretch: Stretch, live: tuple[int, ...], fixed: Sequence[bool], store: GraphStore
     ) -> None:
         last, outside = stretch.call, stretch.outside
-        self._store, self._generation, self._sums_apart = store, store.generation, last.sums_apart
+        self._store, self._generation = store, store.generation
         self._fixed = [at for at, stays in enumerate(fixed) if stays]
         self._addresses = [outside[at].data_ptr() for at in self._fixed]
         self._copied = [at for at, stays in enumerate(fixed) if not stays]
         self._buffers = [StaticBuffer(outside[at]) for at in self._copied]
-        inputs = {at: outside[at].data for at in self._fixed}
+        # A backward lends its gradients only while nothing uses their memory, and a graph must not count.
+        borrowed: dict[int, Any] = {}
+        inputs = {
+            at: uncounted_alias(real, borrowed) if storage_id(real) in store.lent else real.data
+            for at, real in ((at, outside[at]) for at in self._fixed)
+        }
         inputs |= {at: buffer.tensor for at, buffer in zip(self._copied, self._buffers, strict=True)}
         self._note_writes(last, outside)
         self._numbers: list[Tensor] = []
         self.ops = sum(call.ops for call in last.path())
-        self._launch: weakref.ref[Launch] | None = None
+        self.last_launch: weakref.ref[Launch] | None = None
 
-        saved, leaves = SavedTensors(), _Leaves(inputs, outside, last.sums_apart)
+        saved, leaves = SavedTensors(), _Leaves(inputs, outside)
         self._prepare_numbers(stretch)
-        self._copy_inputs(stretch)  # the tape runs the calls as it records them
+        with torch.no_grad():
+            self._copy_inputs(stretch)  # the tape runs the calls as it records them
         draws = any(call.draw for call in last.path())
         self.graph, inner = store.capture(lambda: self._run(stretch, live, leaves, saved), draws)
         if saved.overwritten():
             raise Unfit("changes a tensor in place that backward needs")
-        self._delivery = Delivery(last, inner, inputs)
-        touchy = [not outside[at].is_leaf or has_hooks(outside[at]) for at, _ in leaves.made]
-        self._touchy = {at for (at, _), each in zip(leaves.made, touchy, strict=True) if each}
-        self.history = SegmentHistory(self._delivery, leaves.made, touchy, saved, store)
+        self.delivery = Delivery(last, inner, inputs)
+        self._touchy = {at for at in leaves.made if not outside[at].is_leaf or has_hooks(outside[at])}
+        in_backward_order = list(reversed(leaves.made.values()))
+        self.history = SegmentHistory(self.delivery, in_backward_order, self._touchy, saved, store)
+        self.history.borrowed = borrowed
         self._saved_inputs = [at for at, tensor in inputs.items() if storage_id(tensor) in saved.storages()]
         self._inputs = inputs
 
-    def usable(self, last: RecordedCall) -> bool:
-        fresh = self._generation == self._store.generation and self._sums_apart == last.sums_apart
-        return fresh and not self.graph.closed
+    @property
+    def usable(self) -> bool:
+        return self._generation == self._store.generation and not self.graph.closed
 
     def fits(self, outside: list[Tensor]) -> bool:
         absent = self.history.absent  # a hook that has come since the capture would be given None
         if absent and any(has_hooks(outside[at]) for at in absent - self._touchy):
             return False
-        return [outside[at].data_ptr() for at in self._fixed] == self._addresses
+        return list(map(Tensor.data_ptr, map(outside.__getitem__, self._fixed))) == self._addresses
 
     @property
     def busy(self) -> bool:
         """A backward may still need what the last launch saved."""
-        launch = self._launch() if self._launch else None
+        launch = self.last_launch() if self.last_launch else None
         return launch is not None and launch.unspent != 0
 
     def loses_a_write(self, outside: list[Tensor]) -> bool:
@@ -81,39 +90,47 @@ class Segment:
         written = (outside[at].untyped_storage().data_ptr() for at, _ in self._copied_back)
         return any(memories[each] > 1 or each in self._fixed_memories for each in written)
 
-    def launch(self, stretch: Stretch) -> dict[int, Tensor]:
-        """With function modes off. Gives what the live handles became."""
+    def launch(self, stretch: Stretch, spent: bool = False) -> dict[int, Tensor]:
+        """With function modes off. Gives what the live handles became. `spent`: its backward comes next."""
         outside, store, grad = stretch.outside, self._store, torch.is_grad_enabled()
-        set_grad_enabled(False)
         try:
-            self._copy_inputs(stretch)
-            after = stretch.draws.rewind()
-            with store.around_launch:
+            if self._buffers or self._numbers:
+                set_grad_enabled(False)
+                self._copy_inputs(stretch)
+            after = None if stretch.draws.first is None else stretch.draws.rewind()
+            if spent:
                 self.graph.replay()
+            else:
+                with store.around_launch:
+                    self.graph.replay()
             if after is not None:
                 stretch.draws.restore(after)
             for at, buffer in self._copied_back:
                 with torch.inference_mode(outside[at].is_inference()):
                     buffer.copyable(outside[at].data).copy_(buffer.target)
             if self._counted:
-                torch.autograd.graph.increment_version([outside[at] for at in self._counted])
+                increment_versions([outside[at] for at in self._counted])
             store.replayed_ops += self.ops
             store.events += 1
-            owners = self._delivery.copy_out()
-            set_grad_enabled(True)
-            if self.history.groups:
+            if self._buffers or self._numbers or not grad:
+                set_grad_enabled(True)
+            owners = self.delivery.copy_out(spent)
+            if self.last_launch is not None:
+                if (old := self.last_launch()) is not None:
+                    old.overwritten = True
+                self.last_launch = None
+            if self.history.groups and not spent:
                 self._attach_history(outside, owners)
-            return self._delivery.hand_over(stretch, owners, self.history)
+            return self.delivery.hand_over(stretch, owners, None if spent else self.history)
         finally:
-            set_grad_enabled(grad)
+            if torch.is_grad_enabled() != grad:
+                set_grad_enabled(grad)
 
     def _attach_history(self, outside: list[Tensor], owners: list[Tensor]) -> None:
         saved = [(outside[at], self._inputs[at], version(outside[at])) for at in self._saved_inputs]
-        if (old := self._launch() if self._launch else None) is not None:
-            old.overwritten = True
         launch = Launch(self.history, outside, saved)
         launch.attach(owners)
-        self._launch = weakref.ref(launch)
+        self.last_launch = weakref.ref(launch)
 
     def _note_writes(self, last: RecordedCall, outside: list[Tensor]) -> None:
         self._written = last.written_outside
@@ -137,15 +154,14 @@ class Segment:
 
     def _copy_inputs(self, stretch: Stretch) -> None:
         outside = stretch.outside
-        with torch.no_grad():
-            copy_in(self._buffers, [outside[at] for at in self._copied])
+        copy_in(self._buffers, [outside[at] for at in self._copied])
         for at, number in enumerate(stretch.numbers):
             if not number or number != self._filled[at]:  # 0.0 equals -0.0
                 self._filled[at] = number
                 self._numbers[at].data.fill_(float(number))
 
     def _run(
-        self, stretch: Stretch, live: Sequence[int], leaves: "_Leaves", saved: SavedTensors
+        self, stretch: Stretch, live: tuple[int, ...], leaves: "_Leaves", saved: SavedTensors
     ) -> dict[int, Tensor]:
         numbers = iter(self._numbers)
 
@@ -165,27 +181,17 @@ class Segment:
 class _Leaves:
     """Stand-ins for the tensors from outside, so that the captured history touches none of theirs."""
 
-    def __init__(self, inputs: dict[int, Tensor], outside: list[Tensor], sums_apart: bool) -> None:
-        self._inputs, self._outside, self._sums_apart = inputs, outside, sums_apart
-        self._shared: dict[int, Tensor] = {}
-        self._made: list[tuple[int, int, Tensor]] = []
+    def __init__(self, inputs: dict[int, Tensor], outside: list[Tensor]) -> None:
+        self._inputs, self._outside = inputs, outside
+        self.made: dict[int, Leaf] = {}
 
-    @property
-    def made(self) -> list[tuple[int, Tensor]]:
-        """Each leaf with its place among the tensors from outside, in the order backward reaches them."""
-        return [(at, leaf) for _, at, leaf in sorted(self._made, key=lambda each: -each[0])]
-
-    def for_use(self, at: int, call: RecordedCall) -> Tensor:
+    def for_use(self, at: int) -> Tensor:
         real = self._outside[at]
         if not real.requires_grad:
             return self._inputs[at]
-        shares = not self._sums_apart or (call.caches_casts and real.is_leaf)
-        if shares and at in self._shared:
-            return self._shared[at]
-        with torch.inference_mode(False), torch.enable_grad():
-            leaf = self._inputs[at].detach().requires_grad_()
-            stand_in = leaf if real.is_leaf else leaf[...]  # autocast keeps its casts of leaves only
-        self._made.append((call.depth, at, leaf))
-        if shares:
-            self._shared[at] = stand_in
-        return stand_in
+        if at not in self.made:
+            with torch.inference_mode(False), torch.enable_grad():
+                leaf = self._inputs[at].detach().requires_grad_()
+                # Autocast keeps its casts of leaves only.
+                self.made[at] = Leaf(at, leaf, leaf if real.is_leaf else leaf[...])
+        return self.made[at].stand_in

@@ -1,9 +1,9 @@
 """Notices where cutting a backward into graphs would change how its sums round, and has that cut made exact.
 
-The first time through, the calls are real. So a cut is marked before it has any graph.
+A cut that must be eager is mostly marked before it has any graph, since the first time its calls are real.
 """
 
-from collections import Counter
+import weakref
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ from torch import Tensor
 from ..calls.context import GRAD
 from ..calls.recording import RecordedCall
 from ..calls.stretch import Stretch
+from .bridge import Launch
 
 _CAST = "shares autocast's copy of a weight with the calls after it"
 _VIEWS = "leaves several views of one tensor, and later calls use them"
@@ -23,21 +24,19 @@ class _Uses(NamedTuple):
     """Of a stretch's tensors from outside, by their places."""
 
     cast: list[tuple[int, int]]  # with the count of clears at the time
-    repeated: list[int]
     learns: bool
 
 
 def _uses_of(last: RecordedCall) -> _Uses:
     if last.uses is None:
         outside = [like for call in last.path() for like in call.new_outside]
-        counts: Counter[int] = Counter()
-        cast = {}
+        cast, learns = {}, False
         for call in (each for each in last.path() if each.context[GRAD]):
             for at in (~source for source in call.sources if source < 0 and outside[~source].requires_grad):
-                counts[at] += 1
+                learns = True
                 if call.caches_casts and outside[at].is_leaf:
                     cast[at] = call.clears
-        last.uses = _Uses(list(cast.items()), [at for at, count in counts.items() if count > 1], bool(counts))
+        last.uses = _Uses(list(cast.items()), learns)
     return last.uses
 
 
@@ -46,14 +45,19 @@ class Sharing:
 
     def __init__(self) -> None:
         self._cast: dict[int, tuple[Tensor, RecordedCall | None]] = {}
-        self._summed: dict[int, tuple[Tensor, RecordedCall]] = {}
+        self._summed: dict[int, weakref.ref[Launch]] = {}  # that has used it more than once
         self._views: dict[int, tuple[Tensor, RecordedCall]] = {}
         self._open: list[RecordedCall] = []
+
+    @property
+    def watching(self) -> bool:
+        return bool(self._open or self._cast or self._summed)
 
     def used(self, ids: set[int]) -> str | None:
         """These tensors are used with grad mode on. Gives why that must be eager."""
         for key in ids & self._summed.keys() if self._summed else ():
-            self._summed[key][1].sums_apart = True
+            if (launch := self._summed.pop(key)()) is not None:
+                launch.sums_apart = True
         for key in ids & self._views.keys() if self._views else ():
             self._views[key][1].eager_for = _VIEWS
         earlier = [self._cast[key][1] for key in ids & self._cast.keys()] if self._cast else []
@@ -62,8 +66,7 @@ class Sharing:
         return _CAST if earlier else None
 
     def stretch_uses(self, stretch: Stretch) -> str | None:
-        watching = self._open or self._cast
-        return self.used(stretch.known) if watching and _uses_of(stretch.call).learns else None
+        return self.used(stretch.known) if self.watching and _uses_of(stretch.call).learns else None
 
     def note_cut(self, stretch: Stretch) -> None:
         last, outside = stretch.call, stretch.outside
@@ -75,7 +78,14 @@ class Sharing:
         self._cast |= {
             id(outside[at]): (outside[at], last) for at, clears in uses.cast if clears == stretch.clears
         }
-        self._summed |= {id(outside[at]): (outside[at], last) for at in uses.repeated}
+
+    def note_launch(self, launch: Launch) -> None:
+        places = launch.history.repeated
+        self._summed |= dict.fromkeys([id(launch.outside[at]) for at in places], weakref.ref(launch))
+
+    def used_unseen(self) -> None:
+        """Any tensor may be."""
+        self.used(set(self._summed))
 
     def note_views(self, views: Iterable[Tensor], last: RecordedCall) -> None:
         self._views |= {id(each): (each, last) for each in views}
@@ -92,4 +102,8 @@ class Sharing:
             call.eager_for = SECOND_ORDER
 
     def forget(self) -> None:
-        self._cast, self._summed, self._views, self._open = {}, {}, {}, []
+        self._cast, self._views, self._open = {}, {}, []
+        if self._summed:  # the rest is learnt once, and this for each launch that still awaits its backward
+            self._summed = {
+                key: each for key, each in self._summed.items() if (one := each()) and one.unspent
+            }

@@ -10,6 +10,8 @@ from ...graphs.backend import Backend, Replayable
 from ...graphs.features import Feature
 from ...graphs.tape import TapeBackend
 from ...graphs.trials import TriedBackend
+from ...stepping._torch import current_stream_of
+from ...stepping.memory import free_cached_memory
 
 T = TypeVar("T")
 
@@ -22,11 +24,12 @@ class GraphStore:
     def __init__(self, device: torch.device, stream: torch.cuda.Stream | None = None) -> None:
         self.device = device
         self._backends: list[Backend] = []
-        self._stream = stream
+        self._stream, self.current_stream = stream, current_stream_of(device)
         self.around_launch: AbstractContextManager[None] = nullcontext()
         self.generation = 0  # counts the releases
         self.unused = 0  # graphs that nothing will launch again
-        self.nodes = 0
+        self.nodes, self._lacked_room = 0, False
+        self.lent: set[int] = set()  # storages of gradients that a graph hands out as they are
         self.replayed_ops = self.eager_ops = 0
         self.events = 0  # counts whatever may have changed a tensor since the last launch
 
@@ -40,11 +43,19 @@ class GraphStore:
 
     def has_room(self) -> bool:
         """A step that leaves its path runs eagerly beside the graphs, so there must be memory for both."""
+        self._lacked_room = not self._fits_another()
+        return not self._lacked_room
+
+    def _fits_another(self) -> bool:
         if self.graphs >= MOST_GRAPHS or self.device.type != "cuda":
             return self.graphs < MOST_GRAPHS
         held, reserved = torch.cuda.memory_allocated(self.device), torch.cuda.memory_reserved(self.device)
         free = torch.cuda.mem_get_info(self.device)[0] + max(0, reserved - held - self.memory)
         return free > 2 * (torch.cuda.max_memory_allocated(self.device) - held)
+
+    def is_clogged(self) -> bool:
+        """Whether unused graphs take room that a new one has needed."""
+        return self.unused > 0 and self._lacked_room
 
     def capture(self, fn: Callable[[], T], draws: bool = False) -> tuple[Replayable, T]:
         with self._on_stream():
@@ -61,8 +72,10 @@ class GraphStore:
     def release(self) -> None:
         for backend in self._backends:
             backend.release()
-        self._backends, self.unused, self.nodes = [], 0, 0
-        self.generation += 1
+        if self._backends:
+            free_cached_memory(self.device)
+        self._backends, self.unused, self.nodes, self.lent = [], 0, 0, set()
+        self.generation, self._lacked_room = self.generation + 1, False
 
     def _new_backend(self, draws: bool) -> Backend:
         if self.device.type != "cuda":

@@ -1,6 +1,6 @@
 """A stock optimizer's update as a graph, for as long as it meets the same settings and the same memory."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from dataclasses import dataclass, field
 from itertools import chain, compress, repeat
 from operator import attrgetter, is_not
@@ -12,6 +12,8 @@ from torch import Tensor
 
 from ...graphs.backend import Replayable
 from ...graphs.nesting import flatten
+from ...purity._torch import forms_check
+from ...stepping._torch import increment_versions
 from ...stepping.optimizers import GraphedOptimizer
 from ...stepping.overrides import overriding
 from .store import GraphStore
@@ -24,42 +26,45 @@ _SCALER_INPUTS = ("found_inf", "grad_scale")
 _GRAD, _FORM = attrgetter("grad"), attrgetter("nbytes", "dtype")
 
 
+def _never(inputs: dict[str, Any]) -> bool:
+    return False
+
+
 @dataclass
 class _Update:
     key: object
     seen: int = 0
     graph: Replayable | None = None
     inputs: dict[str, Tensor] = field(default_factory=dict)
+    weights: list[Tensor] = field(default_factory=list)
+    written: Set[int] = frozenset()
+    holds: Callable[[dict[str, Any]], bool] = field(
+        default_factory=lambda: _never
+    )  # if so, its key is today's
 
 
 @dataclass
 class _Known:
     updates: list[_Update] = field(default_factory=list)
     misses: int = 0
+    last: _Update | None = None
 
 
 class Updates:
-    """Only for CUDA: the tape would run the optimizer's own Python anyway."""
-
     def __init__(self, store: GraphStore) -> None:
         self._store = store
+        self.as_graphs = store.device.type == "cuda"  # the tape would run the optimizer's own Python anyway
         self._known: WeakKeyDictionary[GraphedOptimizer, _Known] = WeakKeyDictionary()
 
-    def run(self, optimizer: GraphedOptimizer, attempt: Callable[[], None]) -> None:
+    def run(self, optimizer: GraphedOptimizer, attempt: Callable[[], None]) -> Set[int] | None:
+        """If a graph has done it, gives the addresses of all the tensors that it may have written to."""
         known = self._known.get(optimizer) or self._known.setdefault(optimizer, _Known())
-        known.misses += 1
-        if known.misses > PATIENCE and known.misses % LOOKS_EVERY > 2 * STEADY:
-            return attempt()
         attributes = vars(optimizer.optimizer)
         inputs = {name: attributes[name] for name in _SCALER_INPUTS if attributes.get(name) is not None}
-        key, weights = _key(optimizer, inputs)
-        update = next((each for each in known.updates if each.key == key), None)
-        if update is not None and update.seen >= STEADY and (update.graph is None or update.graph.closed):
-            self._capture(update, optimizer, attempt, inputs)
+        update = known.last
+        if update is None or update.graph is None or update.graph.closed or not update.holds(inputs):
+            update = known.last = self._look_up(known, optimizer, attempt, inputs)
         if update is None or update.graph is None:
-            attempt()
-            if key is not None and optimizer.is_primed(weights) and _key(optimizer, inputs)[0] == key:
-                self._note(known, update or _Update(key))
             return None
         known.misses = 0
         optimizer.push_lrs()
@@ -67,7 +72,28 @@ class Updates:
             static.copy_(inputs[name])
         with self._store.around_launch:
             update.graph.replay()
-        torch.autograd.graph.increment_version(weights)
+        increment_versions(update.weights)
+        return update.written
+
+    def _look_up(
+        self, known: _Known, optimizer: GraphedOptimizer, attempt: Callable[[], None], inputs: dict[str, Any]
+    ) -> _Update | None:
+        """One that has a graph. Without one, the update is made here."""
+        known.misses += 1
+        if known.misses > PATIENCE and known.misses % LOOKS_EVERY > 2 * STEADY:
+            attempt()
+            return None
+        key, weights = _key(optimizer, inputs)
+        update = next((each for each in known.updates if each.key == key), None)
+        if update is not None and update.seen >= STEADY and (update.graph is None or update.graph.closed):
+            self._capture(update, optimizer, attempt, inputs)
+        if update is not None and update.graph is not None:
+            update.weights, update.written = weights, frozenset(key[0][0])
+            update.holds = _quick_check(optimizer, weights, inputs) if update is known.last else _never
+            return update
+        attempt()
+        if key is not None and optimizer.is_primed(weights) and _key(optimizer, inputs)[0] == key:
+            self._note(known, update or _Update(key))
         return None
 
     def _note(self, known: _Known, update: _Update) -> None:
@@ -96,11 +122,30 @@ class Updates:
         try:
             with overriding(vars(optimizer.optimizer), **update.inputs):
                 update.graph, update.seen = self._store.capture(attempt)[0], STEADY
-        except RuntimeError:
+        except Exception:  # a capture runs nothing, and the eager update will raise what is the user's
             self._store.unused += 1
 
 
-def _key(optimizer: GraphedOptimizer, inputs: dict[str, Any]) -> tuple[object, list[Tensor]]:
+def _quick_check(
+    optimizer: GraphedOptimizer, weights: list[Tensor], inputs: dict[str, Any]
+) -> Callable[[dict[str, Any]], bool]:
+    """Tells that `_key` would give what it does now. It holds no gradient."""
+    untouched, learning, names = optimizer.untouched_check(), set(map(id, weights)), list(inputs)
+    groups = optimizer.optimizer.param_groups
+    idle = [each for group in groups for each in group["params"] if id(each) not in learning]
+    tensors = [*weights, *map(_GRAD, weights)]
+    forms, addresses = forms_check([*tensors, *inputs.values()]), list(map(Tensor.data_ptr, tensors))
+
+    def holds(inputs: dict[str, Any]) -> bool:
+        if list(inputs) != names or not untouched() or any(map(is_not, map(_GRAD, idle), repeat(None))):
+            return False
+        tensors = [*weights, *map(_GRAD, weights)]
+        return forms(*tensors, *inputs.values()) and list(map(Tensor.data_ptr, tensors)) == addresses
+
+    return holds
+
+
+def _key(optimizer: GraphedOptimizer, inputs: dict[str, Any]) -> tuple[Any, list[Tensor]]:
     """All that the update's kernels are given, or None; and the weights that have a gradient."""
     groups = [group["params"] for group in optimizer.optimizer.param_groups]
     weights = list(chain.from_iterable(groups))

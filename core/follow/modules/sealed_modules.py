@@ -18,12 +18,13 @@ from ...protocol.findings import Finding
 from ...purity._torch import is_compiled
 from ...purity.sealing import Guard, Watcher
 from ...stepping.following import active
+from ...stepping.recognizer import Recognizer
 from .. import _torch
 from ..calls import wrappers
 from ..calls.context import INFERENCE, UNUSUAL
 from ..calls.matching import MISS
 from ..follower import Follower
-from .skip import Outset, Skip, Unskippable, signature_of
+from .skip import FEWEST_CALLS, Outset, Skip, signature_of
 
 FIRST_WATCH = 24  # followed calls; a short run would not earn back the time that watching takes
 MOST_WATCHED = 12  # calls in one round of watching
@@ -31,6 +32,8 @@ MOST_SIGNATURES = 8  # of one module
 IDLE = 8  # calls in which a module is never called, before its parts are tried in its place
 MOST_FAILURES = 32  # in a row, of a guard or of a skip, before it is given up
 MOST_CHANGES = 3  # of a module's guards, before its parts are tried in its place
+MOST_SPLITS = 2  # calls in a row that no skip could stand for, before its parts are tried in its place
+UNSETTLED_CALLS = 3  # in a row before a watch, which would miss a call that comes only now and then
 SPOT_CHECK = 512  # jumps between two real calls
 
 
@@ -47,36 +50,47 @@ class SealedModules:
         self.skipped = 0  # module calls
         self.watching: int | None = None  # the thread
         self.inside = False  # of a module that is being watched or learned
-        self.unsettled = True  # some call could be sealed, if it were watched
+        self.unsettled = False  # in this step, some call could be sealed if it were watched
         self._doors: dict[int, _Door] = {}
-        self._open(modules)
+        self._placed: list[_Door] = []
+        self._add_doors(modules)
         self._wait, self._rest, self._watched = FIRST_WATCH, FIRST_WATCH, 0
-        self._calls = 0
+        self._calls = self._unsettled_calls = 0
         self.findings: list[Finding] = []
 
     def due(self, replays: bool) -> bool:
         """Whether to watch the next call, not follow it. That is no use to a step that hardly `replays`."""
-        wanted = self._wait <= 0 and self.unsettled and (replays or self._watched > 0)
-        return wanted and bool(self._doors) and not self.follower.met_compiled
+        if self._wait > 0 or not self._doors or self.follower.met_compiled:
+            return False
+        return self._watched > 0 or (replays and self._unsettled_calls >= UNSETTLED_CALLS)
 
-    @contextmanager
-    def skipping(self) -> Iterator[None]:
-        doors = [] if self.follower.met_compiled else list(self._doors.values())
-        with _installed(doors):
-            yield
+    def open(self) -> None:
+        """Put each module's door in place, until `close`."""
+        self.unsettled, self._placed = False, [] if self.follower.met_compiled else list(self._doors.values())
+        for door in self._placed:
+            door.module.__dict__.setdefault(_torch.MODULE_CALL, door)
+
+    def close(self) -> None:
+        for door in self._placed:
+            if door.module.__dict__.get(_torch.MODULE_CALL) is door:
+                del door.module.__dict__[_torch.MODULE_CALL]
+        if self.watching is not None:
+            return
         self._wait, self._calls = self._wait - 1, self._calls + 1
-        if self._calls % IDLE == 0 and self._calls <= 8 * IDLE:
-            for door in (each for each in doors if not each.called):  # the script may call its parts
+        self._unsettled_calls = self._unsettled_calls + 1 if self.unsettled else 0
+        if self._calls <= 8 * IDLE and self._calls % IDLE == 0:
+            for door in (each for each in self._placed if not each.called):  # the script may call its parts
                 self.give_up(door)
 
     @contextmanager
     def watched(self) -> Iterator[None]:
-        doors, self.unsettled, self.watching = list(self._doors.values()), False, threading.get_ident()
+        self._unsettled_calls, self.watching = 0, threading.get_ident()
         wrappers.install()  # a guard must meet the same functions later
+        self.open()
         try:
-            with _installed(doors):
-                yield
+            yield
         finally:
+            self.close()
             wrappers.uninstall()
             self.watching, self._watched = None, self._watched + 1
             if not (self.unsettled and self._doors) or self._watched >= MOST_WATCHED:
@@ -85,7 +99,7 @@ class SealedModules:
     def give_up(self, door: "_Door") -> None:
         if self._doors.pop(id(door.module), None) is not None:
             door.given_up = True
-            self.unsettled |= self._open(door.module.children())
+            self.unsettled |= self._add_doors(door.module.children())
 
     def differed(self, door: "_Door") -> None:
         message = (
@@ -96,7 +110,7 @@ class SealedModules:
         self.follower.costs.news = True
         self.give_up(door)
 
-    def _open(self, modules: Iterable[nn.Module]) -> bool:
+    def _add_doors(self, modules: Iterable[nn.Module]) -> bool:
         before = len(self._doors)
         for module in modules:
             parts = list(module.modules())
@@ -106,22 +120,10 @@ class SealedModules:
             if isinstance(module, nn.ModuleList | nn.ModuleDict) or any(
                 isinstance(each, DistributedDataParallel) or is_compiled(each) for each in parts
             ):
-                self._open(module.children())
+                self._add_doors(module.children())
             elif parts[1:] or not type(module).__module__.startswith("torch.nn."):
                 self._doors.setdefault(id(module), _Door(self, module))
         return len(self._doors) > before
-
-
-@contextmanager
-def _installed(doors: list["_Door"]) -> Iterator[None]:
-    for door in doors:
-        vars(door.module).setdefault(_torch.MODULE_CALL, door)
-    try:
-        yield
-    finally:
-        for door in doors:
-            if vars(door.module).get(_torch.MODULE_CALL) is door:
-                del vars(door.module)[_torch.MODULE_CALL]
 
 
 class _Door:
@@ -130,8 +132,10 @@ class _Door:
     def __init__(self, owner: SealedModules, module: nn.Module) -> None:
         self._owner, self.module, self._run = owner, module, _torch.plain_call(module)
         self._signatures: dict[Hashable, _Signature] = {}
-        self._changes = 0
-        self.called = self.given_up = False
+        self._recognize = Recognizer(signature_of)
+        self._asked: tuple[Hashable, _Signature | None] = None, None
+        self._changes = self._splits = 0
+        self.called = self.given_up = self._has_odd_arguments = False
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         owner, follower = self._owner, self._owner.follower
@@ -153,17 +157,34 @@ class _Door:
             _torch.insert_mode(follower, place)
         if result is not MISS:
             return result
-        return self._learn(known, entry, args, kwargs) if entry else self._run(*args, **kwargs)
+        if entry:
+            return self._learn(known, entry, args, kwargs)
+        return self._run(*args, **kwargs) if self._signatures else self._probe(args, kwargs)
+
+    def _probe(self, args: Any, kwargs: Any) -> Any:
+        """Watching costs eager steps, and following shows for free that most modules are not worth it."""
+        owner, follower = self._owner, self._owner.follower
+        stretch, recorded = follower.stretch, follower.recorded
+        depth, stretch.views, stretch.disturbed, owner.inside = stretch.call.depth, [], False, True
+        try:
+            result = self._run(*args, **kwargs)
+        finally:
+            stretch.views, owner.inside = None, False
+        if follower.recorded == recorded and torch.is_grad_enabled():
+            fails = stretch.disturbed or self._has_odd_arguments or stretch.call.depth - depth < FEWEST_CALLS
+            self._splits = self._splits + 1 if fails else 0
+            if self._splits >= MOST_SPLITS:
+                owner.give_up(self)
+        return result
 
     def _key(self, args: Any, kwargs: Any) -> tuple[Hashable | None, list[torch.Tensor]]:
         follower = self._owner.follower
         context = follower.context()
-        with _torch.no_function_modes():
-            try:
-                tensors, node = flatten((args, kwargs))
-            except ValueError:  # nested too deep
-                return None, []
-            signature = signature_of(tensors, node)
+        try:
+            tensors, signature = self._recognize(args, kwargs)
+        except ValueError:  # nested too deep
+            return None, []
+        self._has_odd_arguments = signature is None
         if signature is None or context[UNUSUAL] or context[INFERENCE]:
             return None, tensors
         torch.autocast_increment_nesting()
@@ -172,7 +193,8 @@ class _Door:
 
     def _watch(self, args: Any, kwargs: Any) -> Any:
         owner = self._owner
-        key, _ = self._key(args, kwargs)
+        with _torch.no_function_modes():
+            key, _ = self._key(args, kwargs)
         if key is None and not self._signatures:
             owner.give_up(self)
         if key is not None and key not in self._signatures and len(self._signatures) < MOST_SIGNATURES:
@@ -197,18 +219,21 @@ class _Door:
     def _jump(self, args: Any, kwargs: Any) -> tuple[Any, Any, Outset | None]:
         """The result, or MISS and perhaps the start of a skip to learn."""
         owner = self._owner
-        key, tensors = self._key(args, kwargs)
-        known = self._signatures.get(key)
+        with _torch.no_function_modes():
+            key, tensors = self._key(args, kwargs)
+        if key != self._asked[0] or self._asked[1] is None:  # quicker than its hash
+            self._asked = key, self._signatures.get(key)
+        known = self._asked[1]
         if known is None or known.guard is None:
-            owner.unsettled |= key is not None and (
-                known is not None or len(self._signatures) < MOST_SIGNATURES
-            )
+            has_room = known is not None or len(self._signatures) < MOST_SIGNATURES
+            owner.unsettled |= has_room if key is not None else not self._signatures
             return MISS, None, None
         if (stretch := owner.follower.ready_stretch()) is None:
             return MISS, None, None
         if known.guard.changed():
             if self._fails(known):
                 del self._signatures[key]
+                self._asked = None, None
                 self._changes += 1
                 if self._changes >= MOST_CHANGES:
                     owner.give_up(self)
@@ -232,7 +257,7 @@ class _Door:
         with follower.lock, _torch.no_function_modes():
             if not stretch.disturbed:
                 given = (args, kwargs), flatten((args, kwargs))[0]
-                with suppress(Unskippable, ValueError):
+                with suppress(Exception):  # mostly Unskippable; in any case the call has run in full
                     skip = entry.call.skips[known] = Skip(stretch, entry, known.guard, given, views, result)
         checked = old is not None and old.taken >= SPOT_CHECK
         if checked and (skip is None or skip.end is not old.end):

@@ -72,6 +72,7 @@ class Skip:
         self._guarded = set(map(id, guard.tensors))
         if len(calls) < FEWEST_CALLS or not self._guarded.isdisjoint(map(id, tensors)):
             raise Unskippable
+        self._on_cpu = stretch.device.type == "cpu"
         self._leaves = [each.is_leaf for each in tensors]
         places = {id(each): at for at, each in enumerate(tensors)}
         size, self._views = len(tensors), []
@@ -85,6 +86,7 @@ class Skip:
             size += len(made)
 
         self._new = [self._find(each, places) for each in stretch.outside[entry.call.outside :]]
+        self._from_table = [(at, each) for at, each in enumerate(self._new) if type(each) is int]
         used = {
             source
             for call in calls
@@ -108,17 +110,22 @@ class Skip:
         end, entry, outside = self.end, self._entry, stretch.outside
         if end.listens or end.unseen_next is not None or stretch.clears != entry.clears:
             return MISS
-        if not self._fit(stretch, tensors) or any(outside[at] is not each for at, each in self._met):
+        if not self._fit(stretch, tensors):
             return MISS
+        for at, each in self._met:
+            if outside[at] is not each:
+                return MISS
         table = list(tensors)
         for func, node, base in self._views:
             args, kwargs = unflatten(node, [table[base] if type(base) is int else base])
             table += tensors_of(func(*args, **kwargs))
-        new = [table[each] if type(each) is int else each for each in self._new]
+        new = self._new.copy()
+        for at, place in self._from_table:
+            new[at] = table[place]
         ids = set(map(id, new))
         if len(ids) < len(new) or not stretch.known.isdisjoint(ids):
             return MISS
-        if stretch.device.type == "cpu" and not all(each.untyped_storage().resizable() for each in new):
+        if self._on_cpu and not all(map(torch.UntypedStorage.resizable, map(Tensor.untyped_storage, new))):
             return MISS
         if self._draw and not stretch.draws.take(self._draw):
             return MISS

@@ -104,13 +104,6 @@ SETTINGS: dict[str, Callable[[], object]] = {
 dict_version = _C._dynamo.guards.dict_version
 
 
-def tensors_check(tensors: list[torch.Tensor]) -> Callable[[], bool]:
-    """Checks class, dtype, shape, strides and requires_grad in C++. Another dispatch state fails it too."""
-    shapes, strides = [list(one.shape) for one in tensors], [list(one.stride()) for one in tensors]
-    guards = _C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=shapes, dynamic_dims_strides=strides)
-    return partial(guards.check, *tensors)
-
-
 def never_compile(code: CodeType) -> None:
     """Dynamo takes every frame that starts inside a compiled call, a trace function's too."""
     frames = _C._dynamo.eval_frame

@@ -3,10 +3,12 @@
 import ctypes
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection
+from functools import partial
 from itertools import chain, compress, repeat
 from operator import ne
 from typing import Any
 
+from .._torch import forms_check
 from ..places import author_of_file
 from . import _torch
 from .facts import ABSENT, Attributes, Binding, Change, CollectionFact, Fact, Items, Pairs, Probe, TensorForm
@@ -53,7 +55,7 @@ class QuickCheck:
                 versioned[id(held)] = held
         equal[_torch.dict_version] += versioned.values()
         self._exact, self._equal = list(exact.items()), list(equal.items())
-        self._tensors_pass = _torch.tensors_check([fact.tensor for fact in self._layouts])
+        self._tensors_pass = self._check_of_tensors()
         # Held, so that an equal address can only be the same object.
         self._objects = self._objects_now()
         self._addresses, self._values = _addresses(self._objects), self._values_now()
@@ -68,11 +70,15 @@ class QuickCheck:
         # It also fails when the dispatch state differs, as it does under autocast or a mode.
         if any(fact.change() for fact in self._layouts):
             return False
-        self._tensors_pass = _torch.tensors_check([fact.tensor for fact in self._layouts])
+        self._tensors_pass = self._check_of_tensors()
         return True
 
     def disturbed(self) -> list[Fact]:
         return [fact for fact, mark in self._marks if _mark(fact) != mark]
+
+    def _check_of_tensors(self) -> Callable[[], bool]:
+        tensors = [fact.tensor for fact in self._layouts]
+        return partial(forms_check(tensors), *tensors)
 
     def _objects_now(self) -> tuple[object, ...]:
         objects = list(map(dict.get, self._scopes, self._names, repeat(ABSENT)))

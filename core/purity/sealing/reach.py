@@ -4,7 +4,6 @@ import builtins
 import functools
 import gc
 import operator
-import sys
 import threading
 import types
 import weakref
@@ -24,6 +23,7 @@ from .facts import ABSENT, Attributes, Binding, Fact, Items, Names, Pairs, Probe
 from .impurity import Path
 from .readers import MOST_BYTES
 from .tracing import CallTrace, instance_dict
+from .used_names import UsedNames, without_own_step
 
 MOST_ITEMS = 10_000
 MOST_FACTS = 200_000
@@ -44,8 +44,6 @@ _CODE, _DEFAULTS, _KEYWORDS = map(attrgetter, ("__code__", "__defaults__", "__kw
 _FACTORY, _BASES = attrgetter("default_factory"), attrgetter("__mro__")
 _DICT = attrgetter("__dict__")
 _RETAINS = attrgetter("retains_grad")
-# Called from C, so that no line names them.
-_FUNCTION_METHODS = frozenset({"forward", "backward", "setup_context", "vjp", "jvp", "vmap"})
 
 
 class Obstacle(NamedTuple):
@@ -70,7 +68,7 @@ class Reach:
         self._trace, self._device, self._opaque = trace, device, opaque
         self._queue: deque[tuple[Any, Path]] = deque()
         self._entries: set[tuple[int, str]] = set()
-        self._names: dict[type, Callable[[str], bool]] = {}
+        self._named = UsedNames(trace)
         self._classes: set[type] = set()
         self._class_names: dict[int, Names] = {}
         self._by_name: set[int] = set()
@@ -244,25 +242,6 @@ class Reach:
                 if not name.startswith("__"):
                     self._entry(members, name, path.attribute(name), opened=True)
 
-    def _named(self, kind: type) -> Callable[[str], bool]:
-        """Which attributes of this class and its instances the call may use."""
-        if kind not in self._names:
-            trace = self._trace
-            names = trace.loose | trace.attributes.get(kind, set()) | {"keys"}
-            for base in kind.__mro__:
-                file = getattr(sys.modules.get(base.__module__), "__file__", None)
-                names |= trust.settings_in(file) if file else set()
-            if issubclass(kind, nn.Module):
-                names.update(_torch.MODULE_FIELDS)
-            elif issubclass(kind, torch.autograd.Function):
-                names |= _FUNCTION_METHODS
-            elif issubclass(kind, torch.optim.Optimizer):
-                names.update(_torch.OPTIMIZER_HOOKS)
-                names.update(() if _is_stock(kind) else ("param_groups", "state", "defaults"))
-            wide = kind in trace.wide or object in trace.wide
-            self._names[kind] = (lambda name: True) if wide else names.__contains__
-        return self._names[kind]
-
     def _class(self, kind: type, path: Path) -> None:
         if kind in self._classes or harmless.is_frozen(kind):
             return
@@ -283,13 +262,7 @@ class Reach:
         self._class_names[id(members)].named.append(named)
         for name, member in list(members.items()):
             special = name.startswith("__") and name.endswith("__")
-            if special and name in (
-                "__dict__",
-                "__weakref__",
-                "__doc__",
-                "__module__",
-                "__abstractmethods__",
-            ):
+            if name in ("__dict__", "__weakref__", "__doc__", "__module__", "__abstractmethods__"):
                 continue
             if special and type(member) in (types.FunctionType, classmethod, staticmethod):
                 function = getattr(member, "__func__", member)
@@ -333,7 +306,7 @@ class Reach:
         elif issubclass(kind, torch.optim.Optimizer):
             self.optimizers.append(value)
         if issubclass(kind, torch.optim.Optimizer | torch.amp.GradScaler) or id(value) in self._opaque:
-            named = self._without_own_step(value, named)
+            named = without_own_step(value, named)
         if not harmless.is_frozen(kind):
             self._class(kind, path)
             if not issubclass(kind, Tensor):
@@ -347,14 +320,6 @@ class Reach:
                 read = _DICT if kind.__getattribute__ is object.__getattribute__ else instance_dict
                 self.facts.append(Probe(read, value, path, exact=True, what="__dict__"))
             self._attributes(members, named, path)
-
-    def _without_own_step(self, value: object, named: Callable[[str], bool]) -> Callable[[str], bool]:
-        """The caller puts a function of cgtop's in the place of `step`, and takes it out again."""
-        step = (instance_dict(value) or {}).get("step")
-        code = getattr(getattr(step, "__func__", step), "__code__", None)
-        if code is not None and author_of_file(code.co_filename) == "user":
-            return named
-        return lambda name: name not in ("step", _torch.STEPPED_FLAG) and named(name)
 
     def _slots(self, value: object, named: Callable[[str], bool], path: Path) -> None:
         for base in type(value).__mro__:
@@ -427,7 +392,3 @@ class Reach:
         on_host = tensor.device.type == "cpu" != self._device.type
         if on_host and self._fits(readers.span(tensor), path, MOST_BYTES, "bytes"):
             self.facts.append(Probe(readers.host_value, tensor, path, exact=False, what="value"))
-
-
-def _is_stock(kind: type) -> bool:
-    return kind.__module__.startswith("torch.optim.")

@@ -1,0 +1,171 @@
+"""The autograd graph that a stretch's capture made, and the backwards through it that have been seen."""
+
+from collections import defaultdict
+from collections.abc import Callable, Container, Hashable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...doctor.rules import Verdict
+from ...graphs.undo import storage_id
+from .backward import BackwardGraph, Gradients
+from .delivery import Delivery
+from .saved import SavedTensors
+from .store import GraphStore
+
+USED_IN_GRAPH = "cgtop: used inside a graph"  # in the metadata of a view's node
+
+
+class Leaf(NamedTuple):
+    """In the captured history, for a tensor from outside that needs a gradient."""
+
+    place: int
+    tensor: Tensor
+    stand_in: Tensor  # what the calls were given
+
+
+@dataclass
+class PartialBackward:
+    """A backward from some of a group's outputs."""
+
+    ops: int
+    unpacks: frozenset[Any]
+    reaches: int  # a mask of owners
+    verdict: Verdict | None
+    graphs: dict[bool, BackwardGraph] = field(default_factory=dict)  # by `lends`
+
+
+@dataclass(eq=False)
+class OutputGroup:
+    """Outputs that share a node. A node passes even an absent gradient on, which hooks and older nodes would
+    notice, so those that depend on other such inputs get another.
+
+    If a wider group's node is in the same backward, it does the work of both, so that what they share is
+    differentiated once, with its sums in plain PyTorch's order."""
+
+    owners: list[int]  # its own outputs, then those of the narrower groups
+    outputs: int
+    leaves: list[int]
+    spares: list[int]  # a leaf again for each further use: the node's other inputs
+    wider: "list[OutputGroup]"
+    patterns: dict[Hashable, PartialBackward] = field(default_factory=dict)
+
+
+class SegmentHistory:
+    """The autograd graph that the capture made, over static memory."""
+
+    def __init__(
+        self,
+        delivery: Delivery,
+        leaves: list[Leaf],
+        touchy: Container[int],
+        saved: SavedTensors,
+        store: GraphStore,
+    ) -> None:
+        self.inner, self.leaves, self.saved, self.store = delivery.inner, leaves, saved, store
+        self.on_eager_backward: Callable[[Verdict | Exception | None], None] = lambda why: None
+        learning = [at for at, each in enumerate(self.inner) if each.requires_grad]
+        marked = [*self.inner, *(leaf.tensor for leaf in leaves), *delivery.views]
+        reached, nodes = _ancestors(marked, learning)
+        self._uses = _repeated_uses(leaves, nodes)
+        self.repeated = [leaves[n].place for n in self._uses]
+        self.everything = sum(1 << at for at in learning)
+        self.reaches = {at: (reached[at] | 1 << at) & self.everything for at in learning}
+        used = 0
+        for mask in reached.values():
+            used |= mask
+        self.interior = used & self.everything
+        self.borrowed: object = None  # memory that its inputs use without holding it
+        self.directs: dict[Hashable, Any] = {}  # by output and the strides of its gradient
+        self.absent: set[int] = set()  # tensors from outside that some backward gave no gradient
+        self._used_views = {id(each) for at, each in enumerate(marked) if used >> at & 1}
+        first = len(self.inner)
+        classes = defaultdict(list)
+        for at in learning:
+            classes[
+                frozenset(
+                    n
+                    for n, each in enumerate(leaves)
+                    if each.place in touchy and reached[at] >> first + n & 1
+                )
+            ].append(at)
+        groups: dict[frozenset[int], OutputGroup] = {}
+        for key in sorted(classes, key=len, reverse=True):  # the node that is made first runs last
+            owners = [*classes[key], *(at for other in classes if other < key for at in classes[other])]
+            inputs = [n for n in range(len(leaves)) if any(reached[at] >> first + n & 1 for at in owners)]
+            spares = [n for n in inputs for _ in self._uses.get(n, ())[1:]]
+            wider = [group for other, group in groups.items() if other > key]
+            groups[key] = OutputGroup(owners, len(classes[key]), inputs, spares, wider)
+        self.groups = list(groups.values())
+        storages = saved.storages()
+        self.saved_owners = [at for at, each in enumerate(self.inner) if storage_id(each) in storages]
+
+    def mark_view(self, inner: Tensor, real: Tensor) -> None:
+        if id(inner) in self._used_views and real.grad_fn is not None:
+            real.grad_fn.metadata[USED_IN_GRAPH] = True  # type: ignore[index]
+
+    def differentiate(
+        self, group: OutputGroup, grads: Gradients, *extra: Tensor, again: bool = False
+    ) -> Gradients:
+        pairs = [
+            (self.inner[at], grad) for at, grad in zip(group.owners, grads, strict=True) if grad is not None
+        ]
+        inputs = [*(self.leaves[n].tensor for n in group.leaves), *extra]
+        outputs, seeds = zip(*pairs, strict=True)
+        return torch.autograd.grad(
+            outputs, inputs, seeds, retain_graph=True, create_graph=again, allow_unused=True
+        )
+
+    def differentiate_apart(self, group: OutputGroup, grads: Gradients) -> Gradients:
+        """A gradient for each use of a leaf, which autograd adds to a later use's in the usual order."""
+        parts: dict[int, list[Tensor]] = defaultdict(list)
+
+        def note(n: int, index: int, passed: Gradients, _: object) -> None:
+            if (part := passed[index]) is not None:
+                parts[n].append(part)
+
+        with ExitStack() as hooks:
+            for n, uses in self._uses.items():
+                for node, index in uses:
+                    hooks.enter_context(node.register_hook(partial(note, n, index)))
+            sums = self.differentiate(group, grads)
+        left = {
+            n: iter(parts[n] if n in self._uses else [own]) for n, own in zip(group.leaves, sums, strict=True)
+        }
+        return [next(left[n], None) for n in (*group.leaves, *group.spares)]
+
+
+def _repeated_uses(leaves: Sequence[Leaf], nodes: Sequence[Any]) -> dict[int, list[tuple[Any, int]]]:
+    """For each leaf that has several, the nodes that pass it a gradient, and which of theirs that is."""
+    numbers = {torch.autograd.graph.get_gradient_edge(each.stand_in).node: n for n, each in enumerate(leaves)}
+    uses = defaultdict(list)
+    for node in nodes:
+        for index, (child, _) in enumerate(node.next_functions):
+            if child in numbers:
+                uses[numbers[child]].append((node, index))
+    return {n: each for n, each in uses.items() if len(each) > 1}
+
+
+def _ancestors(marked: Sequence[Tensor], roots: Sequence[int]) -> tuple[dict[int, int], list[Any]]:
+    """For each root, a mask of the marked tensors that its gradient flows through; and all the nodes."""
+    bits: dict[tuple[Any, int], int] = defaultdict(int)
+    for at, tensor in enumerate(marked):
+        if tensor.requires_grad:
+            edge = torch.autograd.graph.get_gradient_edge(tensor)
+            bits[edge.node, edge.output_nr] |= 1 << at
+    masks: dict[Any, int] = {}
+    waiting = [marked[at].grad_fn for at in roots]
+    while waiting:
+        node: Any = waiting[-1]
+        edges = [edge for edge in node.next_functions if edge[0] is not None]
+        if unknown := [child for child, _ in edges if child not in masks]:
+            waiting += unknown
+            continue
+        masks[waiting.pop()] = 0
+        for edge in edges:
+            masks[node] |= masks[edge[0]] | bits.get(edge, 0)
+    return {at: masks[marked[at].grad_fn] for at in roots}, list(masks)

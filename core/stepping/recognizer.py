@@ -1,0 +1,101 @@
+"""Knows a call's arguments again without taking them apart, since most calls are like the one before."""
+
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, Generic, TypeVar
+
+from torch import Tensor
+
+from ..graphs.nesting import Foreign, Node, flatten
+from ..purity._torch import forms_check, without_function_modes
+
+T = TypeVar("T", bound=Hashable)
+Unpack = Callable[[Any, Any], list[Tensor] | None]
+
+MOST_KNOWN = 16
+
+
+def _nothing(*_: object) -> None:
+    return None
+
+
+class Recognizer(Generic[T]):
+    """`describe` is given the tensors and the rest. Of a tensor it may use what `forms_check` checks."""
+
+    def __init__(self, describe: Callable[[list[Tensor], Node], T]) -> None:
+        self._describe = describe
+        self._known: dict[tuple[Node, T], tuple[Unpack, T] | None] = {}  # None: it has come once
+        self._unpack: Unpack = _nothing
+        self._forms: Callable[..., object] = _nothing
+        self._last: Any = None
+
+    def __call__(self, args: Any, kwargs: Any) -> tuple[list[Tensor], T]:
+        """Equal descriptions are mostly the same object, and so are quick to compare."""
+        leaves = self._unpack(args, kwargs)
+        if leaves is not None and self._forms(*leaves):
+            return leaves, self._last
+        leaves, node = flatten((args, kwargs))
+        described = self._describe(leaves, node)
+        try:
+            is_new = (key := (node, described)) not in self._known
+        except TypeError:  # a constant that has no hash
+            return leaves, described
+        if is_new:
+            if len(self._known) >= MOST_KNOWN:
+                self._known.clear()
+            self._known[key] = None
+            return leaves, described
+        known = self._known[key] = self._known[key] or (_unpacker(node), described)
+        if known[0](args, kwargs) is not None:
+            with without_function_modes():
+                self._forms = forms_check(leaves)
+            self._unpack, self._last = known
+        return leaves, known[1]
+
+
+def _unpacker(node: Node) -> Unpack:
+    """It gives the tensors, if all else is as in `node`, and if they are distinct and have no attributes."""
+    scope: dict[str, Any] = {"Tensor": Tensor}
+    lines: list[str] = []
+    leaves: list[str] = []
+
+    def constant(value: object) -> str:
+        scope[name := f"c{len(scope)}"] = value
+        return name
+
+    def require(condition: str) -> None:
+        lines.append(f"if not ({condition}): return None")
+
+    def check(name: str, node: Node) -> None:
+        kind = constant(node.kind)
+        if node.kind is Tensor:
+            require(f"isinstance({name}, Tensor) and not {name}.__dict__")
+            leaves.append(name)
+        elif node.kind is Foreign or not (
+            node.children is None or issubclass(node.kind, tuple | list | Mapping)
+        ):
+            require("False")
+        elif node.children is None:
+            value = constant(node.keys)
+            by_value = not isinstance(node.keys, float) or node.keys != 0  # 0.0 equals -0.0
+            require(f"{name} is {value}" + f" or type({name}) is {kind} and {name} == {value}" * by_value)
+        else:
+            is_mapping = node.keys is not None
+            same = f"tuple({name}.keys()) == {constant(node.keys)}"
+            require(
+                f"type({name}) is {kind} and "
+                + (same if node.keys else f"len({name}) == {len(node.children)}")
+            )
+            names = [f"{name}_{index}" for index in range(len(node.children))]
+            if names:
+                lines.append(f"{', '.join(names)}, = {name}{'.values()' * is_mapping}")
+            for inner, child in zip(names, node.children, strict=True):
+                check(inner, child)
+
+    for name, child in zip(("args", "kwargs"), node.children or (), strict=True):
+        check(name, child)
+    if len(leaves) > 1:
+        require(f"len({{{', '.join(f'id({name})' for name in leaves)}}}) == {len(leaves)}")
+    lines.append(f"return [{', '.join(leaves)}]")
+    source = "def unpack(args, kwargs):\n" + "".join(f"    {line}\n" for line in lines)
+    exec(compile(source, __file__, "exec"), scope)
+    return scope["unpack"]
