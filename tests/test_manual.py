@@ -84,6 +84,12 @@ def test_copy_train_export_and_complete():
 
 
 @pytest.mark.slow
+def test_running_checking_and_timing_a_script():
+    assert "losses agree with plain's exactly" in shell(*snippets("scripts", "sh"), CUDA_VISIBLE_DEVICES="")
+    assert state_of("sorter").totals.graph_steps >= 80
+
+
+@pytest.mark.slow
 def test_the_slurm_script_goes_on_where_it_ended(tmp_path):
     (script,) = (each for each in snippets("runs", "sh") if "#SBATCH" in each)
     config = (ROOT / "demo_configs" / "linear.yaml").read_text()

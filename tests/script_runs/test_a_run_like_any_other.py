@@ -33,6 +33,9 @@ WAITS = "import os, time\nprint('ready')\nwhile not os.path.exists('go'):\n    t
         (["--name", "x", "-m"], "-m needs a module's name"),
         (["--mode", "fast", "train.py"], "'fast' is not one of"),
         (["--name", "a/b", "train.py"], "cannot name a run"),
+        (["bench", "--rows", "eager", "train.py"], "--rows is for a config"),
+        (["bench", "--steps", "1", "train.py"], "not in the range"),
+        (["bench", "--steps", "5", "model.yaml"], "--steps is for a script"),
         (["check", "--steps", "5", "model.yaml"], "--steps is for a script"),
     ],
 )

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from ...core.bench.advice import advise
 from ...core.bench.results import CHECKED_STEPS, BenchReport, Result
@@ -16,13 +17,17 @@ from ...core.bench.rounds import Progress, run_bench
 from ...core.bench.rows import DEFAULT_ROWS, ROWS
 from ...core.config.errors import did_you_mean
 from ...core.config.loader import load_config
+from ...core.launch.script.target import Script
 from .. import text
+from ..process.invocation import own_rank
 from ..process.spawning import own_command
 from ..signals import unwind_on_signals
 from . import stdout
 from .options import overrides_argument
+from .scripts import TakesScript
 
 _TICKS = 100
+_STEPS = 300
 
 
 def _rows(ctx: click.Context, param: click.Parameter, value: str) -> list[str]:
@@ -40,7 +45,7 @@ def _seconds(ctx: click.Context, param: click.Parameter, value: float) -> float:
     return value
 
 
-@click.command(short_help="Time a config against plain PyTorch.")
+@click.command(cls=TakesScript, short_help="Time a script or a config against plain PyTorch.")
 @click.argument("config", type=click.Path(path_type=Path, readable=False))
 @overrides_argument
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
@@ -59,20 +64,44 @@ def _seconds(ctx: click.Context, param: click.Parameter, value: float) -> float:
     help="Time to spend on timing, shared among the rows. Starting and compiling come on top.",
 )
 @click.option("--dashboard", is_flag=True, help="Time cgtop with a dashboard attached, and without.")
+@click.option("--steps", type=click.IntRange(4), help=f"Steps of a script to run. Default: {_STEPS}.")
+@click.pass_context
 def bench(
-    config: Path, overrides: tuple[str, ...], as_json: bool, rows: list[str], seconds: float, dashboard: bool
+    ctx: click.Context,
+    config: Path,
+    overrides: tuple[str, ...],
+    as_json: bool,
+    rows: list[str],
+    seconds: float,
+    dashboard: bool,
+    steps: int | None,
+    script: Script | None = None,
 ) -> None:
     """Time one training step in plain PyTorch and in cgtop, side by side.
 
-    The rows take turns on one device, after a check that their first losses agree. Exit status 1 means
-    that they did not, or that no row could run.
+    A script really runs, twice, with all its side effects, and the two runs' losses are compared. A config's
+    rows take turns on one device, after a check that their first losses agree. Exit status 1 means that the
+    losses differ, or that nothing could be timed.
 
     \b
     Examples:
+      cgtop bench train.py --batch-size 64
       cgtop bench model.yaml
       cgtop bench model.yaml precision=bf16 --rows eager,cgtop --seconds 5
       cgtop bench model.yaml --dashboard --json
     """
+    if script is not None:
+        for name in ("rows", "seconds", "dashboard"):
+            if ctx.get_parameter_source(name) is not ParameterSource.DEFAULT:
+                raise click.UsageError(f"--{name} is for a config. A script takes --steps.")
+        if own_rank() is not None:
+            raise click.UsageError("bench times one process. Start it without torchrun.")
+        from . import script_bench
+
+        unwind_on_signals()
+        sys.exit(script_bench.run(script, steps or _STEPS, as_json))
+    if steps is not None:
+        raise click.UsageError("--steps is for a script.")
     loaded = load_config(config, overrides)
     viewer = own_command("attach") if dashboard else None
     unwind_on_signals()

@@ -24,6 +24,10 @@ from .target import BootPlan, booted
 
 if TYPE_CHECKING:
     from ...script.training import ScriptTraining
+    from .plain import PlainCounter
+    from .stopwatch import Stopwatch
+
+_MOST_IGNORED = 3  # steps past the last one of a trial, by a script that catches everything
 
 # cgtop looks into these, which it cannot do while they are half imported.
 _WHOLE_FIRST = frozenset(
@@ -52,6 +56,9 @@ class ScriptSession(FatalSignals):
     def __init__(self, plan: BootPlan) -> None:
         self._plan, self._pid = plan, os.getpid()
         self._training: ScriptTraining | None = None
+        self._stopwatch: Stopwatch | None = None
+        self._counter: PlainCounter | None = None
+        self._ignored = 0
         self._error: BaseException | None = None
         self._ending = Ending("finished")
         self._left = False
@@ -105,6 +112,15 @@ class ScriptSession(FatalSignals):
                 "Nothing is replayed or charted: torch was first imported by another thread.", "warning"
             )
             return
+        if self._plan.timings:
+            from .plain import PlainCounter
+            from .stopwatch import Stopwatch
+
+            self._stopwatch = Stopwatch(self._plan.timings)
+            self._stopwatch.seed()
+            if self._plan.plain:
+                self._counter = PlainCounter(self._after_step)
+                return
         try:
             from ...protocol.commands import Command
             from ...protocol.events import Phase
@@ -131,18 +147,34 @@ class ScriptSession(FatalSignals):
 
     def _after_step(self, steps: int) -> None:
         self._interrupts.has_stepped = True
+        if self._stopwatch and not self._ignored:
+            self._stopwatch.mark(steps)
         if self._plan.most_steps is not None and steps >= self._plan.most_steps:
+            self._ignored += 1
+            if self._ignored > _MOST_IGNORED:
+                self._finish_training()
+                os._exit(0)
             raise SystemExit  # on KeyboardInterrupt, many scripts would save over their checkpoint
 
     def _finish_training(self) -> None:
         training, self._training = self._training, None
-        if training is None or os.getpid() != self._pid:
+        if os.getpid() != self._pid:
+            return
+        self._write_timings()
+        if training is None:
             return
         self._interrupts.training_ended()
         try:
             training.finish(self._error)
         except Exception:
             self._say(f"cgtop could not report the last steps.\n{_fault()}", "error")
+
+    def _write_timings(self) -> None:
+        stopwatch, self._stopwatch = self._stopwatch, None
+        if stopwatch and self._counter:
+            stopwatch.write(losses=self._counter.finish(), uses_cgtop=self._counter.uses_cgtop)
+        elif stopwatch:
+            stopwatch.write()
 
     def _hear_abrupt_exit(self) -> None:
         exit_now = os._exit
@@ -152,6 +184,7 @@ class ScriptSession(FatalSignals):
             try:
                 if os.getpid() == self._pid:
                     self._ending = ending_of_exit(status)
+                    self._write_timings()
                     self._leave_early()
             finally:
                 exit_now(status)

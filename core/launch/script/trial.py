@@ -2,6 +2,7 @@
 
 import socket
 import subprocess
+from collections.abc import Callable
 from contextlib import suppress
 from typing import IO
 
@@ -21,9 +22,21 @@ NO_STEP = (
 )
 
 
-def run_trial(script: Script, plan: BootPlan, output: IO[bytes] | int, *, has_input: bool) -> RunState:
+def run_trial(
+    script: Script,
+    plan: BootPlan,
+    output: IO[bytes] | int,
+    *,
+    has_input: bool,
+    hear: Callable[[ev.Event], None] = lambda event: None,
+) -> RunState:
     """All that the script prints goes to `output`. The state's status is that of a run that has ended."""
     state = RunState()
+
+    def publish(event: ev.Event) -> None:
+        state.apply(event)
+        hear(event)
+
     ours, theirs = socket.socketpair()
     with ours:
         with theirs:
@@ -35,7 +48,7 @@ def run_trial(script: Script, plan: BootPlan, output: IO[bytes] | int, *, has_in
                 pass_fds=[theirs.fileno()],
             )
         try:
-            listener = ScriptListener(ours, state.apply, lambda: None)
+            listener = ScriptListener(ours, publish, lambda: None)
             listener.over.wait()
             listener.dismiss()
             status = process.wait()
