@@ -20,6 +20,7 @@ from .reporter import Reporter
 # A copy to the host costs more than a small step's launch, so rows share one, within these limits.
 BLOCK_ROWS = 64
 BLOCK_SECONDS = 0.01
+FEW_ROWS, LONGEST_SECONDS = 12, 0.05  # a smaller block may wait that long, once its mode has been timed
 
 Value = Tensor | float  # a tensor is a float32 scalar that nothing will change
 
@@ -64,6 +65,7 @@ class Rows:
         self._input_size = self._block_input_size = 0
         self._block: list[dict[str, Value]] = []
         self._block_mode = StepMode.EAGER
+        self._in_mode = 0  # steps in a row
         self._layout: object = None
         self._sent = time.perf_counter()
 
@@ -123,7 +125,7 @@ class Rows:
             self._infer_skip(row)
         followed, self._followed = self._followed and mode == StepMode.GRAPH, False
         layout = (mode, followed, tuple(row), tuple(map(type, row.values())))
-        if layout != self._layout or self.gap or ended - self._block_ended > BLOCK_SECONDS:
+        if layout != self._layout or self.gap or ended - self._block_ended > LONGEST_SECONDS:
             self._layout = layout
             if self._block:
                 # A block is timed up to its sending, so this step's time falls to the block before it.
@@ -131,15 +133,21 @@ class Rows:
                 self._block_timed &= self._timed
                 self._send()
         self._block.append(row)
+        self._in_mode = self._in_mode + 1 if mode == self._block_mode else 1
         self._block_gap, self._block_ended, self.gap = self._block_gap + self.gap, ended, 0
         self._block_timed &= self._timed
         self._block_input_size, self._input_size = self._block_input_size + self._input_size, 0
         self.row, self.callers, self.updated, self._mode, self._timed = {}, [], set(), None, True
         self.scaler, self._block_mode, self._block_followed = None, mode, followed
         # Device time counts too, or commands would wait for a long queue of slow steps.
-        queued = len(self._block) * (self.reporter.step_seconds or BLOCK_SECONDS)
-        if len(self._block) >= BLOCK_ROWS or max(queued, time.perf_counter() - self._sent) >= BLOCK_SECONDS:
+        count = len(self._block)
+        queued = count * (self.reporter.step_seconds or LONGEST_SECONDS)
+        waited = max(queued, time.perf_counter() - self._sent)
+        patient = count < FEW_ROWS < self._in_mode
+        if count >= BLOCK_ROWS or waited >= (LONGEST_SECONDS if patient else BLOCK_SECONDS):
             self._send()
+        elif count == 2:
+            self.reporter.poll()
 
     def interrupt(self) -> None:
         """The open step takes time that is not its own."""

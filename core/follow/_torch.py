@@ -227,6 +227,8 @@ HARMLESS_FUNCTIONS = frozenset(
         "_autocast_supported_devices",
         "_autograd",
         "set_eval_frame",  # by `torch.compiler.disable`; compiled calls are noticed in `wrappers`
+        "set_skip_guard_eval_unsafe",
+        "set_eval_frame_isolate_recompiles_id",
         "_group_tensors_by_device_and_dtype",
     )
 )

@@ -124,7 +124,7 @@ class FollowedStep:
         self._eager_calls = 0 if self.replayed else self._eager_calls + 1
         self._calls += 1
         if self.payoff is not None:
-            self.payoff.followed(follower.interrupted and not self.replayed)
+            self.payoff.followed(follower.interrupted, self.replayed)
         due = self._calls in REPORTS or self._calls % 4096 == 0 or self._eager_calls == _EAGER_CALLS
         if due := due or (follower.costs.news and self._calls > REPORTS[0]):
             self.findings = follower.costs.findings() + self.modules.findings

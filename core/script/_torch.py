@@ -32,3 +32,7 @@ def loss_scale(scaler: GradScaler) -> Tensor | None:
 
 def default_store() -> "dist.Store":
     return private("torch.distributed.distributed_c10d", "_get_default_store")()
+
+
+def is_built(module: torch.nn.Module) -> bool:
+    return "_modules" in vars(module)

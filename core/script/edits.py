@@ -21,8 +21,8 @@ from ._torch import never_compiled
 
 _STUB = """
 def around({cells}):
-    def stub(*args, _cgtop_trial, **kwargs):
-        return _cgtop_trial(args, kwargs)
+    def stub(*args, cgtop_trial, **kwargs):
+        return cgtop_trial(args, kwargs)
         {cells}
     return stub
 """
@@ -68,13 +68,13 @@ class ScriptEdits:
         stub = scope["around"](*code.co_freevars).__code__
         self._waiting[function] = stub, code, function.__kwdefaults__
         trial: Callable[..., Any] = never_compiled(lambda args, kwargs: self._call(function, args, kwargs))
-        function.__code__, function.__kwdefaults__ = stub, {"_cgtop_trial": trial}
+        function.__code__, function.__kwdefaults__ = stub, {"cgtop_trial": trial}
 
     def _restore(self, function: FunctionType) -> None:
         stub, code, defaults = self._waiting.pop(function)
         if function.__code__ is stub:  # otherwise the edit was taken back
             function.__code__ = code
-        if "_cgtop_trial" in (function.__kwdefaults__ or ()):
+        if "cgtop_trial" in (function.__kwdefaults__ or ()):
             function.__kwdefaults__ = defaults
 
     def _call(self, function: FunctionType, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -8,12 +8,13 @@ from types import FunctionType
 from torch import nn
 
 from ..purity.places import is_user
+from ._torch import is_built
 
 
 def outermost_modules() -> list[nn.Module]:
     """All that are alive, such as a copy that is kept for an average, the largest first."""
     modules = [each for each in gc.get_objects() if issubclass(type(each), nn.Module)]
-    built = [each for each in modules if "_modules" in vars(each)]  # another thread may be making one
+    built = [each for each in modules if is_built(each)]  # another thread may be making one
     children = {id(child) for module in built for child in module.children()}
     roots = [each for each in built if id(each) not in children]
     return sorted(roots, key=lambda root: -sum(1 for _ in root.modules()))

@@ -8,6 +8,7 @@ from typing import Any
 
 from ..stepping.following import unfollowed
 from ..system.imports import AfterImports
+from ._lightning import trainer_of, trains_in_children
 from .boundaries import Boundaries
 from .guests import Guests
 from .loggers import Loggers
@@ -36,7 +37,7 @@ class Fits:
     def _logged(
         self, module: Any, name: Any = "", value: Any = None, *_: Any, **__: Any
     ) -> Mapping[Any, Any]:
-        trainer = getattr(module, "_trainer", None)
+        trainer = trainer_of(module)
         return {name: value} if trainer is not None and trainer.training else {}
 
     def _fit(self, package: ModuleType, original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -56,7 +57,7 @@ class Fits:
         return result
 
     def _callbacks(self, package: ModuleType, trainer: Any, model: Any) -> list[Any]:
-        if getattr(trainer.strategy, "_start_method", "popen") != "popen":
+        if trains_in_children(trainer):
             return []  # other processes train, and the Trainer is sent to them
         unasked = import_module("..lightning.unasked", __package__)
         if any(isinstance(each, unasked.GraphCallback) for each in trainer.callbacks):

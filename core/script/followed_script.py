@@ -1,8 +1,8 @@
 """A script under one follower, which is left and entered again between two steps."""
 
 import sys
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..control.run_control import RunControl
-from ..follow._torch import is_on_stack, remove_mode
+from ..follow._torch import insert_mode, is_on_stack, remove_mode
 from ..follow.calls.context import UNUSUAL
 from ..follow.followed_step import FollowedStep
+from ..graphs.backend import capturing
 from ..protocol import events as ev
 from ..protocol.codes import finding
 from ..protocol.findings import Finding, dearest_first
@@ -24,6 +25,7 @@ from ..stepping.optimizers import GraphedOptimizer
 from ..stepping.parallel import is_sharded
 from ..stepping.peers import Peers
 from .clipping import Clips
+from .compiled.calls import CompiledCalls
 from .edits import ScriptEdits
 from .finding_models import outermost_modules, running_functions
 from .steps import Ran
@@ -50,7 +52,6 @@ class FollowedScript:
         self._wants_graph = self._held = self._updates_graphed = False
         self._obstacle = _obstacle(device, self.models)
         self._call: AbstractContextManager[None] | None = None
-        self._graphs_shown, self._capturing = 0, 0.0
         self._new_follower()
 
     # What the run asks of it, between two steps
@@ -73,7 +74,8 @@ class FollowedScript:
         return edited
 
     def release(self) -> None:
-        self._followed.follower.release()
+        self._followed.release()
+        self.compiled.release()
 
     # The steps
 
@@ -103,17 +105,12 @@ class FollowedScript:
             return Ran(ev.StepMode.WARMUP if first else ev.StepMode.EAGER)
         call.__exit__(None, None, None)
         followed = self._followed
-        store, interrupted = followed.follower.store, followed.follower.interrupted
-        if store.graphs > self._graphs_shown and not interrupted:
-            seconds, self._capturing = self._capturing, 0.0
-            self._control.publish(
-                ev.Captured(self._control.position, store.nodes, store.memory, seconds, store.graphs)
-            )
-        if not interrupted:
-            self._graphs_shown = store.graphs
+        if followed.has_new_graphs:
+            self._control.publish(followed.take_captured(self._control.position))
         if followed.news:
             self._announce()
-        return Ran(ev.StepMode.GRAPH if followed.replayed else ev.StepMode.EAGER, interrupted)
+        mode = ev.StepMode.GRAPH if followed.replayed else ev.StepMode.EAGER
+        return Ran(mode, followed.follower.interrupted)
 
     def finish(self) -> None:
         """Launch what is pending, and give the last findings."""
@@ -125,6 +122,27 @@ class FollowedScript:
     @property
     def is_following(self) -> bool:
         return active.follower is self._followed.follower
+
+    @property
+    def is_aside(self) -> bool:
+        """The step is followed, and this is a part of it that the follower does not look into."""
+        watched = self._followed.modules.watching is not None
+        return self._call is not None and active.follower is None and not (watched or capturing(self.device))
+
+    @contextmanager
+    def following_again(self) -> Iterator[None]:
+        """Only while it `is_aside`."""
+        follower = active.follower = self._followed.follower
+        insert_mode(follower, 0)
+        try:
+            yield
+        finally:
+            try:
+                with follower.aside():
+                    pass
+            finally:
+                remove_mode(follower)
+                active.follower = None
 
     @property
     def can_end(self) -> bool:
@@ -174,16 +192,14 @@ class FollowedScript:
 
     def _new_follower(self) -> None:
         self._followed = FollowedStep(self.device, None, self.models)
-        self._followed.follower.on_capture = self._note_capture
+        self.compiled = CompiledCalls(self._followed.follower)
         self._clips = Clips(self._followed.follower.store)
-        self._graphs_shown, self._capturing = 0, 0.0
-
-    def _note_capture(self, seconds: float) -> None:
-        self._capturing += seconds
 
     def _sum_up(self) -> None:
         cause = self._obstacle or self._followed.fallback
-        found = [*self._followed.findings, *([cause] if cause else [])]
+        # A script has much code that runs once, and costs no step anything.
+        costly = (each for each in self._followed.findings if each.seconds or each.effect != "splits")
+        found = [*costly, *([cause] if cause else [])]
         self.findings = dearest_first(list(dict.fromkeys(found)))
         self.fallback = "" if cause is None else cause.headline
 

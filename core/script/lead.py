@@ -39,7 +39,8 @@ class Lead:
                 self._awaited.discard(key)
                 return list(self._turns).index(key) + 1
             self.missed += self._turns.pop(key, 0)
-        self._lead, self._awaited, self._turns = ref(optimizer), set(self._turns), Counter()
+        others = self._turns if self.updates else set(map(id, self._made)) - {key}
+        self._lead, self._awaited, self._turns = ref(optimizer), set(others), Counter()
         self.updates += 1
         return 0
 

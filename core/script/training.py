@@ -16,6 +16,7 @@ from ..stepping.following import unfollowed
 from ..stepping.peers import Peers
 from ..system.imports import AfterImports
 from .boundaries import Boundaries
+from .compiled.taps import CompilerTaps
 from .fits import Fits
 from .guests import Guests
 from .loggers import Loggers
@@ -53,6 +54,7 @@ class ScriptTraining:
         loggers = Loggers(at, guests, stand_ins)
         for each in (
             loggers,
+            CompilerTaps(at, stand_ins),
             ProgressBars(at, stand_ins),
             Fits(at, guests, loggers, stand_ins, self._all_ranks),
         ):

@@ -1,10 +1,11 @@
 """When following steps aside, by a clock that the test moves."""
 
+import pytest
 import torch
 from own_loops import batches, both_ways, network, update
 
 from cgtop.core.follow import followed_step
-from cgtop.core.follow.payoff import FIRST_REST, FRUITLESS, SETTLING, TIMED, Payoff
+from cgtop.core.follow.payoff import FIRST_REST, FRUITLESS, MOST_TIMED, SETTLING, TIMED, Payoff
 
 TRIAL = SETTLING + 2 * TIMED
 
@@ -47,15 +48,37 @@ def test_following_comes_back_when_it_pays_again():
 
 def test_a_rare_pause_between_two_calls_decides_nothing():
     calls = Calls(followed=0.9, eager=1)
-    calls.make(TRIAL + 10, lambda call: 1000 * (call == SETTLING + 3))
+    assert False in calls.make(TRIAL + MOST_TIMED, lambda call: 1000 * (call == SETTLING + 3))
     assert not calls.payoff.aside
+
+
+@pytest.mark.parametrize(("rollout", "aside"), [(100, True), (20, False)])
+def test_rollouts_count_as_often_as_they_come(rollout, aside):
+    payoff = Payoff(lambda: now)
+    now = 0.0
+    for call in range(200):
+        step, long = (0.5, rollout) if payoff.follows() else (1, 50)
+        now += step + long * (call % 12 == 0)
+    assert payoff.aside is aside
+
+
+@pytest.mark.parametrize(("captures_until", "aside"), [(SETTLING + 30, False), (1000, True)])
+def test_captures_count_only_if_they_never_end(captures_until, aside):
+    payoff = Payoff(lambda: now)
+    now = 0.0
+    for call in range(200):
+        follows = payoff.follows()
+        if follows:
+            payoff.followed(interrupted=call < captures_until, replayed=True)
+        now += 1 if not follows else 2 if call < captures_until else 0.5
+    assert payoff.aside is aside
 
 
 def test_calls_that_keep_changing_step_aside_untimed():
     payoff = Payoff(lambda: 0)
     for fruitless in [True] * (FRUITLESS - 1) + [False] + [True] * FRUITLESS:
         assert payoff.follows()
-        payoff.followed(fruitless)
+        payoff.followed(interrupted=True, replayed=not fruitless)
     assert (payoff.follows(), payoff.aside, payoff.ratio) == (False, True, None)
 
 

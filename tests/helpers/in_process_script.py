@@ -28,6 +28,17 @@ class Heard:
     def of(self, kind):
         return [each for each in self.events if isinstance(each, kind)]
 
+    def column(self, name):
+        """By step, where it has a value."""
+        blocks = [each for each in self.of(ev.Steps) if name in each.names]
+        pairs = (enumerate(each.rows[:, each.names.index(name)].tolist(), each.first) for each in blocks)
+        return {step: value for pair in pairs for step, value in pair if value == value}
+
+    @property
+    def modes(self):
+        """A letter a step: warmup, eager or graph."""
+        return "".join(ev.StepMode(mode).name[0].lower() for each in self.of(ev.Steps) for mode in each.modes)
+
     def messages(self, level=None):
         return [each.text for each in self.of(ev.Message) if level in (None, each.level)]
 

@@ -1,0 +1,76 @@
+"""A script that calls torch.compile."""
+
+import pytest
+import torch
+
+LOOP = """
+fast = torch.compile({compiled}, backend="{backend}")
+for i in range(36):
+    x, y = batch({size})
+    opt.zero_grad()
+{body}
+    opt.step()
+"""
+BODIES = {
+    "plain": "loss = F.mse_loss(fast(x), y); loss.backward(); seen.append(loss.item())",
+    "results_kept": "out = fast(x); F.mse_loss(out, y).backward(); seen.append(out.detach())",
+    "result_kept_late": "(out := fast(x)).std().backward(); seen += [out.detach()] * (i == 20); del out",
+    "gradient_kept_late": "F.mse_loss(fast(x), y).backward(); seen += [model[0].weight.grad] * (i == 20)",
+    "called_twice": "F.mse_loss(fast(x) * fast(x + 1), y).backward()",
+    "accumulated": "[F.mse_loss(fast(x * k), y).backward() for k in (1, 2, 3)]",
+    "weight_moved": "fast(x).std().backward()\n    if i == 18: model[0].bias.data = model[0].bias * 2",
+    "validated": "F.mse_loss(fast(x), y).backward()\n    with torch.no_grad(): seen.append(fast(x))",
+}
+
+
+@pytest.fixture(autouse=True)
+def fresh_dynamo():
+    yield
+    torch.compiler.reset()
+
+
+def loop(body, backend, compiled="model", size=""):
+    return LOOP.format(body=f"    {body}", backend=backend, compiled=compiled, size=size)
+
+
+@pytest.mark.parametrize("body", BODIES)
+def test_a_compiled_model_is_replayed(same_as_plain, body):
+    same_as_plain(loop(BODIES[body], "aot_eager"))
+
+
+@pytest.mark.parametrize("body", BODIES)
+@pytest.mark.parametrize(
+    "device", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+def test_inductors_kernels_are_replayed(same_as_plain, body):
+    same_as_plain(loop(BODIES[body], "inductor"))
+
+
+def test_the_eager_backends_calls_are_followed(same_as_plain):
+    same_as_plain(loop(BODIES["results_kept"], "eager"))
+
+
+def test_buffers_that_compiled_code_writes_and_shapes_that_alternate(same_as_plain):
+    text = "model.insert(3, nn.BatchNorm1d(16).to(device))\n"
+    same_as_plain(text + loop(BODIES["plain"], "aot_eager", size="12 + i % 2"), replayed=0.5)
+
+
+def test_a_view_of_an_input_is_a_view_of_the_real_one(same_as_plain):
+    body = "out, part = fast(x[2:]); F.mse_loss(out, y[2:]).backward(); part.zero_(); seen.append(x)"
+    same_as_plain(loop(body, "aot_eager", "lambda x: (model(x), x[1:].t())"))
+
+
+def test_a_custom_op_keeps_running_and_the_finding_says_so(same_as_plain):
+    text = """
+@torch.library.custom_op("scripts::counted", mutates_args=())
+def counted(x: torch.Tensor) -> torch.Tensor:
+    seen.append(len(seen))
+    return x + len(seen)
+counted.register_fake(torch.empty_like)
+"""
+    body = "F.mse_loss(fast(x), y).backward()"
+    heard = same_as_plain(text + loop(body, "aot_eager", "lambda x: model(counted(x))"), replayed=None)
+    assert len(heard.scope["seen"]) == 36
+    assert any(
+        "torch.ops.scripts" in each.message and each.effect == "eager" for each in heard.state.findings
+    )
