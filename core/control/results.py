@@ -39,8 +39,9 @@ class StepResult(Constant):
     ) -> None:
         self.updated, self.switches = updated, switches
         self._fns, self._names = [each.fn for each in deferred], tuple(metrics)
-        leaves, self.node = flatten((result, *((each.args, each.kwargs) for each in deferred)))
-        returned = flatten(result)[0]
+        returned, self._result_node = flatten(result)
+        leaves, self._calls_node = flatten([(each.args, each.kwargs) for each in deferred])
+        leaves, self.node = [*returned, *leaves], Node(tuple, None, (self._result_node, self._calls_node))
         self.learns = any(leaf.requires_grad for leaf in returned)
         self.leaves = [leaf.detach() for leaf in (*leaves, *metrics.values())]
         self._packed: Tensor | None = None
@@ -49,7 +50,6 @@ class StepResult(Constant):
         if self._own:
             pairs = zip(returned, self.leaves, strict=False)
             self._result = _with({id(old): new for old, new in pairs if _has_history(old)}, result)
-            self._calls_node = flatten((None, *((each.args, each.kwargs) for each in deferred)))[1]
             # What is put off must see today's values. Copies cost nothing inside a followed graph.
             self.leaves[count:] = [leaf.clone() for leaf in self.leaves[count:]]
             return
@@ -68,10 +68,11 @@ class StepResult(Constant):
     def deliver(self) -> tuple[Any, dict[str, Tensor]]:
         """Make the deferred calls. Gives the result and the metrics, which no replay will overwrite."""
         rest = iter(self.leaves[self._count :] if self._own else self._copies())
-        result, *calls = unflatten(self._calls_node if self._own else self.node, rest)
-        for fn, (args, kwargs) in zip(self._fns, calls, strict=True):
-            fn(*args, **kwargs)
-        return self._result if self._own else result, dict(zip(self._names, rest, strict=True))
+        result = self._result if self._own else unflatten(self._result_node, rest)
+        if self._fns:
+            for fn, (args, kwargs) in zip(self._fns, unflatten(self._calls_node, rest), strict=True):
+                fn(*args, **kwargs)
+        return result, dict(zip(self._names, rest, strict=True)) if self._names else {}
 
     def _copies(self) -> list[Tensor]:
         scalars, places = () if self._packed is None else self._packed.clone().unbind(), self._places

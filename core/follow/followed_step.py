@@ -1,7 +1,7 @@
 """Runs a step's Python under a follower, and says what each of its lines costs."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from time import perf_counter
 from typing import Any
 
@@ -12,11 +12,13 @@ from ..protocol.codes import finding
 from ..protocol.events import Captured
 from ..protocol.findings import Finding
 from ..purity.places import fenced
+from ..stepping.memory import backward_on_this_thread
 from .follower import Follower
 from .modules.sealed_modules import SealedModules
 from .payoff import Payoff
 
 REPORTS = (4, 16, 64, 256, 1024)  # the followed calls after which the costs are taken again; then every 4,096
+SMALL_GRAPHS = 64 << 20  # bytes, that are not worth capturing again to save
 _EAGER_CALLS = 8  # in a row, before that is called a fallback
 
 
@@ -94,20 +96,26 @@ class FollowedStep:
         self._end()
 
     def release(self) -> None:
-        """Before an eager call, which would need its memory beside the graphs'."""
         if self.follower.store.graphs:
+            self.follower.release()
+
+    def make_room(self) -> None:
+        """For an eager call, which would need its memory beside the graphs'."""
+        if self.follower.store.memory > SMALL_GRAPHS:
             self.follower.release()
 
     def _note_capture(self, seconds: float) -> None:
         self._capturing += seconds
         self._graphs_shown = min(self._graphs_shown, self.follower.store.graphs - 1)
 
-    def _watched(self) -> AbstractContextManager[None]:
-        self.release()
+    @contextmanager
+    def _watched(self) -> Iterator[None]:
+        self.make_room()
         self.news, self.replayed, self.follower.interrupted = False, False, True
         if self.payoff is not None:
             self.payoff.skip()
-        return self.modules.watched()
+        with self.modules.watched(), backward_on_this_thread():
+            yield
 
     def _begin(self) -> None:
         follower = self.follower

@@ -26,7 +26,7 @@ from .calls.context import (
     context_reader,
 )
 from .calls.handles import Handle
-from .calls.independence import is_independent, is_plain_on_host, is_plain_view, is_used, needs_no_launch
+from .calls.independence import is_independent, is_plain_view, is_simple_host_call, is_used, needs_no_launch
 from .calls.kinds import (
     DATA,
     FLAG_SETTERS,
@@ -118,14 +118,23 @@ class Follower(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kind, stretch = KINDS.get(func), self.stretch
+        if self._uploads and args and type(args[0]) is Tensor and args[0].is_cpu and not self._listener.on:
+            if func in UPLOADS and Handle not in types and not args[0].requires_grad:
+                stretch.disturbed = True
+                return self._uploads(func, args, kwargs or {})
+            if (kind is None or kind is _READ) and not kwargs and is_simple_host_call(args):
+                stretch.disturbed = True
+                return func(*args)
         if kind is None:
             if not self._listener.on:
                 with self.lock:
                     result = self._match(func, args, kwargs)
-                if result is MISS and not (Handle in types or stretch.real):
-                    result = self._at_once(func, args, kwargs or {})
                 if result is not MISS:
                     return result
+                is_view = func in VIEWS and Handle not in types and not stretch.real and args
+                if is_view and stretch.views is None and is_plain_view(func, args[0]):
+                    self.store.events += func == DATA
+                    return func(*args, **kwargs or {})
         elif kind is _QUERY or kind is _AUTOGRAD_QUERY or kind is _GRAD:
             if kind is _GRAD:
                 stretch.disturbed = True
@@ -153,18 +162,6 @@ class Follower(TorchFunctionMode):
             finally:
                 if stretch.real:
                     self._listener.start()
-
-    def _at_once(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """The commonest calls on real tensors that need no launch. Else MISS."""
-        stretch = self.stretch
-        if func in VIEWS:
-            if stretch.views is None and args and is_plain_view(func, args[0]):
-                self.store.events += func == DATA
-                return func(*args, **kwargs)
-        elif func in UPLOADS and self._uploads and is_plain_on_host(args[0]):
-            stretch.disturbed = True
-            return self._uploads(func, args, kwargs)
-        return MISS
 
     def _match(self, func: Any, args: Any, kwargs: Any) -> Any:
         stretch = self.stretch

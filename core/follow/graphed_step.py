@@ -14,11 +14,13 @@ from torch import Tensor
 from ..config.schema import Graph
 from ..graphs._torch import abandon_ddp_step, compilations
 from ..graphs.backend import backend_for
+from ..graphs.nesting import unflatten
 from ..protocol.events import Captured, Event, Message, Phase, StepMode, Verified
 from ..protocol.findings import Finding
 from ..purity._torch import is_compiled
 from ..purity.subject import Subject
 from ..stepping.edits import Edits
+from ..stepping.memory import cache_freed
 from ..stepping.optimizer_set import OptimizerSet
 from ..stepping.optimizers import GraphedOptimizer
 from ..stepping.owner import StepOwner
@@ -31,6 +33,7 @@ from ..stepping.sealed_step import SealedStep
 from ..stepping.signatures import Sealable, refusal, too_many
 from ..stepping.stalls import StallWatch
 from .followed_step import FollowedStep
+from .python_calls import PythonCalls
 from .step_findings import findings_and_fallback
 from .verifying import compare_ways, like_the_first, not_verified
 
@@ -62,7 +65,7 @@ class GraphedStep:
         With `peers`, either `vote` is asked at each call, or all ranks make the same calls with the same
         variant and call `expect_changes` together. The driver answers for the code under `trusted`.
         """
-        self._fn, self.subject, self._settings, self.owner = fn, subject, settings, owner
+        self.subject, self._settings, self.owner = subject, settings, owner
         self.peers = peers or Peers()
         self._poll, self._recognize = Poll(self.peers, vote), Recognizer(ArgumentsForm.of)
         self._optimizers = OptimizerSet(subject, optimizers)
@@ -76,6 +79,9 @@ class GraphedStep:
         parts = [part for top in self._models for part in top.modules()]
         self._compiled = compiled or any(map(is_compiled, (fn, *subject.roots, *parts)))
         self._ddps, self._sharded = untimed_ddps(parts), is_sharded(parts)
+        parallel = bool(self._ddps) or self._sharded
+        self._python = PythonCalls(fn, self._optimizers, self.backend, parallel, settings.force)
+        self._run = self._python.for_sealing
         self.sealed = SealedStep(
             self._run, subject, settings, self.backend, self.optimizers, self.peers, keeps_grads, trusted,
             self._compiled,
@@ -93,6 +99,9 @@ class GraphedStep:
         self.route = Route(Way.EAGER, Why.WARMUP)  # of the last call
         self.mode = StepMode.WARMUP  # how it ran
         self.interrupted = False  # it was also watched, recorded, captured or compiled: do not time it
+        self.form: object = (
+            None  # of its arguments, unless it was sealed; the same object while they are alike
+        )
         self.input_size = 0  # elements in its tensors
         self.counts: Counter[str] = Counter()  # calls: sealed, followed, eager
 
@@ -113,6 +122,7 @@ class GraphedStep:
         if self._edits.on_trial:
             self._edits.try_out(lambda: call.copied().apply(self._run))
         compiled, warming = compilations(), route.why is Why.WARMUP
+        self.form = call.form
         self.mode, self.input_size = StepMode.WARMUP if warming else StepMode.EAGER, call.size
         is_new = route.why in (Why.WARMUP, Why.NEW_SIGNATURE)
         self._enter("compiling" if self._compiled and is_new else "warmup" if warming else "training")
@@ -203,8 +213,8 @@ class GraphedStep:
         def by_graphs(call: StepArguments) -> Any:
             if route.replay is not None:
                 return self.sealed.replay(route.replay, call)
-            with self._follower_stream():
-                return self._followed(call.apply, self._run_in_place, may_watch=False)
+            args, kwargs = unflatten(call.node, call.leaves)
+            return self._python.followed(self._followed, args, kwargs, may_watch=False)
 
         return Verified(self._position(), *compare_ways(self.subject, taken, self._run, by_graphs, extra))
 
@@ -299,8 +309,7 @@ class GraphedStep:
     ) -> Any:
         followed, payoff = self._followed, self._followed.payoff
         if route.way is Way.FOLLOWED and (payoff is None or payoff.follows()):
-            with self._follower_stream():
-                result = followed(self._optimizers.call_attached, self._fn, args, kwargs)
+            result = self._python.followed(followed, args, kwargs)
             self.mode = StepMode.GRAPH if followed.replayed else StepMode.EAGER
             self.interrupted |= followed.follower.interrupted
             if followed.has_new_graphs:
@@ -310,20 +319,19 @@ class GraphedStep:
             return result
         if route.way is Way.FOLLOWED:
             self.route = Route(Way.EAGER, Why.DOES_NOT_PAY)
-            followed.release()
+            followed.make_room()
             if payoff is not None and payoff.aside and not self.fallback:
                 self._announce()
-            with self._follower_stream():
-                return self._run_in_place(*args, **kwargs)
+            return self._python.eagerly(args, kwargs)
         if payoff is not None:
             payoff.skip()
         if route.way is Way.EAGER:
             if self._warmup_left == 1 and self._refusal(call):
                 return self.sealed.glance(args, kwargs)
-            with self._follower_stream():
-                return self._run_in_place(*args, **kwargs)
+            return self._python.eagerly(args, kwargs, plainly=not self._wants_graph)
         self.interrupted = True
-        result = self.sealed.watch(call, args, kwargs)
+        with cache_freed(self.subject.device):
+            result = self.sealed.watch(call, args, kwargs)
         if self.sealed.reasons:
             self._announce()
             if route.why is Why.SPOT_CHECK:
@@ -371,18 +379,6 @@ class GraphedStep:
         if self._nsight:
             torch.cuda.profiler.start()
         return made
-
-    def _run(self, *args: Any, **kwargs: Any) -> Any:
-        with self.backend.on_own_stream():
-            return self._optimizers.call_attached(self._fn, args, kwargs)
-
-    def _run_in_place(self, *args: Any, **kwargs: Any) -> Any:
-        return self._optimizers.call_attached(self._fn, args, kwargs)
-
-    def _follower_stream(self) -> AbstractContextManager[None]:
-        """Autograd nodes that outlive a call, as DDP's do, must be made on the stream that sealing uses."""
-        lasting = self._ddps or self._sharded or self._settings.force
-        return self.backend.on_own_stream() if lasting else _NOTHING
 
     def _enter(self, phase: str) -> None:
         if phase != self._phase:

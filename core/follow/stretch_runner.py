@@ -19,8 +19,9 @@ from .calls.recording import RecordedCall
 from .calls.stretch import Stretch
 from .costs import Costs
 from .launching import interior
+from .launching.backward import BackwardGraph
 from .launching.bridge import launch_of, with_spent_history
-from .launching.direct import direct_backward
+from .launching.direct import DirectBackward, direct_backward
 from .launching.early_reads import EarlyReads
 from .launching.plans import FEWEST_OPS, Plan, remember_memory
 from .launching.segment import Segment
@@ -100,15 +101,29 @@ class StretchRunner:
             if stretch.call.depth:
                 asked = any(stretch.slot_of(each) is not None for each in wanted)
                 self.end(SECOND_ORDER if again else causes.HISTORY_WANTED if asked else None, True, False)
+            seed = self._seed_for(args[0]) if is_usual and kwargs.get("gradient") is None else {}
         if again:
             self.sharing.differentiated_twice()
         try:
             with backward_on_this_thread():
-                return interior.differentiate(func, args, kwargs)
+                return interior.differentiate(func, args, kwargs | seed)
         finally:
             self.early.after_autograd(args[0])
             if not keeps:
                 self.sharing.forget()
+
+    def _seed_for(self, loss: Tensor) -> dict[str, Tensor]:
+        """Autograd would make a new one, and a graph would have to copy that."""
+        if (
+            type(loss) is not Tensor
+            or loss.dim()
+            or loss.dtype is not torch.float32
+            or launch_of(loss) is None
+        ):
+            return {}
+        if _torch.has_hooks(loss) or loss.retains_grad or self._context()[UNUSUAL]:
+            return {}
+        return {"gradient": self._store.one}
 
     def _backward_directly(self, loss: Tensor, seed: Tensor | None) -> bool:
         """Do all of `loss.backward(seed)` without autograd, or nothing."""
@@ -131,28 +146,15 @@ class StretchRunner:
         return True
 
     def _launch_both(self, loss: Tensor, seed: Tensor | None) -> bool:
-        stretch, context = self._stretch, self._context()
-        last, outside, live = stretch.call, stretch.outside, stretch.live()
-        if (
-            context[UNUSUAL]
-            or context[INFERENCE]
-            or context[STREAM] != last.context[STREAM]
-            or last.eager_for
-        ):
+        stretch = self._stretch
+        outside, live = stretch.outside, stretch.live()
+        try:
+            chosen = self._choose_both(loss, seed, live)
+        except Exception:  # nothing has run yet
+            chosen, self._spends = None, False
+        if chosen is None:
             return False
-        plan, handles = last.plans.get(live), stretch.handles
-        segment = plan and plan.ready(outside)
-        slots = [slot for slot in live if handles[slot] is loss]
-        if plan is None or not segment or not slots or (owner := segment.delivery.owner_of(slots[0])) is None:
-            return False
-        direct = direct_backward(segment.history, owner, seed, outside)
-        if direct is None or not direct.spends_all or not segment.delivery.prepare_spent(with_spent_history):
-            return False
-        weights = direct.weights_in(outside)
-        if not _torch.held_only_by_python(*weights) or (graph := direct.graph_for(weights)) is None:
-            return False
-        if segment.loses_a_write(outside) or _torch.kernel_settings() != self.settings:
-            return False
+        plan, segment, direct, graph, weights = chosen
         try:
             self.early.launched(plan, segment.launch(stretch, spent=True), outside)
         except BaseException:
@@ -162,6 +164,28 @@ class StretchRunner:
             stretch.start(stretch.root)
         direct.run(graph, weights, seed)
         return True
+
+    def _choose_both(
+        self, loss: Tensor, seed: Tensor | None, live: tuple[int, ...]
+    ) -> tuple[Plan, Segment, DirectBackward, BackwardGraph, list[Tensor]] | None:
+        stretch, context = self._stretch, self._context()
+        last, outside, handles = stretch.call, stretch.outside, stretch.handles
+        if context[UNUSUAL] or context[INFERENCE] or context[STREAM] != last.context[STREAM]:
+            return None
+        if last.eager_for or (plan := last.plans.get(live)) is None or not (segment := plan.ready(outside)):
+            return None
+        slots = [slot for slot in live if handles[slot] is loss]
+        if not slots or (owner := segment.delivery.owner_of(slots[0])) is None:
+            return None
+        direct = direct_backward(segment.history, owner, seed, outside)
+        if direct is None or not direct.spends_all or not segment.delivery.prepare_spent(with_spent_history):
+            return None
+        weights = direct.weights_in(outside)
+        if not _torch.held_only_by_python(*weights) or (graph := direct.graph_for(weights)) is None:
+            return None
+        if segment.loses_a_write(outside) or _torch.kernel_settings() != self.settings:
+            return None
+        return plan, segment, direct, graph, weights
 
     def _run(self, live: tuple[int, ...], eager: str | None, backward: bool, leaves: bool) -> None:
         stretch, store, start = self._stretch, self._store, perf_counter()
@@ -186,6 +210,7 @@ class StretchRunner:
             results = stretch.run_eagerly(live)
             store.eager_ops += last.eager_ops
             store.events += 1
+            store.reading_events += not last.written_outside
             if chosen:
                 self._costs.eager(chosen, perf_counter() - start)
         if plan is not None and plan.views and not backward:

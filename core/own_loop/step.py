@@ -72,6 +72,7 @@ class OwnStep:
         self._passed: dict[int, object] = {}  # modules and the like among the arguments
         self._guest: GuestStep | None = None
         self._outdated = True
+        self._form: object = None  # of the last arguments that were looked through
         self._rebuilds = 0
         self.stats = Stats(lambda: self._guest.step.counts if self._guest else Counter())
         self._outside_watch = Steering(RunControl(None))
@@ -95,7 +96,9 @@ class OwnStep:
         else:
             with script.calling(guest):
                 result = guest(args, kwargs, (torch.is_grad_enabled(), autocast))
-        if guest.step.route.way is not Way.SEALED:  # the first call with any new argument runs its Python
+        # The first call with any new argument runs its Python.
+        if guest.step.route.way is not Way.SEALED and guest.step.form is not self._form:
+            self._form = guest.step.form
             self._notice_new(guest, args, kwargs)
         return result
 

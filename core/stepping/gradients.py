@@ -85,10 +85,11 @@ class LentGradients:
             parameter = grad = None  # type: ignore[assignment]
             self._counts = self._count()
 
-    def withdraw(self) -> None:
-        """Another graph of the same memory pool is about to run."""
+    def withdraw(self, other: "LentGradients") -> None:
+        """Another graph of the same memory pool is about to run. It takes what it needs before that."""
+        replaced = {id(parameter) for parameter, _ in other._left}
         for parameter, grad in zip(self._lenders, self._lent, strict=True):
-            if parameter.grad is grad:
+            if parameter.grad is grad and id(parameter) not in replaced:
                 parameter.grad = grad.clone()
 
     def _attached(self) -> bool:

@@ -284,7 +284,7 @@ class SealedStep:
             optimizer.push_lrs()
         if replay is not self._last:
             if self._last is not None:
-                self._last.gradients.withdraw()
+                self._last.gradients.withdraw(replay.gradients)
             self._last = replay
         return replay(call)
 

@@ -12,6 +12,7 @@ from unittest.mock import patch
 
 import psutil
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from cgtop.core import graphed
 from cgtop.core.follow.modules import sealed_modules
@@ -109,6 +110,7 @@ def speed(name):
     return f"plain {plain:.0f} µs, by hand {hand:.0f}, {', '.join(rows)}; {ours[0].stats}"
 
 
+@sdpa_kernel(SDPBackend.FLASH_ATTENTION)  # cuDNN's would spend most of each step on a plan for its shape
 def shapes():
     """The first 100 steps hold what cgtop tries before it steps aside. The first run warms the libraries."""
     seconds = []
@@ -127,6 +129,7 @@ def memory():
     peaks = []
     for wrap in (lambda step: step, graphed):
         gc.collect()
+        torch._C._cuda_clearCublasWorkspaces()  # or the second run would be charged with the first one's
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
         step, batches = written("gpt", wrap)

@@ -13,6 +13,7 @@ from .matching import PLAIN
 from .observing import is_dense
 from .stretch import Stretch
 
+_ATOMS = frozenset((int, float, bool, type(None), torch.dtype))
 _IS_CPU = attrgetter("is_cpu")
 
 
@@ -30,13 +31,17 @@ def needs_no_launch(
     return bool(tensors) or target is None or torch.device(target).type == "cpu"
 
 
+def is_simple_host_call(args: tuple[Any, ...]) -> bool:
+    """The quick test for most host calls. It leaves out all that could name a device."""
+    for each in args:  # noqa: SIM110 (a generator takes twice as long)
+        if not (each.is_cpu if type(each) is Tensor else type(each) in _ATOMS):
+            return False
+    return True
+
+
 def is_plain_view(func: Any, base: Tensor) -> bool:
     """It gets no history."""
     return func in DETACHING or not (base.requires_grad and torch.is_grad_enabled())
-
-
-def is_plain_on_host(tensor: Tensor) -> bool:
-    return type(tensor) is Tensor and tensor.is_cpu and not tensor.requires_grad
 
 
 def is_independent(stretch: Stretch, tensors: list[Tensor]) -> bool:

@@ -59,7 +59,8 @@ class BackwardGraph:
         return list(map(Tensor.detach, self.results)) if self.lends else copies_of(self.results)
 
     def launch(self, grads: Gradients) -> Gradients:
-        self.replay([each for each in grads if each is not None])
+        seeds = [each for each in grads if each is not None]
+        self.replay(None if len(seeds) == 1 and seeds[0] is self._store.one else seeds)
         results = self.own_results()
         if len(results) == self._count:
             return results

@@ -41,6 +41,7 @@ class Launch:
         self._addresses = [own.data_ptr() for _, own, _ in saved]
         self._copies: list[tuple[Tensor, Tensor, int]] = []
         self._events, self.stream = history.store.events, history.store.current_stream()
+        self._writes = self._events - history.store.reading_events
         self._freed: frozenset[Any] = frozenset()  # by earlier backwards
         self._freeing: frozenset[Any] = frozenset()
         self._backward, self._ran = -1, set[OutputGroup]()
@@ -95,12 +96,13 @@ class Launch:
         run = history.differentiate_apart if apart else history.differentiate
         if self.overwritten or (pattern is not None and not self._freed.isdisjoint(pattern.unpacks)):
             raise RuntimeError(TWICE)
-        in_place = self._events == history.store.events or self._refresh()
+        unwritten = self._writes == history.store.events - history.store.reading_events
+        in_place = unwritten or self._refresh()
         if pattern is None or self.hooks or self.wanted or torch.is_grad_enabled() or not in_place:
-            found, pattern = self._run_eagerly(group, grads, key, apart)
+            found, pattern = self._run_eagerly(group, self._own(grads), key, apart)
         else:
             found = self._replay(partial(run, group), grads, pattern)
-        if self._events != history.store.events:
+        if not unwritten:
             self._check_versions(pattern)
         if not self._freed.isdisjoint(pattern.unpacks):
             raise RuntimeError(TWICE)
@@ -119,6 +121,11 @@ class Launch:
         self.unspent &= ~pattern.reaches
         if not self.unspent:
             self._saved, self._copies, self._addresses = [], [], []
+
+    def _own(self, grads: Gradients) -> Gradients:
+        """An eager backward may pass what it is given on to a hook or a `.grad`."""
+        one = self.history.store.one
+        return [each.clone() if each is not None and each is one else each for each in grads]
 
     def _refresh(self) -> bool:
         """Take over writes that went past autograd, through `.data`. False if some memory has moved."""
@@ -142,7 +149,7 @@ class Launch:
         if graph is None:
             history.store.eager_ops += pattern.ops
             with history.store.on_own_stream():
-                return run(grads)
+                return run(self._own(grads))
         history.store.replayed_ops += pattern.ops
         return graph.launch(grads)
 

@@ -112,6 +112,7 @@ class Segment:
                 increment_versions([outside[at] for at in self._counted])
             store.replayed_ops += self.ops
             store.events += 1
+            store.reading_events += not self._written
             if self._buffers or self._numbers or not grad:
                 set_grad_enabled(True)
             owners = self.delivery.copy_out(spent)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
 from typing import TypeVar
 
 import torch
@@ -32,6 +33,13 @@ class GraphStore:
         self.lent: set[int] = set()  # storages of gradients that a graph hands out as they are
         self.replayed_ops = self.eager_ops = 0
         self.events = 0  # counts whatever may have changed a tensor since the last launch
+        self.reading_events = 0  # those of them that are known to have written to no older tensor
+
+    @cached_property
+    def one(self) -> torch.Tensor:
+        """For a backward to start from. Nothing but a launch's node may be given it."""
+        with torch.inference_mode(False):
+            return torch.ones((), dtype=torch.float32, device=self.device)
 
     @property
     def graphs(self) -> int:

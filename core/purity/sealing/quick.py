@@ -5,7 +5,7 @@ from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection
 from functools import partial
 from itertools import chain, compress, repeat
-from operator import ne
+from operator import is_not, ne
 from typing import Any
 
 from .._torch import forms_check
@@ -99,12 +99,20 @@ class RestlessCheck:
 
     def __init__(self, facts: list[Fact]) -> None:
         self._versioned: list[Attributes] = []
+        self._bindings: list[Binding] = []
         self._others: list[Fact] = []
         for fact in facts:
             if isinstance(fact, Attributes) and type(fact.collection) is dict:
                 self._versioned.append(fact)
+            elif isinstance(fact, Binding):
+                self._bindings.append(fact)
             else:
                 self._others.append(fact)
+        self._scopes = [fact.members for fact in self._bindings]
+        self._names, self._values = (
+            [fact.name for fact in self._bindings],
+            [fact.value for fact in self._bindings],
+        )
         self._dicts = [fact.collection for fact in self._versioned]
         self._versions: list[object] = [None] * len(self._dicts)  # at which each fact last held
 
@@ -113,7 +121,9 @@ class RestlessCheck:
         moved = list(compress(self._versioned, map(ne, versions, self._versions)))
         if not all(self._dicts):  # an empty dict can be filled with no new version
             versions = [each if held else None for each, held in zip(versions, self._dicts, strict=True)]
-        if change := first_change([*moved, *self._others]):
+        bound = map(dict.get, self._scopes, self._names, repeat(ABSENT))
+        rebound = compress(self._bindings, map(is_not, bound, self._values))
+        if change := first_change([*moved, *rebound, *self._others]):
             return change
         self._versions = versions
         return None

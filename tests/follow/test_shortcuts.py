@@ -1,0 +1,204 @@
+"""What a follower does to save the host's time, and what it does when its own work fails."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from own_loops import batches, both_ways, network, update
+from torch import nn
+
+from cgtop.core.follow import follower
+from cgtop.core.follow.calls import recorder, stretch, uploads
+from cgtop.core.follow.launching import backward, direct, plans, segment
+from cgtop.core.purity.sealing import Watcher
+
+STEPS, LATE = 18, 12
+
+
+def counting(monkeypatch, owner, name):
+    calls, original = [], getattr(owner, name)
+
+    def counted(*args, **kwargs):
+        calls.append(args)
+        return original(*args, **kwargs)
+
+    monkeypatch.setattr(owner, name, counted)
+    return calls
+
+
+def hook_the_node(model, seen):
+    node = torch.autograd.graph.get_gradient_edge(model[0].weight).node
+    node.register_hook(lambda *_: seen.append(0.0))
+    model.kept_node = node
+
+
+CHANGES = {
+    "nothing": lambda model, seen: None,
+    "a hook": lambda model, seen: model[0].weight.register_hook(lambda grad: grad * 2),
+    "a hook after the sum": lambda model, seen: model[0].bias.register_post_accumulate_grad_hook(
+        lambda bias: seen.append(bias.grad.clone())
+    ),
+    "a hook on the node": hook_the_node,
+    "a kept gradient": lambda model, seen: seen.append(model[0].weight.grad),
+    "a kept view of one": lambda model, seen: seen.append(model[0].weight.grad[0]),
+    "one gradient for two": lambda model, seen: setattr(
+        model[0].bias, "grad", model[0].weight.grad.view(-1)[:8]
+    ),
+    "one gradient dropped": lambda model, seen: setattr(model[3].bias, "grad", None),
+}
+
+
+@pytest.mark.parametrize("reads_first", [False, True])
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_backward_without_autograd_does_all_that_autograd_would(device, monkeypatch, change, reads_first):
+    directs = counting(monkeypatch, direct.DirectBackward, "run")
+
+    def script(wrap):
+        model, seen = network(device), []
+        optimizer = torch.optim.SGD(model.parameters(), 0.05)
+
+        @wrap
+        def step(x, y, updates):
+            loss = F.mse_loss(model(x), y)
+            seen.append(loss.item() if reads_first else 0.0)
+            loss.backward()
+            if len(seen) == STEPS - 2:
+                with pytest.raises(RuntimeError, match="a second time"):
+                    loss.backward()
+            if updates:
+                optimizer.step()
+                optimizer.zero_grad()
+
+        for index, batch in enumerate(batches(device, STEPS)):
+            step(*batch, index % 2 == 1)
+            if index == LATE:
+                CHANGES[change](model, seen)
+        return seen, model.state_dict()
+
+    both_ways(script, device, warmup=1)
+    assert len(directs) >= 3
+
+
+def test_a_gradient_that_is_the_seed_itself_can_be_changed_in_place(device):
+    def script(wrap):
+        model, offset, seen = network(device), torch.zeros((), device=device, requires_grad=True), []
+        model[0].weight.register_hook(lambda grad: None)
+
+        @wrap
+        def step(x, y):
+            offset.grad = None
+            (F.mse_loss(model(x), y) + offset.view(())).backward()
+            seen.append(offset.grad.mul_(3).item())
+
+        for batch in batches(device, STEPS):
+            step(*batch)
+        return seen, model[0].weight.grad
+
+    assert both_ways(script, device, warmup=1).followed >= STEPS // 2
+
+
+def test_a_lone_call_between_two_reads_runs_at_once(device, monkeypatch):
+    late = counting(monkeypatch, stretch.Stretch, "run_eagerly")
+
+    def script(wrap):
+        model, seen = network(device), []
+        optimizer = torch.optim.SGD(model.parameters(), 0.05)
+
+        @wrap
+        def step(x, y):
+            seen.append(update(model, optimizer, x, y).item())
+            seen.append(torch.rand_like(y).tolist())
+
+        for batch in batches(device, 2 * STEPS):
+            step(*batch)
+        return seen
+
+    assert both_ways(script, device, warmup=1).followed >= STEPS
+    assert 0 < len(late) < STEPS // 2
+
+
+def test_a_module_that_splits_its_graph_is_never_watched(monkeypatch):
+    watched = counting(monkeypatch, Watcher, "__call__")
+
+    class Reading(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body = network("cpu")
+
+        def forward(self, x):
+            return self.body(x) * (x.abs().sum().item() > 0)
+
+    def script(wrap):
+        model = Reading()
+        optimizer = torch.optim.SGD(model.parameters(), 0.05)
+        step = wrap(lambda x, y: update(model, optimizer, x, y))
+        return [step(*batch) for batch in batches("cpu", 34)]
+
+    both_ways(script, "cpu")
+    modules = {type(getattr(call[0]._fn, "__self__", None)) for call in watched}
+    assert nn.Sequential in modules and Reading not in modules
+
+
+def test_one_long_call_records_only_so_much(monkeypatch):
+    monkeypatch.setattr(follower, "MOST_NEW", 40)
+    x, mode = torch.ones(3), follower.Follower(torch.device("cpu"))
+
+    def run():
+        total = x
+        for _ in range(200):
+            total = (total + x).sqrt()
+        return total
+
+    with mode:
+        result = run()
+    assert mode.recorded == 40
+    assert torch.equal(result, run())
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [
+        (recorder, "_sources"),
+        (recorder, "_note_results"),
+        (recorder, "test_for"),
+        (plans.Plan, "__init__"),
+        (plans.Plan, "ready"),
+        (plans.Plan, "_make_room"),
+        (segment, "Delivery"),
+        (segment, "SegmentHistory"),
+        (backward, "_each_its_own"),
+        (direct, "_ends_every_history"),
+        (segment.Delivery, "prepare_spent"),
+    ],
+)
+def test_a_fault_in_the_followers_planning_does_not_reach_the_step(monkeypatch, owner, name):
+    faults = []
+    monkeypatch.setattr(owner, name, lambda *_, **__: (faults.append(name), 1 / 0))
+
+    def script(wrap):
+        model, seen = network("cpu"), []
+        optimizer = torch.optim.SGD(model.parameters(), 0.05)
+        step = wrap(lambda x, y: seen.append(update(model, optimizer, x, y).item()))
+        for batch in batches("cpu", 10):
+            step(*batch)
+        return seen, model.state_dict()
+
+    both_ways(script, "cpu", warmup=1)
+    assert faults
+
+
+@pytest.mark.gpu
+def test_an_upload_does_not_wait_and_takes_the_values_of_that_moment(monkeypatch):
+    staged = counting(monkeypatch, uploads.Uploads, "_free_slot")
+    host, copies, side = torch.zeros(5, 3), [], torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with follower.Follower(torch.device("cuda", 0)):
+        torch.cuda._sleep(400_000_000)
+        for _ in range(uploads.SLOTS):
+            copies.append(host.add_(1).to("cuda"))
+        assert len(staged) == uploads.SLOTS and not torch.cuda.default_stream().query()
+        with torch.cuda.stream(side):  # which a plain upload allows with no `wait_stream`
+            last = copies[-1].sum().item()
+        torch.cuda._sleep(40_000_000)
+        copies += [host.add_(1).cuda() for _ in range(3)]
+    assert last == 15 * uploads.SLOTS
+    assert [each.mean().item() for each in copies] == list(range(1, uploads.SLOTS + 4))
