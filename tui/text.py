@@ -5,6 +5,7 @@ import re
 
 from ..core.protocol import events as ev
 from ..core.protocol.findings import Finding
+from ..core.protocol.memory import PARTS
 
 _COLOUR_CODE = re.compile(r"\x1b\[[0-9;:]*m")
 # C0 and C1 controls but for newline, line separators, overrides of text direction and lone surrogates.
@@ -121,9 +122,15 @@ def with_way(mode: str, way: str) -> str:
 
 def tally(findings: tuple[Finding, ...]) -> str:
     """2 errors, 1 note; 3 speed tips"""
-    kinds = ["speed tip" if each.effect else each.severity for each in findings if not is_handled(each)]
+    told = (each for each in findings if not is_handled(each))
+    kinds = [
+        "speed tip" if each.effect else "overflow" if each.code == "overflow" else each.severity
+        for each in told
+    ]
     return ", ".join(
-        counted(kinds.count(kind), kind) for kind in ("error", "speed tip", "note") if kind in kinds
+        counted(kinds.count(kind), kind)
+        for kind in ("error", "overflow", "speed tip", "note")
+        if kind in kinds
     )
 
 
@@ -165,7 +172,13 @@ def _describe(event: ev.Event, on_tape: bool, advice: bool) -> str | None:
                 f"{size(event.memory)}, in {seconds(event.seconds)}"
             )
         case ev.Findings():
-            return "\n".join(finding_lines(finding, advice) for finding in event.new) or None
+            new = [each for each in event.new if each.code != "overflow"]  # that has an event of its own
+            return "\n".join(finding_lines(finding, advice) for finding in new) or None
+        case ev.Overflow():
+            place = f"{event.file}:{event.line}: " if event.file else ""
+            return f"overflow: {place}{event.message}" + (f"\n  {event.fix}" if advice and event.fix else "")
+        case ev.MemorySplit(exhausted=True):
+            return f"out of memory: {memory_in_use(event)}\n  {event.advice}"
         case ev.EditTimed():
             return f"the edit: {gain(event)}"
         case ev.Verified(compared=False):
@@ -191,6 +204,13 @@ def _describe(event: ev.Event, on_tape: bool, advice: bool) -> str | None:
         case ev.Output():
             return event.text
     return None
+
+
+def memory_in_use(split: ev.MemorySplit) -> str:
+    """79 GB of 80 GB are in use: weights 26 GB, optimizer state 52 GB"""
+    parts = sorted(split.parts.items(), key=lambda each: -each[1])
+    listed = ", ".join(f"{PARTS.get(name, name)} {size(value)}" for name, value in parts if value)
+    return f"{size(split.used)} of {size(split.total)} are in use: {listed}."
 
 
 def stall(stalled: ev.Stalled) -> str:

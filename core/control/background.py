@@ -25,6 +25,7 @@ class Background:
         self._thread = threading.Thread(target=self._run, args=[job], name="cgtop-engine", daemon=True)
         self._ending = threading.Lock()
         self._ended = threading.Event()
+        self._control: RunControl | None = None
         self.abandoned = False
 
     def start(self) -> Self:
@@ -41,9 +42,10 @@ class Background:
 
     def new_control(self, *, wants_graph: bool) -> RunControl:
         """For the job. It runs alone, unless it then joins other ranks."""
-        return RunControl(
+        self._control = RunControl(
             self.sink, wants_graph=wants_graph, commands=self.commands, on_stuck=self.abandon, peers=Peers()
         )
+        return self._control
 
     def abandon(self, cause: str, failed_rank: int | None = None) -> None:
         """Fail now, though the thread may be stuck in a collective for good."""
@@ -57,8 +59,13 @@ class Background:
             self._end(StatusChanged("failed", str(error), bad_config=True))
         except BaseException as error:
             self._error = error  # its frames hold pinned tensors, which must not be freed on a lost device
+            if self._control is not None:
+                self._control.layers.ran_out(error)
+                self._control.layers.turn_off()
             trace = "" if isinstance(error, TrainingError) else traceback.format_exc()
             self._end(StatusChanged("failed", describe_failure(error), trace))
+        finally:
+            self._control = None
 
     def _end(self, outcome: StatusChanged) -> None:
         with self._ending:

@@ -117,6 +117,8 @@ class GuestStep:
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any], kind: Hashable = None) -> Any:
         """`kind` is whatever else than the arguments and the guarded state decides what the call does."""
         step, parallel, rows = self.step, self._parallel, self.run.rows
+        if torch.is_grad_enabled():
+            self.run.layers.batches.note(rows.steps + 1, args[0] if len(args) == 1 else args or kwargs)
         switches = self._switches = parallel.switches()
         kind = (kind, switches, self.scaler and _settings_of(self.scaler))
         parallel.set_switches(None)

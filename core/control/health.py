@@ -6,7 +6,7 @@ from functools import lru_cache
 import numpy as np
 
 from ..config.schema import LossScale
-from ..protocol.events import Message, Steps
+from ..protocol.events import Message, Overflow, Steps
 
 WARN_AFTER = 50
 FAIL_AFTER = 2000
@@ -27,7 +27,7 @@ class Health:
         self._bad_loss = self._warned = False
         self.failure = ""  # for a driver that may end its run
 
-    def watch(self, steps: Steps) -> Message | None:
+    def watch(self, steps: Steps, cause: Overflow | None = None) -> Message | None:
         """A warning, when a streak of lost steps gets long."""
         losses, scaling = _columns(steps.names)
         if not losses and (self._bad_loss or not scaling):  # a script may log its loss only now and then
@@ -49,7 +49,10 @@ class Health:
             text = f"The loss has not been finite {since}."
         else:
             text = f"Gradients overflow at the lowest loss scale, {scale:g}: every step {since} was skipped."
-        text += " Check the data for NaN, lower the learning rate, or try bf16."
+        if cause is not None and (cause.module or cause.cause == "batch" or cause.file):
+            text += f" {cause.message}"
+        else:
+            text += " Check the data for NaN, lower the learning rate, or try bf16."
         if streak >= FAIL_AFTER:
             self.failure = text
         if self._warned or streak < WARN_AFTER:

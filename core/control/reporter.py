@@ -19,6 +19,9 @@ SLOTS = 128
 SLOT_FLOATS = 2048
 RUN_AHEAD_SECONDS = 0.04  # commands wait this long for the GPU at most
 RUN_AHEAD_STEPS = 4096
+# An overflow is looked at only once its row has come. So the host stays within a few steps, where
+# those keep the GPU busy for long enough.
+FEW_STEPS, LEAST_SECONDS = 24, 0.008
 TIMING_SECONDS = 0.25
 _NAP = 0.0005
 
@@ -128,6 +131,10 @@ class Reporter:
         self.submitted, self.mode = self.submitted + gap + slot.steps, mode
         self._wait_while(self._too_far_ahead)
 
+    def interrupt(self) -> None:
+        """The next launch takes time that is not its own."""
+        self._continuous = False
+
     def poll(self) -> None:
         while self._pending and self._pending[0].done.query():
             slot = self._pending.popleft()
@@ -158,7 +165,8 @@ class Reporter:
         ahead = self._ahead
         if not self._free or ahead > RUN_AHEAD_STEPS:
             return True
-        return len(self._pending) > 2 and not 0 < ahead * self.step_seconds < RUN_AHEAD_SECONDS
+        limit = min(max(FEW_STEPS * self.step_seconds, LEAST_SECONDS), RUN_AHEAD_SECONDS)
+        return len(self._pending) > 2 and not 0 < ahead * self.step_seconds < limit
 
     def _wait_while(self, condition: Callable[[], bool]) -> None:
         self.poll()

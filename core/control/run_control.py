@@ -11,9 +11,12 @@ from typing import TypeVar
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from ..checkpoints.saving import CHECKPOINT_SECONDS
 from ..follow.graphed_step import GraphedStep
+from ..layers.diagnosis import Diagnosis
+from ..layers.watching import LayerWatch
 from ..protocol import events as ev
 from ..protocol.commands import Command
 from ..protocol.driver import Sink
@@ -58,6 +61,7 @@ class RunControl:
         self.rows = Rows(self.publish, rank() if peers is None else peers.rank)
         self.steps: list[SteeredStep] = []
         self.health = Health()
+        self.layers = LayerWatch(self, heard=sink is not None)
         # What a driver may do in its own way.
         self.step_class = GraphedStep
         self.checkpoint: Callable[[], None] | None = None
@@ -66,7 +70,7 @@ class RunControl:
         self.on_attend: Callable[[], None] = lambda: None  # also while paused
         self.paused = self.stopping = False
         self.summoned = False  # all ranks know that one of them has commands
-        self._profiler = Profiler(self.phase, sink)
+        self._profiler = Profiler(self.phase, sink, self.layers)
         self._findings: tuple[Finding, ...] = ()
         self._findings_due: int | None = None  # the step at which those that wait are published
         self._edit_timer = EditTimer()
@@ -79,7 +83,7 @@ class RunControl:
 
     def join(self, peers: Peers, sink: Sink) -> None:
         """Become one rank among `peers`, before the first step."""
-        self._peers, self.sink, self._profiler = peers, sink, Profiler(self.phase, sink)
+        self._peers, self.sink, self._profiler = peers, sink, Profiler(self.phase, sink, self.layers)
         self.rows = Rows(self.publish, peers.rank)
 
     def resume_from(self, totals: Totals) -> None:
@@ -99,7 +103,9 @@ class RunControl:
         total: int | None,
         ranks: int,
     ) -> None:
+        modules = list(modules)
         self.publish(setup_event(device, precision, modules, total, ranks))
+        self.layers.show(device, modules, precision == "fp16", self.position)
 
     def start(self) -> None:
         self._phase, self._checkpoint_due = "", time.monotonic() + CHECKPOINT_SECONDS
@@ -110,6 +116,8 @@ class RunControl:
         self.rows.reporter.comparison.forget()
         self.steps.append(step)
         step.set_mode(self.wants_graph)
+        step.hold(self.layers.holder.held)
+        self.layers.graphed = True
         self.announce()
 
     def dismiss(self, step: SteeredStep) -> None:
@@ -123,11 +131,13 @@ class RunControl:
         return self.rows.steps
 
     def publish(self, event: ev.Event) -> None:
+        if isinstance(event, ev.Steps | ev.Captured):
+            self.layers.see(event)
         if self.sink is None:
             return
         self.sink.publish(event)
         if isinstance(event, ev.Steps):
-            if warning := self.health.watch(event):
+            if warning := self.health.watch(event, self.layers.diagnosis and self.layers.diagnosis.event):
                 self.sink.publish(warning)
             if self._findings_due is not None and event.last >= self._findings_due:
                 self._publish_findings(may_wait=False)
@@ -152,7 +162,8 @@ class RunControl:
             self._tell(fallback)
 
     def _publish_findings(self, may_wait: bool) -> None:
-        distinct: dict[Finding, Finding] = {}
+        overflows = [self.layers.diagnosis.finding] if self.layers.diagnosis else []
+        distinct = {each: each for each in overflows}
         for each in dearest_first(each for step in self.steps for each in step.findings):
             distinct.setdefault(each.unmeasured, each)
         told = {each.unmeasured for each in self._findings}
@@ -177,13 +188,40 @@ class RunControl:
         finally:
             self.publish(ev.Phase(outer))
 
+    # For the layers
+
+    def hold(self, held: bool) -> None:
+        for step in self.steps:
+            step.hold(held)
+        if held:
+            self.rows.interrupt()
+            self.rows.reporter.interrupt()
+
+    def drain(self) -> None:
+        self.rows.finish()
+
+    def diagnosed(self, diagnosis: Diagnosis) -> None:
+        self.publish(diagnosis.event)
+        self._publish_findings(may_wait=False)
+
+    def summon(self) -> None:
+        self.commands.append(Command("meet"))
+
+    def optimizers(self) -> list[Optimizer]:
+        return [each.optimizer for step in self.steps for each in step.optimizers]
+
     # Between two steps. Ranks call these together.
 
-    def attend(self, peers: Peers, *, between_steps: bool = True) -> None:
-        """For a loop that is not cgtop's: all that is due, at next to no cost when nothing is."""
+    def attend(self, peers: Peers, *, between_steps: bool = True, done: int | None = None) -> None:
+        """For a loop that is not cgtop's: all that is due, at next to no cost when nothing is.
+
+        `done` counts the steps whose update is made, if that takes in the open one.
+        """
         self.on_attend()
+        if between_steps or done is not None:
+            self.layers.tend(self.position if done is None else done)
         if self._profiler.active:
-            self.tend_profile()
+            self.tend_profile(done)
         if self.summoned if peers.size > 1 else self.commands:
             self.obey(peers, between_steps=between_steps)
 
@@ -201,11 +239,12 @@ class RunControl:
         """
         self.summoned = False
         own = [self.commands.popleft() for _ in range(len(self.commands) if between_steps else 0)]
-        ballots = peers.gather((own, vote))
+        ballots = peers.gather((own, (vote, self.layers.ballot())))
+        self.layers.agree([each for _, (_, each) in ballots])
         for commands, _ in ballots:
             for command in commands:
                 self._apply(command, peers)
-        return [theirs for _, theirs in ballots]
+        return [theirs for _, (theirs, _) in ballots]
 
     def meet_in_validation(self, peers: Peers, busy: bool) -> tuple[bool, bool]:
         """Whether any rank has batches left, and whether any has commands."""
@@ -224,14 +263,14 @@ class RunControl:
     def profiling(self) -> bool:
         return self._profiler.active
 
-    def tend_profile(self) -> None:
+    def tend_profile(self, done: int | None = None) -> None:
         """Start the profile that was asked for, or finish the one that has seen enough steps."""
         if self._profiler.waiting:
             self.rows.finish()
             device = self.steps[0].subject.device if self.steps else torch.device("cpu")
             self._profiler.start(device, self.position, self.rows.reporter.timing)
         elif self._profiler.active:
-            self._profiler.finish_if_due(self.position, self.rows.mode)
+            self._profiler.finish_if_due(self.position, self.rows.mode, done or self.position)
 
     def ask_for_timed_checkpoint(self) -> None:
         """By the first rank's clock."""
@@ -278,6 +317,7 @@ class RunControl:
         """Report the last steps, and free the graphs."""
         self._profiler.abandon()
         self.rows.finish()
+        self.layers.finish()
         if self._findings_due is not None:
             self._publish_findings(may_wait=False)
         for step in self.steps:
@@ -287,10 +327,13 @@ class RunControl:
         """`release`, as far as `error` allows. Gives the status of a run that ends in it."""
         clean_exit = isinstance(error, SystemExit) and not error.code
         failed = not (error is None or isinstance(error, KeyboardInterrupt) or clean_exit)
+        if error is not None:
+            self.layers.ran_out(error)
         with suppress(RuntimeError):  # the device may be lost
             self._profiler.abandon()
             if not failed or self.alone:
                 self.release()
+        self.layers.turn_off()
         if error is not None and failed:
             return ev.StatusChanged(
                 "failed", describe_failure(error), "".join(traceback.format_exception(error))
@@ -299,6 +342,10 @@ class RunControl:
 
     def _apply(self, command: Command, peers: Peers) -> None:
         match action := command.action:
+            case "layers" | "memory":
+                self.layers.show_interest(action)
+            case "meet":
+                pass
             case _ if self._peers is None and peers.size < world_size() and action != "profile":
                 self._decline(action, "it would reach this rank alone, as no graphed step uses DDP or FSDP")
             case "eager" | "graph" | "recapture":
@@ -336,6 +383,7 @@ class RunControl:
             elif step.recapture():
                 self.rows.reporter.comparison.forget()
                 self._edit_timer.edited()
+                self.layers.edited()
         self.announce()
         if not self.steps:
             self._decline(action, f"{_NO_STEP}; it will hold for any that does")

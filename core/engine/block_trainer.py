@@ -9,6 +9,7 @@ from torch import Tensor
 from ..control.reporter import Reporter
 from ..data.blocks import Block, Fetched, Stage
 from ..follow.graphed_step import GraphedStep
+from ..layers.batches import BatchLog
 from ..protocol.codes import finding
 from ..protocol.events import Verified
 from ..stepping.failure import TrainingError
@@ -39,12 +40,14 @@ class BlockTrainer:
         self._stage = Stage(parts.device)
         self._host_lr = None if takes_device_lr(parts.optimizer) else type(parts.optimizer).__name__
         self._on_host = False
+        self.batches = BatchLog()
 
     def train(self, blocks: Sequence[Fetched], unroll: int, data_wait: float) -> None:
         """`data_wait` is for each step."""
         step, reporter = self._step, self._reporter
         for rows, block, variant in self._uploaded(blocks):
             done, layout = 0, block.layout
+            self.batches.note_rows(reporter.submitted + 1, rows, layout)
             while done < len(rows):
                 count = self._prepare_lrs(unroll if len(rows) - done >= unroll else 1)
                 reporter.begin()

@@ -79,6 +79,9 @@ class Loop:
         if total is not None and totals.step > total:
             total = totals.step
             control.publish(nothing_left(total))
+        control.layers.holder.lockstep = True
+        if parts.source.batches:
+            control.layers.batches.steps_an_epoch = -(-parts.source.batches // options.accumulate)
         control.show_setup(device, options.precision, [objective.model], total, peers.size)
         control.health, control.checkpoint, control.set_lr = (
             Health(self._scaler.lowest),
@@ -105,6 +108,7 @@ class Loop:
         )
         control.adopt(self.step)
         self._trainer = BlockTrainer(parts, update, self.step, self._scaler, schedule, self._reporter, peers)
+        self._trainer.batches = control.layers.batches
         self._periods = [each for each in (validation and validation.every, options.checkpoint.every) if each]
         self._pace = Pace(options.graph.unroll, device.type == "cuda", peers.size)
         for period in self._periods:
@@ -124,7 +128,8 @@ class Loop:
             if not self._control.stopping:
                 self._validate()
             self._checkpoint()
-        except Exception:
+        except Exception as error:
+            self._control.layers.ran_out(error)
             self._salvage()
             raise
         self.close()
@@ -180,7 +185,7 @@ class Loop:
         if votes[0].unroll is not None:
             pace.adopt(votes[0].unroll, launched)
         ahead = control.wants_graph and step.sealed.graphs and not any(vote.in_step for vote in votes)
-        steps = votes[0].steps if ahead else 1
+        steps = votes[0].steps if ahead and not control.layers.holder.held else 1
         if step.verifying and (ahead or (sealed and not self._parts.source.runs_user_code)):
             steps = max(steps, VERIFIED_STEPS)
         done, total = reporter.submitted, self._options.steps
@@ -195,6 +200,7 @@ class Loop:
             self._parts.validation,
             self._options.checkpoint.every,
         )
+        self._control.layers.tend(done)
         self._control.tend_profile()
         if epoch_ended and self._schedule.per_epoch:
             self._schedule.advance()  # first, since a checkpoint may be written during the validation

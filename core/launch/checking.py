@@ -31,6 +31,7 @@ def check(config: Config) -> tuple[list[Finding], Verified | None]:
 
     def job() -> Status:
         control = driver.new_control(wants_graph=True)
+        control.layers.turn_off()
         device, model = begin(config, control)
         control.step_class = LightningForecastStep if is_lightning(model) else ForecastStep
         with working_on(device):

@@ -15,6 +15,7 @@ AlertKind = Literal["nan", "overflow", "stalled", "failed", "finished"]
 # Trouble that comes back sooner than both of these is the same trouble.
 CALM_STEPS, CALM_SECONDS = 100, 60.0
 COLLAPSE = 1024  # times below the highest loss scale that has worked
+LAYER_SECONDS = 3.0  # that a falling loss scale waits to be told with its layer
 SKIPS_IN_A_ROW = 50  # a fresh loss scale halves its way down in fewer
 
 
@@ -43,16 +44,44 @@ class AlertRule:
         self._begun = self._in_history = self._silent = self._ended = self._stalled = False
         self._trouble: dict[AlertKind, tuple[int, float]] = {}  # the step and time at which each last showed
         self._best_scale, self._skips = 0.0, 0
+        self._names_layers = False
+        self._waiting: tuple[Alert, float] | None = None  # for its layer, since that time
+        self._named: tuple[object, int, float] | None = None  # the last cause, with its step and time
 
     def see(self, event: ev.Event) -> list[Alert]:
         if isinstance(event, Reset):
             self._in_history, self._silent = True, not self._begun
         self._begun = True
-        alerts = self._alerts(event)
+        alerts = self._with_layers(event, self._alerts(event))
         alerts = [] if self._silent else alerts
         if isinstance(event, Standing):
             self._in_history = self._silent = False
         return alerts
+
+    def _with_layers(self, event: ev.Event, alerts: list[Alert]) -> list[Alert]:
+        """One alert for one trouble, and that names its layer if it can."""
+        if isinstance(event, ev.Layers | Standing):
+            self._names_layers = isinstance(event, ev.Layers) or event.layers is not None
+        if isinstance(event, ev.Overflow) and not self._silent:
+            return self._of_overflow(event)
+        if self._names_layers and not self._in_history:
+            for alert in [each for each in alerts if each.kind == "overflow"]:
+                alerts.remove(alert)
+                self._waiting = self._waiting or (alert, event.time)
+        if self._waiting and (self._ended or event.time - self._waiting[1] > LAYER_SECONDS):
+            alerts, self._waiting = [self._waiting[0], *alerts], None
+        return alerts
+
+    def _of_overflow(self, event: ev.Overflow) -> list[Alert]:
+        before, cause = self._named, (event.module, event.phase, event.cause)
+        if self._in_history and event.step <= self._step:  # told before the link was lost
+            return []
+        self._named, self._waiting = (cause, event.step, event.time), None
+        self._trouble["overflow"] = event.step, event.time
+        soon = before and (event.step - before[1] <= CALM_STEPS or event.time - before[2] <= CALM_SECONDS)
+        return (
+            [] if before and soon and before[0] == cause else [Alert("overflow", event.step, event.message)]
+        )
 
     def _alerts(self, event: ev.Event) -> list[Alert]:
         match event:

@@ -95,6 +95,7 @@ CODES = {
     "side-effect": Code("note", "Do it outside the step, or return the value as a metric."),
     "cured": Code("note", ""),
     "not-graphed": Code("note", ""),
+    "overflow": Code("note", ""),
 }
 
 

@@ -218,6 +218,15 @@ class Kernel(Struct, frozen=True):
     count: float  # a step
 
 
+class ModuleTime(Struct, frozen=True):
+    """Seconds and kernels a step in a module's own code, without its parts."""
+
+    path: str
+    forward: float
+    backward: float
+    kernels: float
+
+
 class Profiled(Event, frozen=True):
     step: int
     mode: Literal["graph", "eager"]
@@ -227,6 +236,67 @@ class Profiled(Event, frozen=True):
     idle: float | None  # share of the step in which the GPU ran nothing; None on the CPU
     top: tuple[Kernel, ...]
     trace: str = ""  # path of the Chrome trace
+    modules: tuple[ModuleTime, ...] = ()
+    elsewhere: float = 0.0  # seconds a step in the kernels of no module: the loss, the update, copies
+
+
+class Overflow(Event, frozen=True):
+    """Where values stopped being finite."""
+
+    step: int
+    module: str  # its dotted path; empty for the model's own code, the loss or a batch
+    phase: Literal["forward", "backward", "gradient"]
+    message: str
+    fix: str = ""
+    cause: Literal["overflow", "batch", "weights"] = "overflow"
+    since: int = 0  # the first step that was lost to it
+    file: str = ""
+    line: int = 0
+    dtype: str = ""
+    largest_in: float | None = None  # magnitudes
+    largest_out: float | None = None
+
+
+class Layers(Event, frozen=True):
+    """The module tree, each parent before its parts. It voids the samples before it."""
+
+    names: tuple[str, ...]  # the last part of each path
+    parents: tuple[int, ...]  # -1 for a model
+    kinds: tuple[str, ...]  # class names
+    parameters: tuple[int, ...]  # elements, without those of its parts
+
+
+# NaN stands for unknown, and inf for a norm that is not finite.
+LAYER_FIGURES = np.dtype(
+    [
+        ("weight", "<f4"),  # norm
+        ("gradient", "<f4"),  # norm, without the loss scale
+        ("peak", "<f2"),  # the largest scaled gradient, as a share of fp16's largest number
+        ("underflow", "<f2"),  # share of the nonzero scaled gradients that are below fp16's normal range
+        ("overflows", "<u2"),  # samples so far in which the gradient was not finite
+    ]
+)
+
+
+class LayerSample(Event, frozen=True):
+    step: int
+    values: bytes  # LAYER_FIGURES for each module that has parameters of its own, in the order of Layers
+    gradient_samples: int = 0  # so far
+
+    @property
+    def figures(self) -> NDArray[np.void]:
+        return np.frombuffer(self.values, LAYER_FIGURES)
+
+
+class MemorySplit(Event, frozen=True):
+    """Bytes of the first rank's GPU, or of its process if it has no GPU."""
+
+    step: int
+    parts: dict[str, int]  # by the keys of `memory.PARTS`
+    used: int  # as NVML, or the system, counts it
+    total: int
+    exhausted: bool = False  # the run has just run out of memory
+    advice: str = ""  # what to lower, then
 
 
 class Validated(Event, frozen=True):

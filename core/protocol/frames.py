@@ -135,6 +135,11 @@ def _is_sound(frame: Frame) -> bool:
             return len(Series.of(frame)) > 0
         except ValueError:
             return False
+    if isinstance(frame, ev.Layers):
+        sized = len(frame.names) == len(frame.parents) == len(frame.kinds) == len(frame.parameters)
+        return sized and all(-1 <= parent < at for at, parent in enumerate(frame.parents))
+    if isinstance(frame, ev.LayerSample):
+        return len(frame.values) % ev.LAYER_FIGURES.itemsize == 0
     if isinstance(frame, Query):
         return 0 < frame.first <= frame.last < _MAX_STEP and 0 < frame.width < _MAX_STEP
     if isinstance(frame, Excerpt):

@@ -16,6 +16,7 @@ LOG_LENGTH = 2000
 _VALIDATIONS_LIMIT = 4096  # beyond it, the older ones are thinned
 _VALIDATIONS_SIZE = 2 << 20  # the same, in about bytes: they all travel in one frame
 _BUCKETS_A_FRAME = 512
+_SAMPLES, _SAMPLES_SIZE = (6, 32), 200_000  # of the layers: the fewest and the most kept, and their bytes
 
 LinkState = Literal["connecting", "live", "stale", "reconnecting", "read-only", "ended"]
 
@@ -107,6 +108,10 @@ class Standing(ev.Event, frozen=True):
     gpu_unusable: str = ""
     provenance: ev.Provenance | None = None
     unfinished: ev.Redrawn | None = None
+    overflow: ev.Overflow | None = None
+    layers: ev.Layers | None = None
+    layer_samples: list[ev.LayerSample] = []  # noqa: RUF012 (msgspec copies it)
+    memory: ev.MemorySplit | None = None
 
 
 _STANDING_FIELDS = tuple(name for name in Standing.__struct_fields__ if name not in ("time", "phases"))
@@ -135,6 +140,10 @@ class RunState:
     gpu_unusable: str = ""  # the cause
     provenance: ev.Provenance | None = None  # None for a run of version 0.1.0
     unfinished: ev.Redrawn | None = None  # the output's last line
+    overflow: ev.Overflow | None = None  # the latest
+    layers: ev.Layers | None = None
+    layer_samples: list[ev.LayerSample] = field(default_factory=list)  # the latest ones
+    memory: ev.MemorySplit | None = None
     log: deque[ev.Event] = field(default_factory=lambda: deque(maxlen=LOG_LENGTH))  # events worth a line
     updated: float = 0.0  # time of the newest event
 
@@ -217,6 +226,13 @@ class RunState:
                 self.unfinished = event if event.text else None
             case ev.Provenance():
                 self.provenance = event
+            case ev.Layers():
+                self.layers, self.layer_samples = event, []
+            case ev.LayerSample():
+                kept = min(max(_SAMPLES_SIZE // (len(event.values) + 1), _SAMPLES[0]), _SAMPLES[1])
+                self.layer_samples = [*self.layer_samples, event][-kept:]
+            case ev.MemorySplit(exhausted=False):
+                self.memory = event
             case ev.Findings(remeasured=True):
                 self.findings = event.findings
             case _:
@@ -229,7 +245,11 @@ class RunState:
                 self.started, self.status = event, ev.StatusChanged("starting", time=event.time)
                 self.phases.clear()
                 self.findings, self.verified = (), None  # the code may have been edited since
-                self.stalled, self.gpu_unusable = None, ""
+                self.stalled, self.gpu_unusable, self.overflow, self.memory = None, "", None, None
+            case ev.Overflow():
+                self.overflow = event
+            case ev.MemorySplit():
+                self.memory = event
             case ev.Setup():
                 self.setup = event
             case ev.GpuUnusable():

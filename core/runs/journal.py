@@ -18,6 +18,7 @@ from .folder import JOURNAL, STATE
 _BACKLOG_LIMIT = 16 << 20  # kept in memory while the disk is full
 _STATE_EVERY = 4 << 20  # journal bytes; opening a run reads no more than this beyond the state file
 _READING_EVERY = 2.0  # seconds between two Timing or Machine events of one kind
+_DISPENSABLE = (ev.Timing, ev.Machine, ev.Output, ev.Phase, ev.LayerSample, ev.MemorySplit)  # past the limit
 _BUCKET_EVERY = 10.0  # seconds, past the limit
 
 
@@ -41,7 +42,7 @@ class JournalWriter:
             self._add_steps(event, before)
         elif isinstance(event, ev.Redrawn):
             pass  # the line is kept once it has ended
-        elif isinstance(event, ev.Timing | ev.Machine | ev.Output | ev.Phase):
+        elif isinstance(event, _DISPENSABLE) and not getattr(event, "exhausted", False):
             if self._room() > 0 and not self._is_too_soon(event):
                 self._backlog += encode(event)
         else:

@@ -188,6 +188,7 @@ class Boundaries:
     def _forget(self, script: FollowedScript) -> None:
         script.edits.stop_waiting()
         self.control.dismiss(script)
+        self.control.layers.forget()
         self._shown = self._shown and (self._shown[0], [])
 
     def _has_commands(self) -> bool:
@@ -204,7 +205,7 @@ class Boundaries:
             asked = obeys and self._has_commands()
             if asked or control.profiling:
                 self.steps.close()
-            control.attend(self.peers or self._relay or _ALONE, between_steps=obeys)
+            control.attend(self.peers or self._relay or _ALONE, between_steps=obeys, done=self.steps.count)
             if asked and self._relay is not None and self.peers is None:
                 control.obey(self._relay)
         if control.stopping:

@@ -261,7 +261,11 @@ class TorchTaps:
         if at.control.commands:
             at.attend_if_asked()
         at.stopper.stop_if_between()
-        return self._aside(original, iterator)
+        batch, batches = self._aside(original, iterator), at.control.layers.batches
+        if torch.is_grad_enabled():
+            batches.may_come_early = True
+            batches.note(at.steps.count + 1, batch)
+        return batch
 
     def _empty_cache(self, original: Original) -> None:
         caller = sys._getframe(2).f_globals.get("__name__", "")

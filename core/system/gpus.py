@@ -66,6 +66,18 @@ def gpu_by_uuid(uuid: str) -> tuple[tuple[Gpu, ...], str]:
     return (), problem
 
 
+def memory_by_process(uuid: str) -> dict[int, int]:
+    """Bytes on that GPU, by the pids of the host, which inside a container are not ours. Empty if unknown."""
+    nvml, _ = _nvml()
+    if nvml is not None:
+        with suppress(nvml.NVMLError):
+            handle = nvml.nvmlDeviceGetHandleByUUID(uuid)
+            running = nvml.nvmlDeviceGetComputeRunningProcesses(handle)
+            running += nvml.nvmlDeviceGetGraphicsRunningProcesses(handle)
+            return {each.pid: each.usedGpuMemory for each in running if each.usedGpuMemory}
+    return {}
+
+
 def all_gpus() -> tuple[tuple[Gpu, ...], str]:
     """Every GPU that can be read, and why there are none."""
     nvml, problem = _nvml()

@@ -17,7 +17,7 @@ def gpus(monkeypatch):
 @pytest.mark.parametrize("path", sorted(DEMOS.glob("*.yaml")), ids=lambda path: path.stem)
 def test_every_demo_is_short_without_a_gpu_and_whole_with_one(gpus, path):
     steps = load_config(path, demo_sizes.cut_down(path.stem, ())).steps
-    assert steps is None if path.stem == "broken" else steps <= load_config(path).steps / 2
+    assert steps is None if path.stem in ("broken", "overflow") else steps <= load_config(path).steps / 2
     gpus.append(Gpu(0))
     assert demo_sizes.cut_down(path.stem, ()) == ()
 

@@ -123,3 +123,10 @@ def test_a_killed_rank_ends_the_run_with_its_cause(tmp_path):
     assert lines[-1]["status"] == "failed"
     assert any("rank" in line.get("cause", "").lower() for line in lines)
     assert not any(each.is_running() for each in ranks)
+
+
+@pytest.mark.parametrize("name", ["overflow", "fsdp overflow"])
+def test_trouble_on_the_second_rank_is_named_by_the_first(runs, name):
+    batch, layer = runs[name].of(ev.Overflow)
+    assert batch.cause == "batch" and batch.message.startswith("On rank 1: The input batch of step 5 ")
+    assert (layer.module, layer.phase) == ("net.0.0", "gradient") and layer.message.startswith("On rank 1")

@@ -65,6 +65,11 @@ CASES = {
 }
 AT_BOTH_SIZES = {
     "followed": (lambda: [runs.followed()], []),
+    "overflow": (lambda: [runs.overflowed()], []),
+    "layers": (lambda: [runs.overflowed()], ["t"]),
+    "layers_by_time": (lambda: [runs.profiled_by_module()], ["t", "shift+tab"]),
+    "module_times": (lambda: [runs.profiled_by_module()], ["p"]),
+    "memory": (lambda: [runs.with_layers()], ["u"]),
     "costs": (lambda: [runs.followed()], ["d"]),
     "edited": (lambda: [runs.edited()], []),
     "cursor": (lambda: [validated()], [*":20k", "enter", "right"]),

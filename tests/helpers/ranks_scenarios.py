@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from planting import plant
 from torch import nn
 from torch.utils.data import TensorDataset, default_collate
 from training_tools import Record
@@ -55,6 +56,11 @@ class Model(nn.Module):
         return nn.functional.mse_loss(out, y) + MEDDLING[0] * 0
 
 
+def overflowing():
+    """Only on the second rank."""
+    return plant(Model(), "net.0.0", "gradient", torch.inf if dist.get_rank() else 1.0, start=14)
+
+
 def samples():
     """Five joint batches of 16 and one of 6. Only the second rank's part of the fifth overflows."""
     x = torch.randn(86, 8, generator=torch.Generator().manual_seed(0))
@@ -67,6 +73,7 @@ BEST = [
     "validate={data: {class_path: ranks_scenarios.samples, batch_size: 32}, every: 2, batches: 2}",
     "checkpoint={best: loss, every: 2, keep: 9}",
 ]
+OVERFLOW = ["model.class_path=ranks_scenarios.overflowing", "steps=40"]
 SCENARIOS = {
     "ddp": (["parallel=ddp"], {}),
     "switching": (
@@ -77,6 +84,8 @@ SCENARIOS = {
     "followed": (["parallel=ddp", "model.init_args.reads_on_rank=1"], {}),
     "fsdp reading": (["parallel=fsdp", "model.init_args.reads_on_rank=1"], {}),
     "stale": (["parallel=ddp", "data.collate_fn=ranks_scenarios.collate_and_meddle"], {}),
+    "overflow": (["parallel=ddp", *OVERFLOW], {}),
+    "fsdp overflow": (["parallel=fsdp", *OVERFLOW], {}),
     "stopped": (["parallel=ddp"], {6: ["stop"]}),
     "resumed": (["parallel=ddp"], {}),
     "fsdp stopped": (["parallel=fsdp"], {6: ["stop"]}),

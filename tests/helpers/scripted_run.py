@@ -258,3 +258,46 @@ def ranked(ranks):
         script.add(ev.Timing, script.step, "graph", 50e-6 if rank == 2 else 35e-6, rank=rank)
         script.add(ev.Machine, (h100(rank % 8, utilization=90.0 - rank),), rank=rank)
     return script
+
+
+def with_layers(script=None, blocks=4):
+    """`blocks.1.up` has a gradient that grows and overflows; `blocks.0.down` has one that underflows."""
+    script = script or trained()
+    modules = [("", -1, "Net", 0), ("embedding", 0, "Embedding", 65_536), ("blocks", 0, "Sequential", 0)]
+    for block in range(blocks):
+        modules.append((str(block), 2, "Block", 0))
+        parts = (("norm", "LayerNorm", 512), ("up", "Linear", 263_168), ("act", "GELU", 0))
+        at = len(modules) - 1
+        modules += [(name, at, kind, size) for name, kind, size in (*parts, ("down", "Linear", 262_400))]
+    script.add(ev.Layers, *zip(*modules, strict=True))
+    for number in range(1, 25):
+        figures = np.zeros(1 + 3 * blocks, ev.LAYER_FIGURES)
+        wobble = (np.arange(len(figures)) * 7 + number * number) % 11 / 40
+        figures["weight"], figures["gradient"], figures["peak"] = 16 + number / 4, 0.1 + wobble, 0.04
+        figures[5]["gradient"], figures[5]["overflows"], figures[5]["peak"] = 1.3**number, number // 8, 0.9
+        figures[3]["underflow"] = 0.31
+        script.add(ev.LayerSample, script.step - 24 + number, figures.tobytes(), number)
+    parts = {"weights": 9, "gradients": 9, "optimizer": 18, "graphs": 122, "batches": 4, "tensors": 33}
+    parts |= {"cache": 60, "cuda": 700, "others": 274}
+    script.add(
+        ev.MemorySplit, script.step, {name: size << 20 for name, size in parts.items()}, 1229 << 20, 80 * GB
+    )
+    return script
+
+
+def overflowed():
+    script, message = with_layers(), "The gradient of `weight` in `blocks.1.up` (Linear) overflows."
+    fix, place = "Normalise the layer's input.", {"file": "model.py", "line": 31}
+    script.add(ev.Overflow, script.step, "blocks.1.up", "gradient", message, fix, **place)
+    return script.add(ev.Findings, script.step, (Finding("note", "overflow", message, fix, **place),))
+
+
+def profiled_by_module():
+    script = with_layers()
+    times = [
+        ("embedding", 4e-6, 21e-6, 3),
+        ("blocks.0.up", 12e-6, 30e-6, 5),
+        ("blocks.1.up", 11e-6, 90e-6, 5),
+    ]
+    top, modules = (ev.Kernel("gemm", 150e-6, 9),), tuple(ev.ModuleTime(*each) for each in times)
+    return script.add(ev.Profiled, script.step, "graph", 8, 220e-6, 17, 0.05, top, "", modules, 40e-6)

@@ -18,6 +18,7 @@ from .drawing import ascii_only
 from .pages import sheets
 from .pages.charts import MetricsPage, Overview
 from .pages.frame import Frame
+from .pages.layers import LayersPage
 from .terminal import TerminalApp
 from .view import View
 
@@ -30,6 +31,8 @@ _PAGES: dict[str, type[Frame]] = {
     "findings": sheets.FindingsPage,
     "output": sheets.OutputPage,
     "profile": sheets.Profile,
+    "layers": LayersPage,
+    "memory": sheets.MemoryPage,
     "gauges": sheets.Gauges,
     "help": sheets.Help,
 }

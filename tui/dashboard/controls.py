@@ -3,7 +3,7 @@
 from rich.style import Style
 
 from ...core.protocol import events as ev
-from ...core.protocol.commands import Action, Command
+from ...core.protocol.commands import INTEREST_SECONDS, Action, Command, Interest
 from ...core.protocol.state import Reset, Standing
 from ...core.runs.feed import Feed
 from ..text import describe
@@ -34,6 +34,7 @@ class Controls:
         self._feed, self._view = feed, view
         self._listening_until = 0.0
         self._complaint: Notice | None = None
+        self._interest_due: dict[Interest, float] = {}
 
     def receive(self) -> None:
         # The link is read first: a feed says `ended` only once its last events can be polled.
@@ -57,6 +58,13 @@ class Controls:
         outbox = self._view.closeups.outbox
         while outbox:
             self._feed.ask(outbox.pop(0))
+
+    def show_interest(self, page: Interest) -> None:
+        """Call it for as long as the page is open, to have its figures more often."""
+        view = self._view
+        if view.link.state == "live" and not view.over and view.clock() >= self._interest_due.get(page, 0):
+            self._interest_due[page] = view.clock() + INTEREST_SECONDS / 2
+            self._feed.send(Command(page))
 
     def toggle_mode(self) -> None:
         self._toggle("eager", self._view.state.mode.wanted == "eager", "graph")

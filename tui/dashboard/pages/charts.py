@@ -135,7 +135,8 @@ class Overview(ChartPage):
         chart = (
             [("←→", "cursor"), ("d", "findings")] if board.alone else [("←→", "cursor"), ("tab", "metric")]
         )
-        rest = [("+-", "zoom"), ("a", "metrics"), ("i", "info"), ("o", "output"), ("p", "profile")]
+        rest = [("+-", "zoom"), ("a", "metrics"), ("i", "info"), ("o", "output"), ("t", "layers")]
+        rest += [("p", "profile"), ("u", "memory")]
         first = [*runs, *chart, *steer] if runs else [*steer, *chart]
         return [*first, *rest], [("?", "help"), ("q", "quit")]
 

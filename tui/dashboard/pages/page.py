@@ -33,6 +33,8 @@ class Page(Frame):
         key("a", "page('metrics')"),
         key("i", "page('about')"),
         key("o", "page('output')"),
+        key("t", "page('layers')"),
+        key("u", "page('memory')"),
         key("g", "page('gauges')"),
         key("question_mark,h,f1", "page('help')"),
         *(key(str(index + 1), f"select({index})") for index in range(9)),

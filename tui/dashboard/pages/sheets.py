@@ -9,7 +9,7 @@ from ....core.protocol.findings import Finding
 from ...text import tally
 from ..drawing import ink
 from ..drawing.ink import BOLD, DIM, Line, line
-from ..panels import findings, gauges, kernels, log
+from ..panels import findings, gauges, kernels, log, memory
 from ..panels.about import about
 from ..panels.help import manual
 from ..terminal import key
@@ -85,10 +85,18 @@ class Gauges(Sheet):
 
 class Profile(Sheet):
     def keys(self) -> tuple[Keys, Keys]:
-        return [("p", "profile again"), ("m", "mode"), ("↑↓", "scroll")], [("esc", "back")]
+        return [("p", "profile again"), ("m", "mode"), ("t", "all modules"), ("↑↓", "scroll")], [
+            ("esc", "back")
+        ]
 
     def body(self, width: int, height: int, tiny: bool) -> list[Line]:
         return self.scrolled(("profile", BOLD), kernels.report(self.view, width - 4), width, height, tiny)
+
+
+class MemoryPage(Sheet):
+    def body(self, width: int, height: int, tiny: bool) -> list[Line]:
+        self.controls.show_interest("memory")
+        return self.scrolled(("memory", BOLD), memory.split(self.view, width - 4), width, height, tiny)
 
 
 class OutputPage(Sheet):

@@ -6,13 +6,16 @@ from dataclasses import dataclass
 import numpy as np
 from rich.style import Style
 
-from ...text import count, counted, gain, plain, seconds, shorten_paths, stall, tally
+from ....core.protocol.alerts import loss_names
+from ...text import count, counted, gain, one_line, plain, seconds, shorten_paths, stall, tally
 from ..drawing import ink
 from ..drawing.ink import BOLD, CYAN, GREEN, RED, YELLOW, Line, line
 from ..view import View
 
 _STUCK = 50  # steps; a fresh loss scale halves its way down in fewer
 _VERDICT_SECONDS = 12
+_OVERFLOW_SECONDS, _OVERFLOW_STEPS = 30, 100  # it stays for this long, and while steps are being lost
+_PHASES = {"forward": "in forward", "backward": "in backward", "gradient": "in its weights' gradient"}
 
 
 @dataclass(frozen=True)
@@ -34,8 +37,9 @@ class Banner:
 
 def banners(view: View) -> list[Banner]:
     """The most pressing first."""
-    kinds = (_ending, _link, _stall, _verdict, _edit, _no_gpu, _fallback, _stuck)
-    return [banner for kind in kinds for banner in kind(view)]
+    kinds = (_ending, _link, _stall, _verdict, _overflow, _edit, _no_gpu, _fallback, _stuck)
+    found = [banner for kind in kinds for banner in kind(view)]
+    return sorted(found, key=lambda each: each.routine) if any(_overflow(view)) else found
 
 
 def _ending(view: View) -> Iterator[Banner]:
@@ -45,6 +49,14 @@ def _ending(view: View) -> Iterator[Banner]:
     if status.status == "failed":
         keys = (("o", "traceback and output" if status.traceback else "output"),)
         text = f"{status.cause.strip() or 'The run gave no cause.'}\n{saved}"
+        if state.memory and state.memory.exhausted:
+            yield Banner(
+                RED,
+                f"Out of memory after {steps}",
+                f"{state.memory.advice}\n{text}",
+                (("u", "where it went"), *keys),
+            )
+            return
         yield Banner(RED, f"Failed after {steps}", text, keys)
     elif state.ended:
         text = f"{status.cause} {saved or 'cgtop wrote no checkpoint.'}"
@@ -65,6 +77,27 @@ def _link(view: View) -> Iterator[Banner]:
 def _stall(view: View) -> Iterator[Banner]:
     if (stalled := view.state.stalled) and not view.over:
         yield Banner(RED, f"Stalled after step {count(stalled.step)}", stall(stalled))
+
+
+def _overflow(view: View) -> Iterator[Banner]:
+    state, totals = view.state, view.state.totals
+    if (event := state.overflow) is None or not any(each.code == "overflow" for each in state.findings):
+        return
+    losing = not all(np.isfinite(totals.latest[name]) for name in loss_names(tuple(totals.latest)))
+    # A loss scale that has recovered skips a step now and then, but is then far above where it fell to.
+    losing |= totals.step - totals.last_skip < _OVERFLOW_STEPS and totals.latest.get("loss_scale", 1) <= 1
+    if losing or totals.step - event.step < _OVERFLOW_STEPS or view.now - event.time < _OVERFLOW_SECONDS:
+        where = f"{one_line(event.module)}, {_PHASES[event.phase]}" if event.module else ""
+        what = {"overflow": "Overflow", "batch": "A bad batch", "weights": "Bad weights"}[event.cause]
+        keys = [("d", "source and fix"), ("t", "layers")]
+        if event.file and not view.over:
+            keys += [("e", "edit"), ("r", "reload edits")]
+        title = (
+            f"{what} in {where}"
+            if where and event.cause == "overflow"
+            else f"{what} at step {count(event.since or event.step)}"
+        )
+        yield Banner(RED, title, f"{event.message} {event.fix}", tuple(keys))
 
 
 def _no_gpu(view: View) -> Iterator[Banner]:
@@ -108,6 +141,8 @@ def _fallback(view: View) -> Iterator[Banner]:
 
 
 def _stuck(view: View) -> Iterator[Banner]:
+    if any(_overflow(view)):
+        return
     series, latest = view.state.history.series(), view.state.totals.latest
     records = series.records
 

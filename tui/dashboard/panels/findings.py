@@ -16,12 +16,20 @@ _SHARED = " That is the host's time in the whole step, which all such lines shar
 
 
 def in_order(findings: tuple[Finding, ...]) -> tuple[Finding, ...]:
-    """Errors, notes from the dearest down, and then what needs nothing."""
-    return errors_first(sorted(dearest_first(findings), key=is_handled))
+    """Errors, an overflow, notes from the dearest down, and then what needs nothing."""
+    return errors_first(
+        sorted(dearest_first(findings), key=lambda each: (is_handled(each), each.code != "overflow"))
+    )
 
 
 def _colour(finding: Finding) -> ink.Style:
-    return RED if finding.severity == "error" else GREEN if is_handled(finding) else BLUE
+    return (
+        RED
+        if finding.severity == "error" or finding.code == "overflow"
+        else GREEN
+        if is_handled(finding)
+        else BLUE
+    )
 
 
 def _code(finding: Finding) -> str:

@@ -6,6 +6,7 @@ from ..drawing import ink
 from ..drawing.ink import BOLD, CYAN, DIM, KEY, Line, line
 from ..view import MODE_STYLES, View
 from .header import spinner
+from .module_times import by_module
 
 _MODES = ("eager", "graph")
 _CELL = 12
@@ -19,14 +20,15 @@ def report(view: View, width: int) -> list[Line]:
         rows += ink.hanging(label, one_line(profile.trace), width) if profile.trace else []
     if advice := _advice(view, profiles):
         rows += [[], advice] if rows else [advice]
-    if len(profiles) == 2 and width >= 96:
-        half = (width - 3) // 2
-        tables = [_table(view, profile, half) for profile in profiles]
-        height = max(map(len, tables))
-        rows += [[], *ink.beside(ink.block(tables[0], half + 3, height), ink.block(tables[1], half, height))]
-    else:
-        for profile in profiles:
-            rows += [[], *_table(view, profile, width)]
+    for table, shown in ((by_module, [each for each in profiles if each.modules]), (_table, profiles)):
+        if len(shown) == 2 and width >= 96:
+            half = (width - 3) // 2
+            left, right = (table(view, profile, half) for profile in shown)
+            height = max(len(left), len(right))
+            rows += [[], *ink.beside(ink.block(left, half + 3, height), ink.block(right, half, height))]
+        else:
+            for profile in shown:
+                rows += [[], *table(view, profile, width)]
     return rows
 
 

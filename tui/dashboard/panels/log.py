@@ -84,6 +84,8 @@ def _ink(event: ev.Event) -> Style:
             return YELLOW
         case ev.Message(level="error") | ev.StatusChanged(status="failed") | ev.Verified(same=False):
             return RED
+        case ev.Overflow() | ev.MemorySplit():
+            return RED
         case ev.Findings() if any(finding.severity == "error" for finding in event.new):
             return RED
     return PLAIN

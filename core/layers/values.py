@@ -1,0 +1,133 @@
+"""Measuring tensors on their device, and bringing the figures to the host with no CUDA sync."""
+
+import math
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from ..graphs._torch import local_part
+from ._torch import is_transformed
+
+HALF_MAX, HALF_TINY = 65504.0, 2.0**-14
+_FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+_DEPTH, _WIDTH = 6, 512  # of the containers that are looked into
+_NAP = 0.0002
+
+
+def measurable(tensor: Tensor) -> Tensor | None:
+    """This rank's part of it, if that is a dense tensor of floats."""
+    tensor = local_part(tensor)
+    if type(tensor) not in (Tensor, nn.Parameter) or tensor.dtype not in _FLOATS:
+        return None
+    if tensor.layout != torch.strided or tensor.is_nested or not (tensor.is_cuda or tensor.is_cpu):
+        return None
+    if is_transformed(tensor) or not tensor.numel() or not tensor.untyped_storage().nbytes():  # FSDP frees
+        return None
+    return tensor
+
+
+def named_tensors(thing: object, name: str = "", room: int = _DEPTH) -> Iterator[tuple[str, Tensor]]:
+    """Each with its place, such as `[0]['mask']`."""
+    if isinstance(thing, Tensor):
+        yield name, thing
+    elif not room or isinstance(thing, nn.Module | torch.optim.Optimizer):
+        pass
+    elif isinstance(thing, tuple | list):
+        for at, each in enumerate(thing[:_WIDTH]):
+            yield from named_tensors(each, f"{name}[{at}]", room - 1)
+    elif isinstance(thing, Mapping):
+        for key, each in list(thing.items())[:_WIDTH]:
+            yield from named_tensors(each, f"{name}[{key!r}]", room - 1)
+    elif hasattr(type(thing), "__dataclass_fields__") or hasattr(type(thing), "to"):  # such as a PyG graph
+        for key, each in list(getattr(thing, "__dict__", {}).items()):
+            yield from named_tensors(each, name if key.startswith("_") else f"{name}.{key}", room - 1)
+
+
+class Arrival:
+    """Scalars on their way to the host."""
+
+    def __init__(self, scalars: Sequence[Tensor]) -> None:
+        groups = defaultdict(list)
+        for at, each in enumerate(scalars):
+            groups[each.device, each.dtype].append(at)
+        self._size = len(scalars)
+        self._copies: list[tuple[list[int], Tensor]] = []
+        self._events: list[torch.cuda.Event] = []
+        for (device, _), places in groups.items():
+            stacked = torch.stack([scalars[at] for at in places])
+            self._copies.append((places, stacked.to("cpu", non_blocking=True)))
+            if device.type == "cuda":
+                self._events.append(torch.cuda.current_stream(device).record_event())
+
+    @property
+    def ready(self) -> bool:
+        return all(each.query() for each in self._events)
+
+    def values(self) -> NDArray[np.float64]:
+        """Waits until they are `ready`."""
+        while not self.ready:
+            time.sleep(_NAP)
+        values = np.empty(self._size)
+        for places, copy in self._copies:
+            values[places] = copy.tolist()
+        return values
+
+
+class Extent(NamedTuple):
+    low: float
+    high: float
+    dtype: torch.dtype
+    learns: bool  # it has a gradient, so it is no mask
+
+    @property
+    def broken(self) -> bool:
+        """NaN or +inf. Masks are made of -inf."""
+        return math.isnan(self.low) or not self.high < math.inf
+
+    @property
+    def largest(self) -> float:
+        return math.nan if math.isnan(self.low) or math.isnan(self.high) else max(-self.low, self.high)
+
+    @property
+    def finite(self) -> bool:
+        return math.isfinite(self.largest)
+
+    @property
+    def dtype_name(self) -> str:
+        return str(self.dtype).removeprefix("torch.")
+
+    @property
+    def limit(self) -> float:
+        return torch.finfo(self.dtype).max
+
+
+class Extents:
+    """Measures now, and is read later."""
+
+    def __init__(self) -> None:
+        self._ends: list[Tensor] = []
+        self._kinds: list[tuple[torch.dtype, bool]] = []
+
+    def __len__(self) -> int:
+        return len(self._kinds)
+
+    def add(self, tensor: Tensor | None) -> int | None:
+        """Its index in what `read` gives."""
+        if tensor is None or (plain := measurable(tensor)) is None:
+            return None
+        self._ends += torch.aminmax(plain.detach())
+        self._kinds.append((plain.dtype, tensor.requires_grad))
+        return len(self._kinds) - 1
+
+    def add_all(self, thing: object) -> list[int]:
+        return [at for _, each in named_tensors(thing) if (at := self.add(each)) is not None]
+
+    def read(self) -> list[Extent]:
+        ends = Arrival(self._ends).values().reshape(-1, 2).tolist()
+        return [Extent(low, high, *kind) for (low, high), kind in zip(ends, self._kinds, strict=True)]

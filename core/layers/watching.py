@@ -1,0 +1,289 @@
+"""All that a run learns of its layers, behind the few calls that its control makes."""
+
+import math
+import os
+import sys
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple, Protocol
+
+import torch
+from msgspec.structs import replace
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ..protocol import events as ev
+from ..protocol.commands import INTEREST_SECONDS, Interest
+from ..purity._torch import without_function_modes
+from ..stepping.failure import describe_failure
+from ..stepping.peers import rank
+from . import memory
+from .detective import Detective
+from .diagnosis import Diagnosis, on_rank
+from .holding import Holder
+from .inquiry import Exhibit
+from .look import Look
+from .norms import NormSample
+from .sampler import LayerSampler
+from .tree import ModuleTree
+
+_GLANCE_SECONDS = 0.02  # between two looks at what is due, once the first steps are past
+_MEMORY_SECONDS, _MEMORY_SHARE = (60.0, 1.0), (0.0005, 0.005)  # with no page open, and with one
+_SAME_TROUBLE = 3  # steps between two ranks' first lost ones
+
+
+class WatchedRun(Protocol):
+    def publish(self, event: ev.Event) -> None: ...
+
+    def hold(self, held: bool) -> None:
+        """Have the coming steps run eagerly, and untimed, or let them go."""
+
+    def drain(self) -> None:
+        """Wait for the rows that are on their way."""
+
+    def diagnosed(self, diagnosis: Diagnosis) -> None: ...
+
+    def summon(self) -> None:
+        """Have the ranks meet."""
+
+    def optimizers(self) -> Sequence[Optimizer]: ...
+
+
+class LayerBallot(NamedTuple):
+    rank: int
+    holds: bool
+    diagnosis: Diagnosis | None
+
+
+class LayerWatch:
+    """It does nothing before `show`. A fault of its own turns it off, and never ends the run."""
+
+    def __init__(self, run: WatchedRun, heard: bool) -> None:
+        """`heard` says that this is a run with a sink, whose batches count from its first."""
+        self._run, self.enabled = run, os.environ.get("CGTOP_LAYERS") != "0"
+        self.holder = Holder(run.hold)
+        self._detective = Detective(self.holder, self._report)
+        self.batches, self._troubles = self._detective.batches, self._detective.troubles
+        self.sampler = LayerSampler(run.publish, self._troubles)
+        self.on, self.batches.enabled = False, self.enabled and heard
+        self.resting = False  # a profile is being taken, in which its kernels have no place
+        self.graphed = False  # the run has a step whose graphs a look would pause
+        self.diagnosis: Diagnosis | None = None  # the latest
+        self._unsent: Diagnosis | None = None  # to the other ranks
+        self._device, self._models = torch.device("cpu"), list[nn.Module]()
+        self._tree: ModuleTree | None = None
+        self._sample: NormSample | None = None  # of the step that is looked at
+        self._done = self._tape = self._rank = self._optimizers = 0
+        self._due = self._memory_due = self._memory_until = 0.0
+
+    def show(self, device: torch.device, models: Iterable[nn.Module], scaled: bool, done: int) -> None:
+        models = list(models)
+        if not self.enabled or (self.on and (device, models) == (self._device, self._models)):
+            return
+        self.on = self.batches.enabled = True
+        self._device, self._models, self._tree, self._rank, self._due = device, models, None, rank(), 0.0
+        self._done = done
+        with self._safely():
+            self._detective.spare.drop()
+            if not (scaled or self._troubles.scaled):
+                self._detective.spare.keep(ModuleTree(models, self._run.optimizers()).trained, done)
+
+    @property
+    def tree(self) -> ModuleTree:
+        optimizers = self._run.optimizers()
+        if self._tree is None or self._tree.has_grown or len(optimizers) != self._optimizers:
+            self._tree, self._optimizers = ModuleTree(self._models, optimizers), len(optimizers)
+            self._detective.spare.expect(self._tree.trained)
+        return self._tree
+
+    def see(self, event: ev.Steps | ev.Captured) -> None:
+        if isinstance(event, ev.Captured):
+            self._tape, self._memory_due = event.memory, min(self._memory_due, time.monotonic() + 1)
+        elif self.batches.enabled:
+            self._detective.see(event)
+
+    def tend(self, done: int) -> None:
+        """Between two steps, with the last one's gradients still in place."""
+        if not self.on:
+            return
+        self._done, now = done, time.monotonic()
+        if (
+            now < self._due
+            and done < self.sampler.next_step
+            and not (self.holder.wanted or self._detective.busy)
+        ):
+            return
+        self._due = now + _GLANCE_SECONDS
+        with self._safely():
+            self.holder.leave(done)
+            if self._detective.busy:
+                self._run.drain()
+                self._detective.go_on(self.tree)
+            if self._detective.inquiry is not None and not self.holder.wanted:
+                self._detective.look(done, self._measure, self._exhibit_ended)
+            if not self.resting:
+                self._keep_spare(done, now)
+            if not (self._rank or self.resting):
+                self._sample_if_due(done, now)
+                if now > self._memory_due:
+                    self._publish_memory()
+        self.holder.apply()
+
+    def show_interest(self, page: Interest) -> None:
+        now = time.monotonic()
+        if page == "layers":
+            self.sampler.watched_until = now + INTEREST_SECONDS
+        elif self.on and not self._rank:
+            self._memory_until = now + INTEREST_SECONDS
+            with self._safely():
+                self._publish_memory()
+
+    def edited(self) -> None:
+        self.diagnosis = None
+        self._detective.start_afresh()
+
+    def ballot(self) -> LayerBallot:
+        unsent, self._unsent = self._unsent, None
+        return LayerBallot(self._rank, self.holder.wanted, unsent)
+
+    def agree(self, ballots: Sequence[LayerBallot]) -> None:
+        """Every rank's."""
+        if self.holder.lockstep:
+            self.holder.agree(any(each.holds for each in ballots))
+        for at, _, diagnosis in ballots:
+            if diagnosis is not None and at and len(ballots) == 1 and diagnosis.event.cause == "batch":
+                # The first rank is out of reach, and can find all but this by itself.
+                print(f"cgtop: {on_rank(diagnosis, at).event.message}", file=sys.stderr)
+            elif diagnosis is not None and at != self._rank:
+                if diagnosis.certain:
+                    self._detective.explained(diagnosis)
+                if not self._rank:
+                    self._tell(on_rank(diagnosis, at))
+
+    def ran_out(self, error: BaseException) -> None:
+        """If that is for want of memory, publish where it is, while the error's frames still hold it."""
+        if self.enabled and memory.is_exhaustion(error):
+            with self._safely():
+                if not self.on and torch.cuda.is_initialized():
+                    self._device = torch.device("cuda", torch.cuda.current_device())
+                split = self._split()
+                self._run.publish(replace(split, exhausted=True, advice=memory.what_to_lower(split)))
+            self.turn_off()
+
+    def finish(self) -> None:
+        """Once the last rows have come."""
+        if self.on:
+            with self._safely():
+                self.holder.leave(self._troubles.latest.step)
+                self.holder.leave(None)
+                self._detective.give_up(self.tree)
+                if not self._rank and self._troubles.latest.step:
+                    self._done = self._troubles.latest.step
+                    self.sampler.finish(self.tree)
+                    self._publish_memory()
+        self.turn_off()
+
+    def forget(self) -> None:
+        """The models, until the next `show`: their memory may be wanted."""
+        self.on = False
+        self.holder.leave(None)
+        self.holder.apply()
+        self._models, self._tree, self._sample = [], None, None
+        self.sampler.forget()
+        self._detective.forget()
+
+    def turn_off(self) -> None:
+        self.enabled = self.batches.enabled = False
+        self.forget()
+        self.batches.close()
+
+    @contextmanager
+    def _safely(self) -> Iterator[None]:
+        try:
+            with without_function_modes():
+                yield
+        except Exception as error:
+            self.turn_off()
+            self._run.publish(
+                ev.Message(f"The layers are no longer watched: {describe_failure(error)}", "warning")
+            )
+
+    def _report(self, diagnosis: Diagnosis) -> None:
+        self._unsent = diagnosis
+        if self._rank:
+            self._run.summon()
+        else:
+            self._tell(diagnosis)
+
+    def _tell(self, diagnosis: Diagnosis) -> None:
+        known = self.diagnosis
+        same = known is not None and abs(known.event.since - diagnosis.event.since) < _SAME_TROUBLE
+        if (
+            known
+            and same
+            and known.finding.rank != diagnosis.finding.rank
+            and known.certain >= diagnosis.certain
+        ):
+            return
+        self.diagnosis = diagnosis
+        self._run.diagnosed(diagnosis)
+
+    def _keep_spare(self, done: int, now: float) -> None:
+        spare, latest = self._detective.spare, self._troubles.latest
+        if self._troubles.scaled:
+            spare.drop()
+        elif now > spare.due and latest.finite and latest.step > spare.step:
+            spare.keep(self.tree.trained, done)
+
+    def _sample_if_due(self, done: int, now: float) -> None:
+        sampler = self.sampler
+        if sampler.is_due(done, now):
+            sampler.take(self.tree, done)
+        sampler.publish_ready()
+        if not self.holder.wanted and sampler.wants_held_step(now, self.graphed):
+            if not memory.eager_step_fits(self._device):
+                sampler.held(math.inf)
+                return
+            look = Look(False, self._measure)
+
+            def ended(step: int, seconds: float) -> None:
+                look.close()
+                if step > done:
+                    sampler.held(seconds)
+                    self._look_ended(look, step)
+
+            self.holder.visit(done, look.around, ended)
+
+    def _measure(self, leaves: list[Tensor]) -> None:
+        """At the end of each backward of a step that is looked at."""
+        if not self._rank:
+            self._sample = self._sample or NormSample(self.tree, scaled=True)
+            self._sample.measure_gradients(((each, each.grad) for each in leaves), 1.0)
+
+    def _exhibit_ended(self, exhibit: Exhibit, step: int) -> None:
+        self._look_ended(exhibit.look, step)
+
+    def _look_ended(self, look: Look, step: int) -> None:
+        sample, self._sample = self._sample, None
+        if (tree := self.tree.with_models(look.outermost, self._run.optimizers())) is not self._tree:
+            self._tree, self._models = tree, [*self._models, *tree.models]
+            self._detective.spare.expect(tree.trained)
+        if not self._rank:
+            self.sampler.take(tree, step, sample if sample and sample.tree is tree else None)
+
+    def _split(self) -> ev.MemorySplit:
+        gradients = [gradient for _, gradient in self.sampler.last_gradients(self.tree)[0]]
+        optimizers, staged = self._run.optimizers(), self.batches.staged
+        return memory.split_memory(
+            self._done, self._device, self.tree, gradients, optimizers, staged, self._tape
+        )
+
+    def _publish_memory(self) -> None:
+        start = time.monotonic()
+        self._run.publish(self._split())
+        now = time.monotonic()
+        watched = now < self._memory_until
+        self._memory_due = now + max(
+            _MEMORY_SECONDS[watched], min(now - start, 0.05) / _MEMORY_SHARE[watched]
+        )

@@ -1,0 +1,118 @@
+"""What watching the layers costs a healthy run, and what a model of 2,000 modules costs a viewer.
+
+    python tests/benchmarks/layers.py [mlp gpt viewer]
+
+Each demo trains once. Watching is off, on, and on with the layers page open, in turns of two seconds,
+and each ratio is of all those turns. Exit status 1 means that a budget was missed.
+"""
+
+import argparse
+import os
+import sys
+import tempfile
+import time
+from itertools import cycle, islice
+from pathlib import Path
+
+import torch
+from torch import nn
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "helpers"))
+
+from dashboard import best, idle, pressed, until
+from terminal import CGTOP, Terminal
+
+from cgtop.core import Engine
+from cgtop.core.config.loader import load_config
+from cgtop.core.control.background import Background
+from cgtop.core.control.devices import working_on
+from cgtop.core.launch.assembly import begin
+from cgtop.core.launch.from_config import assembled
+from cgtop.core.protocol import events as ev
+from cgtop.core.protocol.frames import encode
+from cgtop.core.runs.serving.host import RunHost
+
+DEMOS = Path(__file__).parents[2] / "demo_configs"
+KEYS = [("t", b"params"), ("s", b"by params"), ("s", b"by gradient"), ("S", b"lowest"), ("\r", b"fold")]
+KEYS += [("+", b"2,001 rows"), ("-", b"501 rows"), ("q", b"findings")]
+
+
+def turn(loop, control, way, seconds):
+    layers = control.layers
+    layers.on = layers.batches.enabled = way != "off"
+    layers.sampler.watched_until = time.monotonic() + seconds if way == "open" else 0
+    control.rows.finish()
+    start, first = time.perf_counter(), control.position
+    while time.perf_counter() - start < seconds:
+        loop.round()
+    control.rows.finish()
+    return time.perf_counter() - start, control.position - first
+
+
+def cost(demo, options):
+    config, host = load_config(DEMOS / f"{demo}.yaml", options.set), RunHost.create(demo)
+    control = Background(lambda: "finished", host).new_control(wants_graph=True)
+    device, model = begin(config, control)
+    totals = {way: [0, 0] for way in ("off", "on", "open")}
+    with working_on(device), assembled(config, model, device, control) as loop:
+        turn(loop, control, "open", 3)
+        for way in islice(cycle([*totals, *reversed(totals)]), 3 * options.turns):
+            seconds, steps = turn(loop, control, way, 2.05)  # so that each has its samples
+            totals[way] = totals[way][0] + seconds, totals[way][1] + steps
+        loop.close()
+    host.close()
+    off, on, opened = (seconds / steps for seconds, steps in totals.values())
+    split = host.state.memory
+    print(f"{demo} on {host.state.setup.device_name}: {off * 1e6:.1f} µs a step", flush=True)
+    yield f"{demo}: % more time", (on / off - 1) * 100, 1
+    yield f"{demo}: with the page open", (opened / off - 1) * 100, 3
+    yield f"{demo}: % by which memory differs", abs(sum(split.parts.values()) / split.used - 1) * 100, 5
+
+
+def viewer(options):
+    blocks = (nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4), nn.Linear(4, 4)) for _ in range(500))
+    model, host, sent = nn.Sequential(*blocks), RunHost.create("huge"), []
+    publish = host.publish
+    host.publish = lambda event: (publish(event), sent.append(event))
+    optimizer, data = torch.optim.SGD(model.parameters(), 1e-4), [(torch.randn(2, 4),) * 2]
+    engine = Engine(model, optimizer, data, loss=nn.MSELoss(), sink=host, steps=10**9).start()
+    host.on_command = engine.send
+    while host.state.totals.graph_steps < 10:
+        time.sleep(0.1)
+    with Terminal(CGTOP, "attach", "huge", size=(120, 36)) as terminal:
+        until(terminal, b"loss", time.perf_counter())
+        terminal.type("t")
+        before = len(sent)
+        idle(terminal, 15)
+        events = sent[before:]
+        terminal.type("q ")  # a pause leaves the cores to the viewer
+        idle(terminal, 2)
+        rounds = [[pressed(terminal, *each) for each in KEYS] for _ in range(3)]
+        terminal.type("qs")
+        engine.join()
+    host.close()
+    assert any(isinstance(each, ev.LayerSample) for each in events)
+    yield (
+        "2,000 modules: slowest key, ms",
+        max(best(each)[0] for each in zip(*rounds, strict=True)) * 1e3,
+        100,
+    )
+    yield "2,000 modules: kB/s to a viewer", sum(len(encode(each)) for each in events) / 15e3, 20
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("names", nargs="*", default=["mlp", "gpt", "viewer"])
+    parser.add_argument("--turns", type=int, default=4, help="of each way")
+    parser.add_argument("--set", nargs="*", default=[], metavar="KEY=VALUE")
+    options, missed = parser.parse_args(), False
+    with tempfile.TemporaryDirectory() as os.environ["CGTOP_HOME"]:
+        for name in options.names:
+            for what, value, budget in viewer(options) if name == "viewer" else cost(name, options):
+                print(f"{what:36} {value:7.2f}   budget {budget}", flush=True)
+                missed |= value > budget
+    return missed
+
+
+if __name__ == "__main__":
+    sys.exit(main())

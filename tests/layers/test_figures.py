@@ -1,0 +1,133 @@
+"""Norms, time and memory by module, against what plain PyTorch gives."""
+
+import numpy as np
+import pytest
+import torch
+from no_sync import no_sync
+from own_loops import state_of
+from planting import nested_net, plant, small_gpt, token_batches, trained
+from torch import nn
+from training_tools import regression, train
+
+from cgtop.core import graphed, watch
+from cgtop.core.layers.norms import NormSample
+from cgtop.core.layers.tree import ModuleTree
+from cgtop.core.layers.trouble import StepRow
+from cgtop.core.protocol import events as ev
+from cgtop.core.protocol.frames import encode
+
+MB = 1 << 20
+
+
+def norms(model, of):
+    layers = [each for each in model.modules() if isinstance(each, nn.Linear)]
+    return [torch.cat([of(each.weight).flatten(), of(each.bias)]).norm().item() for each in layers]
+
+
+@pytest.mark.parametrize("scale", [1, 1024])
+def test_the_journal_has_each_layers_norms_at_the_sampled_steps(device, scale):
+    model, expected = nested_net().to(device), {}
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    scaler = torch.amp.GradScaler(device, scale, enabled=scale > 1)
+
+    @graphed
+    def step(x, y):
+        optimizer.zero_grad()
+        scaler.scale(nn.functional.mse_loss(model(x), y)).backward()
+        scaler.step(optimizer)
+        scaler.update()
+
+    with watch("norms"):
+        for number, (x, y) in enumerate(regression(20), 1):
+            step(x.to(device), y.to(device))
+            expected[number] = norms(model, lambda each: each), norms(model, lambda each: each.grad)
+    state = state_of("norms")
+    assert state.layers.names == ("", "0", "1", "0", "1", "2", "3", "2", "3")
+    assert state.layers.parameters == (0, 144, 0, 272, 0, 0, 272, 0, 34)
+    assert {1, 4, 16, 20} <= {each.step for each in state.layer_samples} and step.stats.sealed > 10
+    for sample in state.layer_samples:
+        np.testing.assert_allclose(
+            sample.figures[["weight", "gradient"]].tolist(), np.transpose(expected[sample.step]), 1e-5
+        )
+
+
+def test_the_engines_gradients_are_seen_while_the_page_is_open(device):
+    model, twin = nested_net(), nested_net().to(device)
+    model[1][2].p = twin[1][2].p = 0
+    record = trained(model, regression(), device, "fp32", 200, script={1: ["layers"]})
+    sample = next(each for each in record.of(ev.LayerSample) if each.step > 1 and each.gradient_samples)
+    optimizer = torch.optim.SGD(twin.parameters(), lr=0.01)
+    for x, y in (regression() * 20)[: sample.step]:
+        optimizer.zero_grad()
+        nn.functional.mse_loss(twin(x.to(device)), y.to(device)).backward()
+        optimizer.step()
+    np.testing.assert_allclose(sample.figures["gradient"], norms(twin, lambda each: each.grad), 1e-3)
+
+
+def test_underflow_and_overflow_are_judged_at_the_loss_scale(device):
+    model = nn.Sequential(*(nn.Linear(4, 1, bias=False) for _ in range(3))).to(device)
+    gradients = [[1e-9, 1e-9, 1e-3, 0], [32, 1, 1, 1], [torch.inf, 1, 1, 1]]
+    sample = NormSample(ModuleTree([model]))
+    sample.measure_gradients(
+        zip(model.parameters(), torch.tensor(gradients, device=device), strict=True), 1024
+    )
+    figures = sample.figures(StepRow(1, True, 1024, False))
+    np.testing.assert_allclose(figures["underflow"], [2 / 3, 0, np.nan], 1e-3)
+    assert figures["overflows"].tolist() == [0, 0, 1]
+    assert figures["peak"][1] == pytest.approx(32 * 1024 / 65504, 1e-3)
+
+
+def test_only_the_layer_whose_gradient_overflows_is_counted(device):
+    record = trained(plant(nested_net(), "1.3", "gradient", 1e30), regression(), device, steps=80)
+    counts = record.state.layer_samples[-1].figures["overflows"]
+    assert counts[2] > 0 and not counts[[0, 1, 3]].any()
+
+
+def test_a_profile_of_replays_gives_each_module_its_time(device):
+    torch.manual_seed(0)
+    width = 384 if device == "cpu" else 4096
+    model = nn.Sequential(nn.Linear(8, width), nn.Sequential(nn.Linear(width, width)), nn.Linear(width, 2))
+    data = [(torch.randn(width, 8), torch.randn(width, 2))]
+    record = trained(model, data, device, "fp32", 24 if device == "cpu" else 100, script={7: ["profile"]})
+    (profile,) = record.of(ev.Profiled)
+    times = {each.path: each for each in profile.modules}
+    assert profile.mode == "graph" and record.modes[7:].count(ev.StepMode.EAGER) == 1
+    assert {"0", "1.0", "2"} <= times.keys() and profile.elsewhere > 0
+    assert max(times, key=lambda path: times[path].backward) == "1.0"
+    assert max(times, key=lambda path: times[path].forward) == "1.0"
+
+
+def test_memory_is_split_into_parts_that_add_up(device):
+    model = nn.Sequential(nn.Linear(8, 512), nn.Linear(512, 2))
+    optimizer, weights = torch.optim.Adam(model.parameters()), 4 * (9 * 512 + 513 * 2)
+    record = train(model, optimizer, regression(), loss=nn.MSELoss(), steps=12, device=device)
+    split = record.state.memory
+    assert split.parts["weights"] == weights and split.parts["graphs"] > 0
+    assert 2 * weights <= split.parts["optimizer"] <= 2 * weights + 64
+    assert sum(split.parts.values()) == pytest.approx(split.used, rel=0.05)
+
+
+def test_running_out_of_memory_tells_the_split_and_what_to_lower(device):
+    def loss(out, y):
+        return out.new_empty(1 << 50).sum()
+
+    record = trained(nested_net(), regression(), device, loss=loss, expect="failed")
+    split = record.state.memory
+    assert split.exhausted and "batch size" in split.advice and split.parts["weights"] == 4 * 722
+
+
+def test_a_huge_model_sends_little():
+    model = nn.Sequential(*(nn.Linear(2, 2) for _ in range(2000)))
+    sample = NormSample(tree := ModuleTree([model]))
+    sample.measure_weights()
+    figures = sample.figures(StepRow(1, True, 1, False))
+    assert len(encode(tree.event())) < 40_000 and len(encode(ev.LayerSample(1, figures.tobytes()))) < 30_000
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+def test_sampling_never_waits_for_the_gpu(precision):
+    guard = no_sync()
+    script = {10: [guard.__enter__, "layers", "memory"], 1200: [lambda: guard.__exit__(None, None, None)]}
+    record = trained(small_gpt(), token_batches(), "cuda", precision, 3000, script=script)
+    assert [each for each in record.of(ev.LayerSample) if 10 < each.step < 1200 and each.gradient_samples]
