@@ -222,6 +222,7 @@ FOLLOWED_PREFIXES = (
 HARMLESS_FUNCTIONS = frozenset(
     (
         "get_ident",
+        "numel",  # of a Size
         "allocate_lock",
         "unwrap_if_dead",  # by a custom Function, which the follower sees next
         "_autocast_supported_devices",

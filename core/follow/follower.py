@@ -26,6 +26,7 @@ from .calls.context import (
     context_reader,
 )
 from .calls.handles import Handle
+from .calls.host_indices import with_device_indices
 from .calls.independence import is_independent, is_plain_view, is_simple_host_call, is_used, needs_no_launch
 from .calls.kinds import (
     DATA,
@@ -41,6 +42,7 @@ from .calls.kinds import (
 from .calls.listening import UnseenListener
 from .calls.matching import ALONE, MISS
 from .calls.recording import RecordedCall
+from .calls.rejoining import Rejoining
 from .calls.stretch import Stretch
 from .calls.uploads import UPLOADS, Uploads
 from .costs import Costs
@@ -73,6 +75,7 @@ class Follower(TorchFunctionMode):
         self.context = context_reader(device)
         self._roots: dict[Hashable, RecordedCall] = {}
         self._openers: set[Any] = set()  # functions that a recording begins with
+        self._rejoining = Rejoining()
         self._recorded_before = 0  # the last entry
         self.stretch = Stretch(RecordedCall(), device)
         self._listener = UnseenListener(self.stretch, self._heard)
@@ -113,8 +116,16 @@ class Follower(TorchFunctionMode):
     def forget(self) -> None:
         """The recordings too."""
         self.release()
-        self._roots, self._runner.plans, self.recorded = {}, [], 0
-        self.stretch.start(self._root())
+        self._runner.plans, self.recorded = [], 0
+        self.record_anew()
+
+    def record_anew(self) -> None:
+        """Launch what is pending, and no graph of today's after that."""
+        with self.lock:
+            self._cut(eager="")
+            self.store.unused += self.store.graphs
+            self._roots, self._rejoining = {}, Rejoining()
+            self.stretch.start(self._root())
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kind, stretch = KINDS.get(func), self.stretch
@@ -203,6 +214,9 @@ class Follower(TorchFunctionMode):
         was_disturbed, stretch.disturbed = stretch.disturbed, True
         if kind is _BACKWARD:
             return self._backward(func, args, kwargs)
+        if func is Tensor.__getitem__ and (moved := self._with_device_indices(args)):
+            result = self._match(func, moved, kwargs)
+            return self._unmatched(func, kind, moved, kwargs, listened) if result is MISS else result
         tensors = tensors_of(args, kwargs)
         own = any(type(each) is Handle for each in tensors) or (
             stretch.real and any(stretch.slot_of(each) is not None for each in tensors)
@@ -235,11 +249,7 @@ class Follower(TorchFunctionMode):
         else:
             new = recorder.describe(func, args, kwargs, context, self.device)
         verdict = new if isinstance(new, Verdict) else recorder.refusal(stretch, new)
-        if (
-            verdict is None
-            and stretch.call.depth
-            and (stretch.call.depth >= MOST_CALLS or stretch.draws.broken())
-        ):
+        if verdict is None and stretch.call.depth and self._ends_before(new):
             self._cut()
             result = self._match(func, args, kwargs)
             return self._unmatched(func, kind, args, kwargs, True) if result is MISS else result
@@ -264,6 +274,25 @@ class Follower(TorchFunctionMode):
         finally:
             if pending or verdict.code == "dynamic-shape":
                 self.costs.split(name_of(func), verdict, perf_counter() - start)
+
+    def _with_device_indices(self, args: Any) -> Any:
+        uploads, device = self._uploads, self.device
+        with _torch.no_function_modes():
+            return with_device_indices(
+                args, device, lambda index: uploads(Tensor.to, (index, device), {}) if uploads else index
+            )
+
+    def _ends_before(self, new: recorder.NewCall) -> bool:
+        stretch = self.stretch
+        if stretch.call.depth >= MOST_CALLS or stretch.draws.broken():
+            return True
+        return stretch.views is None and self._rejoining.before_call(stretch.call, new)  # or a door has asked
+
+    def rejoin(self, what: Hashable) -> None:
+        """Before a module's call."""
+        if self._rejoining.before(self.stretch.call, what):
+            self._listener.stop()
+            self._cut()
 
     def _record(self, new: recorder.NewCall, own: bool, listened: bool) -> Any:
         stretch = self.stretch

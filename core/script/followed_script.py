@@ -84,6 +84,7 @@ class FollowedScript:
         if self.verifying:
             self.verifying = False
             self._control.publish(ev.Verified(self._control.position, False, _NOT_VERIFIED, False))
+        self._look_for_seeding()
         payoff = self._followed.payoff
         if not self._wants_graph or self._held or self._obstacle is not None:
             if payoff is not None:
@@ -184,6 +185,22 @@ class FollowedScript:
         follower.interrupted |= graphs != follower.store.graphs
         return norm
 
+    def before_seeding(self) -> None:
+        """Of a GPU's generator. A graph that holds cuDNN's dropout state would go on with the old one."""
+        follower = self._followed.follower
+        draws = follower.stretch.draws
+        if draws.met_rnn_dropout:
+            draws.met_rnn_dropout = draws.seeding_is_seen = False
+            follower.record_anew()
+
+    def _look_for_seeding(self) -> None:
+        """By the generator's own methods, which can have no stand-in."""
+        draws = self._followed.follower.stretch.draws
+        if draws.met_rnn_dropout:
+            (seed, offset), self._drawn = self._drawn or draws.state(), draws.state()
+            if seed != self._drawn[0] or offset > self._drawn[1]:
+                self.before_seeding()
+
     def leave_in_fork(self) -> None:
         if active.follower is (follower := self._followed.follower):
             active.follower = None
@@ -192,6 +209,8 @@ class FollowedScript:
 
     def _new_follower(self) -> None:
         self._followed = FollowedStep(self.device, None, self.models)
+        self._followed.follower.stretch.draws.seeding_is_seen = True
+        self._drawn: Any = None
         self.compiled = CompiledCalls(self._followed.follower)
         self._clips = Clips(self._followed.follower.store)
 

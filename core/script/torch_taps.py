@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from ..control.rows import Value
+from ..follow.calls.handles import Handle
 from ..follow.calls.kinds import KINDS, CallKind
 from ..graphs._torch import TAKES_FOUND_INF
 from ..purity._torch import without_function_modes
@@ -34,6 +35,7 @@ class TorchTaps:
         self._at, self._guests, self._rows = boundaries, guests, boundaries.control.rows
         self._scaler: GradScaler | None = None  # that has scaled the next backward's loss
         self._in_backward = False
+        self._norm: Tensor | None = None  # of the gradients; it may be pending until the update
         self._updating: list[Optimizer] = []  # the outermost first
         self._scaling: Optimizer | None = None  # whose update a GradScaler is making
 
@@ -47,11 +49,14 @@ class TorchTaps:
         put(GradScaler, _torch.UNSCALE_GRADS, self._unscale)
         clip = put(nn.utils.clip_grad, "clip_grad_norm_", self._clip)
         stand_ins.alias(nn.utils, "clip_grad_norm_", clip)
+        put(nn.utils, "clip_grads_with_norm_", self._clip_by)
         put(Optimizer, "zero_grad", self._zero_grad)
         put(nn.Module, "zero_grad", self._zero_grad)
         put(DataLoader, "__iter__", self._aside)
         put(_torch.LOADER_ITERATOR, "__next__", self._fetch)
         put(torch.cuda, "empty_cache", self._empty_cache)
+        for name in ("manual_seed", "manual_seed_all", "seed", "seed_all", "set_rng_state"):
+            stand_ins.alias(torch.cuda, name, put(torch.cuda.random, name, self._seed))
 
     def _applies(self) -> bool:
         return self._at.claim() and not self._guests.has_the_steps
@@ -173,6 +178,9 @@ class TorchTaps:
     def _after_update(self, optimizer: Optimizer, scaler: GradScaler | None = None) -> None:
         with unfollowed(ops=0):
             try:
+                norm, self._norm = self._norm, None
+                if norm is not None:
+                    self._at.steps.clipped(self._rows.owned(norm.detach()))
                 self._at.update_done(optimizer, {} if scaler is None else self._scaling_of(scaler, optimizer))
             except Exception:
                 self._at.fault()
@@ -229,6 +237,16 @@ class TorchTaps:
             at.fault()
         return norm
 
+    def _clip_by(
+        self, original: Original, parameters: Any, max_norm: Any, total_norm: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        original(parameters, max_norm, total_norm, *args, **kwargs)
+        if self._at.claim() and type(total_norm) in (Tensor, Handle) and not self._is_trial():
+            if self._guests.has_the_steps:
+                self._guests.clipped(total_norm)
+            else:
+                self._norm = total_norm.clone()
+
     def _zero_grad(self, original: Original, owner: Any, set_to_none: bool = True) -> Any:
         if not set_to_none or not self._is_followed():
             return original(owner, set_to_none)
@@ -266,6 +284,11 @@ class TorchTaps:
             batches.may_come_early = True
             batches.note(at.steps.count + 1, batch)
         return batch
+
+    def _seed(self, original: Original, *args: Any, **kwargs: Any) -> Any:
+        if (script := self._at.followed) is not None:
+            script.before_seeding()
+        return original(*args, **kwargs)
 
     def _empty_cache(self, original: Original) -> None:
         caller = sys._getframe(2).f_globals.get("__name__", "")

@@ -20,6 +20,9 @@ class Draws:
         )
         self.first: Any = None  # the state before the pending calls' first draw
         self._last: Any = None
+        # cuDNN's RNN keeps its dropout's state apart, and makes a new one after each seeding.
+        self.seeding_is_seen = False  # by someone who will then have the follower record anew
+        self.met_rnn_dropout = False
 
     def state(self) -> Any:
         generator = self._generator

@@ -14,6 +14,7 @@ from ...graphs._torch import TorchDispatchMode, is_higher_order, tree_map_only
 from ...graphs.undo import run_counting, storage_id, written_by
 from .._torch import CUDNN_RNN
 from .arguments import tensors_of
+from .draws import Draws
 
 _UNKNOWN_OP = Verdict("unsupported", "is not one of torch's own ops, and may do more than a graph can repeat")
 _NOT_DENSE = Verdict("dynamic-shape", "works on a sparse or nested tensor, whose size depends on the data")
@@ -30,9 +31,9 @@ def is_dense(tensor: Tensor) -> bool:
 class CallObserver(TorchDispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self, device: torch.device, call: str) -> None:
+    def __init__(self, device: torch.device, call: str, draws: Draws | None = None) -> None:
         super().__init__()
-        self._device, self._call = device, call
+        self._device, self._call, self._draws = device, call, draws
         self.ops = 0  # that do work on the device
         self.verdict: Verdict | None = None
         self.written: set[int] = set()  # storages
@@ -77,6 +78,9 @@ class CallObserver(TorchDispatchMode):
     def _note_draw(self, func: Any, name: str, args: Any, kwargs: Any) -> Verdict | None:
         if self._device.type == "cuda":
             seeds_itself = name == CUDNN_RNN and args[-1] is not None and args[-1].numel()
+            if seeds_itself and self._draws is not None and self._draws.seeding_is_seen:
+                self._draws.met_rnn_dropout = True
+                return None
             return _OWN_DRAWS if seeds_itself else None
         if any(part in name for part in _REJECTION_SAMPLERS):
             return _OWN_DRAWS

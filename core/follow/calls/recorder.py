@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...doctor import rules
 from ...doctor.explain import summary
@@ -96,7 +96,7 @@ def record(stretch: Stretch, new: NewCall) -> tuple[Any, Verdict | None]:
         recording = _Recording(stretch, new)
     except Exception as error:
         return new.func(*new.args, **new.kwargs), _fault(error)
-    with CallObserver(stretch.device, name_of(new.func)) as observer:
+    with CallObserver(stretch.device, name_of(new.func), stretch.draws) as observer:
         result = new.func(*new.args, **new.kwargs)
     try:
         verdict = recording.finish(result, observer)
@@ -149,6 +149,8 @@ class _Recording:
             call.draw = tuple(observer.draws)
         call.ops, call.depth, call.outside = observer.ops, parent.depth + 1, parent.outside + len(fresh)
         call.eager_ops = parent.eager_ops + call.ops * (3 if call.learns else 1)
+        weighty = any(type(each) is nn.Parameter or each.requires_grad for each in fresh)
+        call.has_met_weights = parent.has_met_weights or weighty
         call.test = partial(_first_test, call, stretch.device)
         replaced = () if call.formula is None else self._twins
         others = [each for each in parent.children.get(call.func, ()) if each not in replaced]

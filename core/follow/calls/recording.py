@@ -60,6 +60,7 @@ class RecordedCall:
     ops: int = 0
     formula: Formula | None = None  # its one number is an input of the graph
     hides_requires_grad: bool = False  # here or earlier, a write gave an older tensor a history
+    has_met_weights: bool = False  # here or earlier, a parameter or a tensor with a history was used
 
     made: int = 0
     outside: int = 0

@@ -17,7 +17,7 @@ from .._torch import (
 _HOST_ONLY_MODULES = frozenset((
     "builtins", "math", "cmath", "sys", "time", "datetime", "posix", "numpy", "itertools", "collections",
     "_operator", "_functools", "_collections", "_abc", "_weakref", "_contextvars", "_random", "_bisect",
-    "_heapq", "_sre", "re", "_io", "_json", "_struct", "_string", "_warnings", "_codecs", "_imp", "gc",
+    "_heapq", "_sre", "re", "io", "_io", "_json", "_struct", "_string", "_warnings", "_codecs", "_imp", "gc",
     "_typing", "_stat", "unicodedata", "marshal", "_hashlib", "_sha2", "_sha512",
 ))  # fmt: skip
 

@@ -221,6 +221,8 @@ class _Door:
         owner = self._owner
         with _torch.no_function_modes():
             key, tensors = self._key(args, kwargs)
+        if (last := owner.follower.stretch.call).depth and not last.has_met_weights:
+            owner.follower.rejoin((self, key))
         if key != self._asked[0] or self._asked[1] is None:  # quicker than its hash
             self._asked = key, self._signatures.get(key)
         known = self._asked[1]

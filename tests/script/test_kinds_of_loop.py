@@ -1,0 +1,62 @@
+"""What whole scripts do round their model, and a step function seldom does."""
+
+import pytest
+
+from cgtop.core.protocol import events as ev
+
+
+def test_augmentations_that_differ_on_each_step_share_the_models_graph(same_as_plain):
+    heard = same_as_plain(
+        """
+        model = nn.Sequential(model, *[nn.Linear(4, 4).to(device) for _ in range(10)])
+        for i in range(80):
+            x, y = batch()
+            for _ in range(np.random.randint(4)):
+                x = [x.flip(0), x.roll(1, 0), x * float(np.random.rand())][np.random.randint(3)]
+            first = np.random.randint(1, 8)
+            x = x + 1
+            x[:, first:] = x.flip(0)[:, :-first]
+            opt.zero_grad(); loss = F.mse_loss(model(x), y); loss.backward(); opt.step()
+            seen.append(loss.item())
+        """,
+        replayed=0.6,
+    )
+    assert heard.modes[8:22].count("g") >= 12
+
+
+@pytest.mark.parametrize("index", ["order[:12]", "torch.from_numpy(order)[:12].clone()"])
+def test_an_index_from_the_host_does_not_split_the_graph(same_as_plain, index):
+    heard = same_as_plain(f"""
+        (xs, ys), order = batch(40), np.arange(40)
+        for i in range(30):
+            np.random.shuffle(order)
+            out, index = model((xs * 2)[{index}]), {index}
+            targets = ys[index, :]
+            np.random.shuffle(order)
+            opt.zero_grad(); loss = F.mse_loss(out, targets); loss.backward(); opt.step()
+            seen.append(loss.item())
+    """)
+    assert not [each for each in heard.state.findings if "Indexing" in each.message]
+
+
+RECURRENT = """
+model = nn.LSTM(8, 4, 3, dropout=0.4).to(device)
+opt = torch.optim.SGD(model.parameters(), lr=0.5)
+for i in range(40):
+    x, y = batch()
+    out = model(x * 2)[0]
+    if i == 25: {}
+    opt.zero_grad(); loss = F.mse_loss(out + model(x)[0], y); loss.backward(); opt.step()
+    seen.append(out.detach())
+"""
+
+
+def test_a_recurrent_network_with_dropout_is_one_graph(same_as_plain):
+    heard = same_as_plain(RECURRENT.format("pass"), replayed=0.8)
+    assert [each.message for each in heard.state.findings] == []
+    assert heard.of(ev.Captured)
+
+
+@pytest.mark.parametrize("seeding", ["torch.manual_seed(5)", "torch.random.fork_rng()(lambda: None)()"])
+def test_seeding_in_mid_run_reaches_a_recurrent_networks_dropout(same_as_plain, seeding):
+    same_as_plain(RECURRENT.format(seeding), replayed=0.4)
