@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+Branches = bool | Literal["auto"]
 Precision = Literal["fp32", "bf16", "fp16"]
 
 # A loss scale is a normal float32 on the device.
@@ -122,6 +123,9 @@ class Graph:
         float | None,
         Key("Seconds with no replay finishing, after which the run fails; null: never.", above=0),
     ] = 600.0
+    branches: Annotated[
+        Branches, Key("Run independent kernels side by side; auto: if that proves faster.")
+    ] = "auto"
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.amp import GradScaler
 
-from ..config.schema import Graph
+from ..config.schema import Branches, Graph
 from ..graphs.backend import capturing
 from ..graphs.nesting import first_foreign
 from ..graphs.opaque import own_ops
@@ -28,13 +28,17 @@ _CUT = (
 )
 
 
-def checked_settings(warmup: int, max_graphs: int, force: bool, timeout: float | None) -> Graph:
+def checked_settings(
+    warmup: int, max_graphs: int, force: bool, timeout: float | None, branches: Branches
+) -> Graph:
     for name, value, least in (("warmup", warmup, 0), ("max_graphs", max_graphs, 1)):
         if not isinstance(value, int) or value < least:
             raise ValueError(f"`{name}` is a whole number from {least} up, not {value!r}")
     if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
         raise ValueError(f"`timeout` is a number of seconds above 0, or None for no limit, not {timeout!r}")
-    return Graph(warmup=warmup, max_graphs=max_graphs, force=force, timeout=timeout)
+    if not isinstance(branches, bool) and branches != "auto":
+        raise ValueError(f'`branches` is True, False or "auto", not {branches!r}')
+    return Graph(warmup=warmup, max_graphs=max_graphs, force=force, timeout=timeout, branches=branches)
 
 
 def _settings_of(scaler: GradScaler) -> tuple[float, ...]:

@@ -13,6 +13,7 @@ from ..graphs.pinned import PinnedPool
 
 # Kernels are chosen by alignment. Every tensor gets the same in every row, so results match bit for bit.
 ALIGNMENT = 256
+_KEPT_VIEWS = 128
 
 
 class _Field(NamedTuple):
@@ -39,7 +40,18 @@ class Layout(Constant):
             )
             start += -(-leaf.nbytes // ALIGNMENT) * ALIGNMENT
         self.row_bytes = max(start, ALIGNMENT)
+        self._cut: dict[tuple[int, int], tuple[Tensor, list[Tensor]]] = {}
         self.edited = False  # the step changes such a batch in place, and the data may keep it
+
+    def cut_up(self, flat: Tensor, pinned: bool) -> tuple[Tensor, list[Tensor]]:
+        """As rows, and their tensors. Pinned memory comes round again, so its views are kept."""
+        key = flat.data_ptr(), flat.numel()
+        if (found := self._cut.get(key)) is None:
+            rows = flat.view(-1, self.row_bytes)
+            found = rows, self.views(rows)
+            if pinned and len(self._cut) < _KEPT_VIEWS:
+                self._cut[key] = found
+        return found
 
     def views(self, rows: Tensor) -> list[Tensor]:
         """The tensors inside one row, or inside [steps, row_bytes] with steps as their first dimension."""
@@ -80,8 +92,7 @@ class Block:
             flat, copied = pinned.take(nbytes)
         else:
             flat = torch.empty(nbytes, dtype=torch.uint8, device=device)
-        buffer = flat.view(capacity, layout.row_bytes)
-        return cls(layout, buffer, layout.views(buffer), copied)
+        return cls(layout, *layout.cut_up(flat, copied is not None), copied)
 
     @torch.no_grad()
     def write_back(self, row: Tensor) -> None:
@@ -121,7 +132,7 @@ class Stage:
         rows = block.buffer[: block.count]
         if block.copied is None:
             return rows
-        main = torch.cuda.current_stream(self._device)
+        main = torch.cuda.current_stream(self._device.index)
         self._consumed[self._turn].record(main)
         turn = self._turn = 1 - self._turn
         if len(self._buffers[turn]) < rows.numel():

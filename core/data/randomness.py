@@ -43,4 +43,5 @@ def set_states(states: dict[str, Any], device: torch.device) -> None:
 
 def device_state(device: torch.device) -> torch.Tensor:
     """Of the generator that dropout draws from."""
-    return torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state()
+    cuda = device.type == "cuda"
+    return (torch.cuda.default_generators[device.index] if cuda else torch.default_generator).get_state()

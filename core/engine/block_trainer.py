@@ -1,13 +1,14 @@
 """Trains blocks of steps: uploads them, launches them, and starts the copy of their metrics."""
 
 from collections.abc import Hashable, Iterator, Sequence
+from contextlib import nullcontext
 from itertools import accumulate, cycle, islice, pairwise
 from typing import Any
 
 from torch import Tensor
 
 from ..control.reporter import Reporter
-from ..data.blocks import Block, Fetched, Stage
+from ..data.blocks import Block, Fetched, Layout, Stage
 from ..follow.graphed_step import GraphedStep
 from ..layers.batches import BatchLog
 from ..protocol.codes import finding
@@ -15,6 +16,7 @@ from ..protocol.events import Verified
 from ..stepping.failure import TrainingError
 from ..stepping.optimizers import takes_device_lr
 from ..stepping.peers import Peers
+from ..stepping.replay import StepArguments
 from ..stepping.signatures import refusal
 from .lr_table import LrTable
 from .parts import Parts
@@ -22,6 +24,8 @@ from .scaler import Scaler
 from .update import Update
 
 VERIFIED_STEPS = 4
+
+_Metrics = tuple[Tensor, tuple[str, ...]]  # [steps, names], and the names
 
 
 class BlockTrainer:
@@ -49,13 +53,16 @@ class BlockTrainer:
             done, layout = 0, block.layout
             self.batches.note_rows(reporter.submitted + 1, rows, layout)
             while done < len(rows):
-                count = self._prepare_lrs(unroll if len(rows) - done >= unroll else 1)
+                left = len(rows) - done
+                count = self._prepare_lrs(left if unroll == 1 else unroll if left >= unroll else 1)
                 reporter.begin()
                 result = None
-                if count > 1 and isinstance(rows, Tensor):
-                    result = step.many(rows[done : done + count], (layout,), variant)
+                if count == unroll > 1 and isinstance(rows, Tensor):
+                    result = self._unrolled(rows[done : done + count], layout, variant)
+                launches = 1
                 if result is None:
-                    result, count = self._one(rows[done], block, variant), 1
+                    result = self._singly(rows[done : done + (count if unroll == 1 else 1)], block, variant)
+                    launches = count = len(result[0])
                 metrics, names = result
                 reporter.submit(
                     metrics,
@@ -64,18 +71,36 @@ class BlockTrainer:
                     followed=step.followed,
                     timed=not step.interrupted,
                     data_wait=data_wait * count,
-                    input_size=step.input_size,
+                    input_size=step.input_size * launches,
                 )
                 done += count
 
-    def _one(self, row: Any, block: Fetched, variant: Hashable) -> tuple[Tensor, tuple[str, ...]]:
-        if isinstance(block, Block) and block.copied is not None:
-            row = row.clone()  # the stage is reused, and the model may keep its batch
-        metrics, names = self._step((row, block.layout), {}, variant)
-        if isinstance(block, Block) and block.count == 1 and self._update.edited_its_batch:
+    def _unrolled(self, rows: Tensor, layout: Layout, variant: Hashable) -> _Metrics | None:
+        update, copies = self._update, self._update.optimizer.copies
+        with nullcontext() if copies is None else copies.launching(len(rows)):
+            result = self._step.many(rows, (layout,), variant)
+        if result is None:
+            update.gradients.forget()
+        else:
+            update.gradients.launched(self._step.route.replay, len(rows))
+        return result
+
+    def _singly(self, rows: Tensor | list[Any], block: Fetched, variant: Hashable) -> _Metrics:
+        """The first row and, if that is replayed, the others too: no code of the user's runs in between."""
+        step, update, row = self._step, self._update, rows[0]
+        metrics, names = step((row, block.layout), {}, variant)
+        update.gradients.launched(step.route.replay, 1)
+        if isinstance(block, Block) and block.count == 1 and block.copied is None and update.edited_its_batch:
             block.write_back(row)
-        self._update.edited_its_batch = False
-        return metrics[None], names
+        update.edited_its_batch = False
+        if len(rows) == 1 or step.route.replay is None or step.interrupted:
+            return metrics[None], names
+        call, gathered = StepArguments.of((row, block.layout), {}), metrics.new_empty(len(rows), len(metrics))
+        targets = gathered.unbind()
+        targets[0].copy_(metrics)
+        for row, target in zip(rows[1:], targets[1:], strict=True):
+            target.copy_(step.again(call._replace(leaves=[row]))[0])
+        return gathered, names
 
     def verify(self, blocks: Sequence[Fetched]) -> Verified:
         rows, block, variant = next(self._uploaded(blocks))
@@ -87,9 +112,12 @@ class BlockTrainer:
             "the steps since an overflow": scaler.streak,
             "the count of updates": schedule.applied,
             "the learning rate": schedule.lrs,
+            "the scheduled settings": schedule.settings,
         }
         calls = islice(cycle(rows), VERIFIED_STEPS)
-        return self._step.verify([((row, block.layout), {}) for row in calls], variant, state)
+        verified = self._step.verify([((row, block.layout), {}) for row in calls], variant, state)
+        self._update.gradients.forget()
+        return verified
 
     def _uploaded(self, blocks: Sequence[Fetched]) -> Iterator[tuple[Tensor | list[Any], Fetched, Hashable]]:
         """Stretches in which no rank's layout changes. All ranks key their graphs on the joint layout, and
@@ -122,7 +150,8 @@ class BlockTrainer:
         if self._covered(steps) < steps:
             reporter.drain()
             steps = steps if self._covered(steps) == steps else 1
-        if not self._on_host and (schedule.moved or self._host_lr):
+        frozen = schedule.moved and not self._update.optimizer.follows_schedule
+        if not self._on_host and (frozen or self._host_lr):
             self._on_host = True
             self._report_frozen()
         if self._on_host:
@@ -141,7 +170,8 @@ class BlockTrainer:
         if self._schedule.moved:
             what = self._schedule.moved
             fix = (
-                "Let it change only the learning rate: OneCycleLR and CyclicLR take `cycle_momentum: false`."
+                "Let it change only the learning rate: OneCycleLR and CyclicLR take `cycle_momentum: false`. "
+                "Or use Adam, AdamW or undamped SGD, with float32 weights and no step hooks."
             )
         else:
             what = f"the learning rate, which {self._host_lr} takes as a Python number,"

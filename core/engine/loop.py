@@ -11,17 +11,18 @@ from ..control.health import Health
 from ..control.learning_rate import LrChange
 from ..control.run_control import RunControl
 from ..data.feeder import Feeder
+from ..graphs.cuda import CudaBackend
 from ..protocol import events as ev
 from ..protocol.state import Totals
 from ..purity._torch import is_compiled
 from ..purity.subject import Subject
 from ..stepping.failure import TrainingError
-from ..stepping.optimizers import GraphedOptimizer
 from ..stepping.parallel import FSDP_ON_TAPE
 from ..stepping.peers import Peers
 from ..stepping.route import Way
 from .block_trainer import VERIFIED_STEPS, BlockTrainer
 from .checkpoints import Checkpoints, LastValidation
+from .gradients import Gradients
 from .lr_table import LrTable
 from .options import Options
 from .pace import Pace
@@ -101,11 +102,13 @@ class Loop:
             Subject(device, roots, (parts.optimizer,)),
             options.graph,
             control,
-            optimizers=[GraphedOptimizer(parts.optimizer, device, schedule.lrs)],
+            optimizers=[update.optimizer],
             keeps_grads=False,
             peers=peers,
             compiled=is_compiled(objective),
         )
+        if isinstance(backend := self.step.backend, CudaBackend) and update.optimizer.copies is not None:
+            backend.rewriting = update.optimizer.copies.capturing
         control.adopt(self.step)
         self._trainer = BlockTrainer(parts, update, self.step, self._scaler, schedule, self._reporter, peers)
         self._trainer.batches = control.layers.batches
@@ -159,6 +162,10 @@ class Loop:
         self._after(bool(blocks), self._feeder.epoch > epoch)
         return True
 
+    def gradients(self) -> Gradients | None:
+        """Of the last step, valid until the next launch. None where they were not kept."""
+        return self.update.gradients.latest
+
     def close(self) -> None:
         self._control.release()
         self._schedule.show(self._applied())
@@ -178,7 +185,8 @@ class Loop:
         in_step = not sealed or self._feeder.in_step or self._scripted
         measured = reporter.totals.mode == ev.StepMode.GRAPH and not in_step
         unroll = pace.proposal(replayed, reporter.step_seconds) if measured else None
-        own = _Vote(control.health.failure, unroll, pace.round_steps(reporter.step_seconds), in_step)
+        fetched = pace.round_steps(reporter.step_seconds, replayed, not self._parts.source.runs_user_code)
+        own = _Vote(control.health.failure, unroll, fetched, in_step)
         votes = control.meet(self._peers, own)
         if failure := next((vote.failure for vote in votes if vote.failure), ""):
             raise TrainingError(failure)
@@ -263,9 +271,7 @@ class Loop:
             self._control.publish(
                 ev.Message("The loss has parameters that the optimizer does not train.", "warning")
             )
-        if self._scaler.no_kernels:
-            self._control.publish(
-                ev.Message(f"Loss scaling takes more kernels: {self._scaler.no_kernels}", "warning")
-            )
+        if why := self._scaler.no_kernels or self.update.optimizer.no_kernel:
+            self._control.publish(ev.Message(f"The update runs on torch's slower kernels: {why}", "warning"))
         if self._parts.sharded and self._parts.device.type == "cpu":
             self.step.report(FSDP_ON_TAPE)

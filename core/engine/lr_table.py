@@ -1,7 +1,9 @@
-"""Learning rates in a device table, indexed by applied updates, so that a skip need not reach the host."""
+"""A schedule in device tables, indexed by applied updates, so that a skip need not reach the host."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,9 @@ from ..graphs.pinned import PinnedPool
 
 TABLE_ROWS = 16384  # more than the reporter lets the host run ahead, plus a launch and a chunk
 _CHUNK = 512
+# Beside the lr, the tables hold these: the columns of each in a group's row.
+_COLUMNS = {"momentum": slice(0, 1), "betas": slice(0, 2), "weight_decay": slice(2, 3)}
+SCHEDULED_KEYS = frozenset(_COLUMNS)
 
 
 def _plain(value: object) -> bool:
@@ -51,7 +56,7 @@ class LrTable:
         self._failure: Exception | None = None
         self._factor = 1.0
         self._drives_lr = scheduler is not None
-        self._moved_keys: set[str] = set()
+        self.moved_keys: set[str] = set()
         self._pinned = PinnedPool()
         self.moved = ""  # says which other hyperparameter the scheduler changes, once that is known
         groups = len(self._shadow)
@@ -59,6 +64,9 @@ class LrTable:
             TABLE_ROWS if self.per_step else 1, groups, dtype=torch.float32, device=device
         )
         self.lrs = torch.zeros(groups, dtype=torch.float32, device=device)
+        # NaN stands for the group's own value, which the scheduler has left alone.
+        self.settings_table = self.table.new_full((*self.table.shape, 3), math.nan, dtype=torch.float64)
+        self.settings = self.settings_table[0].clone()
         self.multiplier = torch.ones((), dtype=torch.float32, device=device)
         self.applied = torch.zeros((), dtype=torch.int64, device=device)
         mark_stepped(optimizer)
@@ -67,8 +75,9 @@ class LrTable:
         self.look_up()
 
     def look_up(self) -> None:
-        row = self.table.index_select(0, (self.applied % len(self.table)).view(1))[0]
-        torch.mul(row, self.multiplier, out=self.lrs)
+        index = (self.applied % len(self.table)).view(1)
+        torch.mul(self.table.index_select(0, index)[0], self.multiplier, out=self.lrs)
+        self.settings.copy_(self.settings_table.index_select(0, index)[0])
 
     def cover(self, least: int, most: int, steps: int) -> int:
         """Between `least` and `most` updates are applied: fill the table for `steps` more.
@@ -87,6 +96,7 @@ class LrTable:
             except Exception as error:  # it is a fault only if training gets that far
                 self._failure = error
             self._upload(first, self._advances + 1)
+            self.look_up()  # the last step may have looked before its row was there
         if self._failure is not None and least > self._advances:
             raise self._failure
         return max(0, min(steps, self._advances + 1 - most))
@@ -107,9 +117,16 @@ class LrTable:
         index = self._index(applied)
         others = self._others.get(index, self._baseline)
         for group, lr, rest in zip(self._optimizer.param_groups, self._rows[index], others, strict=True):
-            group.update({key: rest[key] for key in self._moved_keys if key in rest})
+            group.update({key: rest[key] for key in self.moved_keys if key in rest})
             if self._drives_lr and group.get("lr") is not None:
                 group["lr"] = lr * self._factor
+
+    def show_settings(self) -> None:
+        """As `show`, without the lr, and by reading the device."""
+        for group, row in zip(self._optimizer.param_groups, self.settings.tolist(), strict=True):
+            for key in self.moved_keys & group.keys():
+                if not math.isnan((values := row[_COLUMNS[key]])[0]):
+                    group[key] = tuple(values) if key == "betas" else values[0]
 
     def set_lr(self, lr: float, applied: int) -> bool:
         """Scale the whole schedule so that the first group's next lr is `lr`. False if that lr is now 0."""
@@ -149,10 +166,10 @@ class LrTable:
             dict(state["others"]),
         )
         self.applied.fill_(state["applied"])
-        self._upload(self._index(state["applied"]), self._advances + 1)
-        self._set_factor(state["factor"])
         for groups in self._others.values():
             self._notice_moved(groups)
+        self._upload(self._index(state["applied"]), self._advances + 1)
+        self._set_factor(state["factor"])
         self.show(state["applied"])
 
     def _scheduler_state(self) -> object:
@@ -189,18 +206,32 @@ class LrTable:
 
     def _notice_moved(self, groups: list[dict[str, Any]]) -> None:
         for group, baseline in zip(groups, self._baseline, strict=True):
-            for key in group.keys() & baseline.keys() - self._moved_keys - {"lr", "params"}:
+            for key in group.keys() & baseline.keys() - self.moved_keys - {"lr", "params"}:
                 if group[key] is not baseline[key] and group[key] != baseline[key]:
-                    self._moved_keys.add(key)
+                    self.moved_keys.add(key)
                     self.moved = self.moved or f"`{key}` (from {baseline[key]} to {group[key]})"
 
     def _upload(self, first: int, end: int) -> None:
         while first < end:
             at = first % len(self.table)
             count = min(end - first, len(self.table) - at)
-            rows = torch.from_numpy(np.array([self._rows[first + row] for row in range(count)], np.float32))
-            if self._device.type == "cuda":
-                self._pinned.upload(rows, self.table[at : at + count])
-            else:
-                self.table[at : at + count] = rows
+            rows = range(first, first + count)
+            self._fill(self.table[at : at + count], np.array([self._rows[row] for row in rows], np.float32))
+            if self.per_step and self.moved_keys:
+                self._fill(self.settings_table[at : at + count], self._settings_in(rows))
             first += count
+
+    def _settings_in(self, rows: range) -> np.ndarray:
+        values = np.full((len(rows), len(self._shadow), 3), math.nan)
+        for at, row in enumerate(rows):
+            for index, group in enumerate(self._others.get(row, self._baseline)):
+                for key in self.moved_keys & SCHEDULED_KEYS & group.keys():
+                    with suppress(TypeError, ValueError):  # an optimizer of another kind, which reads none
+                        values[at, index, _COLUMNS[key]] = group[key]
+        return values
+
+    def _fill(self, target: torch.Tensor, values: np.ndarray) -> None:
+        if self._device.type == "cuda":
+            self._pinned.upload(torch.from_numpy(values), target)
+        else:
+            target.copy_(torch.from_numpy(values))

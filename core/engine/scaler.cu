@@ -34,26 +34,30 @@ extern "C" __global__ void unscale(const __grid_constant__ Gradients g) {
 }
 
 struct Step {
-    const float* loss;
     float* row;
     float* scale;
     float* found_inf;
     long long* streak;
     long long* applied;
     float* lrs;
+    double* settings;
+    const float* loss;
     const float* table;
+    const double* settings_table;
     const float* multiplier;
     long long table_rows, groups, growth_interval;
     float growth, backoff, lowest, highest;
 };
 
-extern "C" __global__ void finish(const Step s) {
+extern "C" __global__ void finish_step(const Step s) {
     const bool skipped = *s.found_inf != 0.f;
     const float scale = *s.scale, loss = *s.loss, lr = s.lrs[0], multiplier = *s.multiplier;
     const long long streak = skipped ? 0 : *s.streak + 1, applied = *s.applied + !skipped;
     const bool grow = streak >= s.growth_interval;
     const float* next = s.table + applied % s.table_rows * s.groups;
     for (long long group = 0; group < s.groups; ++group) s.lrs[group] = next[group] * multiplier;
+    const double* settings = s.settings_table + applied % s.table_rows * s.groups * 3;
+    for (long long i = 0; i < s.groups * 3; ++i) s.settings[i] = settings[i];
     s.row[0] = loss;
     s.row[1] = scale;
     s.row[2] = lr;

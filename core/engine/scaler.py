@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from ..config.schema import LossScale
-from ..graphs._torch import check_and_unscale, in_dispatch_mode, sparse_values
-from ..graphs.driver import CompiledKernel, DriverError
+from ..graphs._torch import check_and_unscale, sparse_values
+from ..graphs.driver import DriverError
 from ..graphs.opaque import opaque
+from ..kernels.launching import DeclaredKernel
 from .lr_table import LrTable
 
 # As in scaler.cu.
@@ -38,20 +39,20 @@ class Scaler:
         self.scale = torch.full((), settings.init, dtype=torch.float32, device=device)
         self.found_inf = torch.zeros((), dtype=torch.float32, device=device)
         self.streak = torch.zeros((), dtype=torch.int64, device=device)
-        self._kernels: dict[str, CompiledKernel] = {}
+        self._kernels: dict[str, DeclaredKernel] = {}
         self.no_kernels = ""  # why the slower torch ops are used on a GPU
         if device.type == "cuda":
-            source = Path(__file__).with_suffix(".cu").read_text()
+            source = Path(__file__).with_suffix(".cu")
             try:
                 self._kernels = {
-                    name: CompiledKernel(source, name, device.index) for name in ("unscale", "finish")
+                    name: DeclaredKernel(source, name, device) for name in ("unscale", "finish_step")
                 }
             except DriverError as error:
                 self.no_kernels = str(error)
 
     def unscale(self, grads: Sequence[Tensor]) -> None:
         """Divide by the scale, and set `found_inf` if any element is not finite."""
-        own = self._use_kernels()
+        own = bool(self._kernels)
         ours = [grad for grad in grads if own and _plain_dense(grad) and grad.numel()]
         for start in range(0, len(ours), _TENSORS):
             self._launch_unscale(ours[start : start + _TENSORS])
@@ -65,19 +66,24 @@ class Scaler:
 
     def finish(self, loss: Tensor, lr_table: LrTable, row: Tensor) -> None:
         """Write the loss, scale, lr and skip that this step used into `row`, and prepare the next step's."""
-        if not self._use_kernels():
+        if not self._kernels:
             opaque(partial(self._finish_with_ops, loss, lr_table, row))
             return
-        tensors = (loss, row, self.scale, self.found_inf, self.streak)
-        tensors += (lr_table.applied, lr_table.lrs, lr_table.table, lr_table.multiplier)  # type: ignore[assignment]
+        written = (
+            row,
+            self.scale,
+            self.found_inf,
+            self.streak,
+            lr_table.applied,
+            lr_table.lrs,
+            lr_table.settings,
+        )
+        read = (loss, lr_table.table, lr_table.settings_table, lr_table.multiplier)
         settings = self._settings
         counts = (*lr_table.table.shape, settings.growth_interval)
         factors = (settings.growth, settings.backoff, self.lowest, self._highest)
-        pointers = [tensor.data_ptr() for tensor in tensors]
-        self._kernels["finish"].launch(1, 1, struct.pack("9P3q4f", *pointers, *counts, *factors))
-
-    def _use_kernels(self) -> bool:
-        return bool(self._kernels) and not in_dispatch_mode()  # a probe could not undo their writes
+        packed = struct.pack("11P3q4f", *map(Tensor.data_ptr, (*written, *read)), *counts, *factors)
+        self._kernels["finish_step"].launch(1, 1, packed, read, written)
 
     def _launch_unscale(self, grads: Sequence[Tensor]) -> None:
         unused = [0] * (_TENSORS - len(grads))
@@ -86,7 +92,7 @@ class Scaler:
         pointers = [grad.data_ptr() for grad in grads] + unused
         scalars = (self.scale.data_ptr(), self.found_inf.data_ptr())
         packed = struct.pack(f"{_TENSORS}P{_TENSORS}q2P{_TENSORS}i", *pointers, *sizes, *scalars, *ends)
-        self._kernels["unscale"].launch(ends[-1], _THREADS, packed)
+        self._kernels["unscale"].launch(ends[-1], _THREADS, packed, [self.scale], [*grads, self.found_inf])
 
     @torch.no_grad()
     def _finish_with_ops(self, loss: Tensor, lr_table: LrTable, row: Tensor) -> None:

@@ -1,7 +1,6 @@
 """The whole step, as the engine runs or captures it."""
 
-from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -11,13 +10,17 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ..checkpoints.weights import some
 from ..data.blocks import Layout
-from ..graphs._torch import local_part, version
+from ..graphs._torch import dispatch_mode, local_part, version
+from ..graphs.backend import capturing
+from ..graphs.opaque import own_ops
 from ..graphs.undo import storage_id
 from ..protocol.events import STEP_COLUMNS
 from ..purity._torch import without_function_modes
 from ..stepping.failure import TrainingError
-from ..stepping.following import unfollowed
+from ..stepping.following import active, unfollowed
+from ..stepping.op_log import OpLog
 from .lr_table import LrTable
+from .optimizing import EngineOptimizer
 from .options import Options
 from .parts import Parts
 from .scaler import Scaler
@@ -28,21 +31,27 @@ class Update:
 
     def __init__(self, parts: Parts, options: Options, scaler: Scaler, lr_table: LrTable) -> None:
         self._parts, self._options, self._scaler, self._lr_table = parts, options, scaler, lr_table
-        self._updated = [parameter for group in parts.optimizer.param_groups for parameter in group["params"]]
-        self._all = list(dict.fromkeys([*parts.objective.parameters(), *self._updated]))
+        self.optimizer = EngineOptimizer(parts.optimizer, parts.device, options, scaler, lr_table)
+        updated = [parameter for group in parts.optimizer.param_groups for parameter in group["params"]]
+        self._all = list(dict.fromkeys([*parts.objective.parameters(), *updated]))
         self._scalars = [each for each in self._all if not nn.parameter.is_lazy(each) and each.numel() == 1]
         self._needs_closure = isinstance(parts.optimizer, torch.optim.LBFGS)
         if self._needs_closure and (scaler.enabled or options.clip_grad_norm or parts.distributed):
             raise TrainingError("LBFGS works with neither loss scaling, nor clipping, nor several ranks.")
         self.edited_its_batch = False  # the last packed one that its Python was run on
-        # For eager calls. It gets the loss scale, by which each `.grad` is still multiplied.
-        self.after_backward: Callable[[Tensor], None] | None = None
+        self.gradients = self.optimizer.gradients
         self._drop_gradients()
 
     def __call__(self, row: Tensor | list[Tensor], layout: Layout) -> tuple[Tensor, tuple[str, ...]]:
         """The step's metrics, on the device, and their names. `row` is packed, or the batch's own tensors."""
         device = self._parts.device
+        self.gradients.forget()
         with unfollowed(ops=0):
+            with own_ops():
+                if isinstance(row, Tensor) and row.is_cuda and not (layout.on_device or capturing(device)):
+                    row = row.clone()  # the stage is reused, and the model may keep its batch
+                if self.optimizer.copies is not None:
+                    self.optimizer.copies.begin_step()
             leaves = layout.leaves(row) if isinstance(row, Tensor) else row
             batches = layout.batches(leaves, device)
         scalars = self._search(batches) if self._needs_closure else self._descend(batches)
@@ -58,26 +67,10 @@ class Update:
         return out, (*STEP_COLUMNS, *scalars)
 
     def _descend(self, batches: tuple[Any, ...]) -> dict[str, Tensor]:
-        scaler, optimizer = self._scaler, self._parts.optimizer
         scalars = self._backward(batches)
         if isinstance(self._parts.trained, DistributedDataParallel):
             self._require_all_used()
-        if scaler.enabled:
-            with unfollowed(ops=1):
-                scaler.unscale([local_part(p.grad) for p in self._updated if p.grad is not None])
-        if self._parts.distributed:
-            with unfollowed(ops=4):
-                scalars = self._agreed(scalars)
-        if self._options.clip_grad_norm is not None:
-            norm = nn.utils.clip_grad_norm_(self._updated, self._options.clip_grad_norm)
-            scalars["grad_norm"] = getattr(norm, "full_tensor", norm.float)().float()
-        if scaler.enabled:
-            vars(optimizer)["found_inf"] = scaler.found_inf
-        try:
-            optimizer.step()
-        finally:
-            vars(optimizer).pop("found_inf", None)
-        return scalars
+        return self.optimizer.descend(scalars, self._agreed if self._parts.distributed else None)
 
     def _search(self, batches: tuple[Any, ...]) -> dict[str, Tensor]:
         results = []
@@ -98,21 +91,31 @@ class Update:
         for number, batch in enumerate(batches, 1):
             holds_back = number < len(batches) and isinstance(trained, DistributedDataParallel)
             with trained.no_sync() if holds_back else nullcontext():  # type: ignore[operator]
-                with self._options.autocast(device):
+                with self._learning_casts(), self._options.autocast(device):
                     scalars = trained(batch)
-                scalars["loss"].backward(weight)
+                # Another thread would need its own cuBLAS workspace for each branch.
+                followed = active.follower is not None
+                with nullcontext() if followed else torch.autograd.set_multithreading_enabled(False):
+                    scalars["loss"].backward(weight)
             for parameter in self._scalars:  # one that is simply added to the loss is given `weight` itself
                 if parameter.grad is not None and storage_id(local_part(parameter.grad)) == storage_id(
                     weight
                 ):
                     parameter.grad = parameter.grad.clone()
             results.append(scalars | {"loss": scalars["loss"].detach()})
-        if self.after_backward is not None:
-            self.after_backward(self._scaler.scale)
         if len(results) == 1:
             return results[0]
         names = dict.fromkeys(name for each in results for name in each)
         return {name: torch.stack([each[name] for each in results if name in each]).mean() for name in names}
+
+    def _learning_casts(self) -> AbstractContextManager[None]:
+        """In a call that is watched, since a capture may follow it."""
+        copies = self.optimizer.copies
+        if copies is None or active.follower is not None or not isinstance(dispatch_mode(), OpLog):
+            return nullcontext()
+        return (
+            nullcontext() if self._parts.distributed or capturing(self._parts.device) else copies.learning()
+        )
 
     def _require_all_used(self) -> None:
         named = self._parts.objective.model.named_parameters()
@@ -124,10 +127,11 @@ class Update:
 
     def _agreed(self, scalars: dict[str, Tensor]) -> dict[str, Tensor]:
         """One collective gives the mean metrics, and makes any rank's overflow everyone's."""
-        packed = torch.stack([*scalars.values(), self._scaler.found_inf])
-        dist.all_reduce(packed)
-        self._scaler.found_inf.copy_(packed[-1] > 0)
-        return dict(zip(scalars, packed[:-1] / dist.get_world_size(), strict=True))
+        with unfollowed(ops=4):
+            packed = torch.stack([*scalars.values(), self._scaler.found_inf])
+            dist.all_reduce(packed)
+            self._scaler.found_inf.copy_(packed[-1] > 0)
+            return dict(zip(scalars, packed[:-1] / dist.get_world_size(), strict=True))
 
     def _drop_gradients(self) -> None:
         with without_function_modes():

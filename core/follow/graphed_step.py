@@ -70,7 +70,7 @@ class GraphedStep:
         self._poll, self._recognize = Poll(self.peers, vote), Recognizer(ArgumentsForm.of)
         self._optimizers = OptimizerSet(subject, optimizers)
         self.optimizers: Sequence[GraphedOptimizer] = self._optimizers.all
-        self.backend = backend_for(subject.device)
+        self.backend = backend_for(subject.device, settings.branches)
         give_up = lambda cause: self.owner.give_up(cause)  # noqa: E731 (the owner can change)
         self._stalls = StallWatch(subject.device, settings.timeout, self._publish, self._position, give_up)
         self._edits = Edits(subject, self._publish)
@@ -166,6 +166,11 @@ class GraphedStep:
             return None
         self.route = route
         return self._replay(unrolled, call, len(block))
+
+    def again(self, call: StepArguments) -> Any:
+        """Straight after a sealed call, with no user code in between: its graph, on other tensors."""
+        assert self.route.replay is not None
+        return self._replay(self.route.replay, call)
 
     def set_mode(self, wants_graph: bool) -> None:
         if not wants_graph:
@@ -366,6 +371,9 @@ class GraphedStep:
         self.interrupted, start = True, time.perf_counter()
         with self._range("capture"):
             made = self.sealed.capture(fn, call, known, whole=steps == 1)
+            if isinstance(made, list) and self.backend.gave_up_lanes:
+                self._publish(Message(f"Going on without parallel branches: {made[0].message}", "warning"))
+                made = self.sealed.capture(fn, call, known, whole=steps == 1)
         if not isinstance(made, Replay):
             for ddp in self._ddps:  # on every rank, since it makes DDP agree on its buckets again
                 abandon_ddp_step(ddp)

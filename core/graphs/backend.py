@@ -6,6 +6,7 @@ from typing import Any, Protocol, TypeVar
 
 import torch
 
+from ..config.schema import Branches
 from .tape import TapeBackend, recording
 from .trials import TriedBackend
 
@@ -24,6 +25,7 @@ class Replayable(Protocol):
 class Backend(Protocol):
     memory: int
     stream: Any  # that it captures on
+    gave_up_lanes: bool  # the last capture failed, and the next will have no branches
 
     def capture(
         self, fn: Callable[[], T], generators: Sequence[torch.Generator] = ()
@@ -39,8 +41,12 @@ class Backend(Protocol):
     def release(self) -> None: ...
 
 
-def backend_for(device: torch.device) -> Backend:
-    return TriedBackend(device) if device.type == "cuda" else TapeBackend()
+def backend_for(device: torch.device, branches: Branches = False) -> Backend:
+    if device.type != "cuda":
+        return TapeBackend()
+    backend = TriedBackend(device)
+    backend.branches = branches
+    return backend
 
 
 def capturing(device: torch.device) -> bool:

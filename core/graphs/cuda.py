@@ -5,12 +5,16 @@ import warnings
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any, TypeVar
 
 import torch
 
+from ..config.schema import Branches
 from ._torch import abandon_capture, new_graph
+from .branching import plan
+from .branching.race import Race
+from .branching.spreading import Spreader
 from .conditional_node import lost_a_body
 from .driver import DriverError, checked, cu
 from .groups import before_group_shutdown
@@ -27,6 +31,7 @@ def _destroy_with(graphs: list["CudaGraph"], stream: int) -> None:
         for graph in _graphs_of_stream.pop(stream):
             graph.closed = True
             graph.native.reset()
+        plan.return_lanes(stream)
     graphs.clear()
 
 
@@ -60,6 +65,7 @@ class CudaGraph:
     def __init__(self, device: torch.device, generators: Sequence[torch.Generator]) -> None:
         self.native, self.device = new_graph(generators), device
         self.closed = False
+        self.race: Race | None = None
 
     @property
     def nodes(self) -> int:
@@ -69,7 +75,10 @@ class CudaGraph:
             return 0
 
     def replay(self) -> None:
-        self.native.replay()
+        if self.race is None or self.race.milliseconds:
+            self.native.replay()
+        else:
+            self.race.launch()
 
 
 class CudaBackend:
@@ -87,6 +96,10 @@ class CudaBackend:
         self._pool: Any = None
         self._pool_holder: CudaGraph | None = None  # the pool is gone once this is closed
         self.memory = 0
+        self.branches: Branches = False
+        # Is entered round each capture, where it can see and replace ops.
+        self.rewriting: Callable[[Spreader], AbstractContextManager[None]] | None = None
+        self.gave_up_lanes = False
         weakref.finalize(self, _destroy_with, self._graphs, self.stream.cuda_stream).atexit = False
 
     @contextmanager
@@ -125,11 +138,26 @@ class CudaBackend:
         graph = CudaGraph(self.device, generators)
         before_group_shutdown(destroy_all_graphs)
         alone = not _graphs_of_stream[self.stream.cuda_stream]
+        lanes, spreader, self.gave_up_lanes = self._lanes(), None, False
+
+        older = plan.older_memory() if len(lanes) > 1 else []
+
+        def spread() -> T:
+            nonlocal spreader
+            spreader = Spreader(lanes, older)
+            with spreader.spreading(), self.rewriting(spreader) if self.rewriting else nullcontext():
+                return fn()
+
         try:
             with self.on_own_stream(), _capture_conditions():
-                outputs = self._record(graph, fn, generators)
+                outputs = self._record(graph, spread if lanes else fn, generators)
+            if spreader is not None:
+                graph.race = plan.finish(graph.native, spreader, timed=self.branches == "auto")
             graph.native.instantiate()
-        except BaseException:
+        except BaseException as error:
+            self.gave_up_lanes = bool(lanes) and isinstance(error, torch.OutOfMemoryError | DriverError)
+            if self.gave_up_lanes:
+                self.branches, self.rewriting = False, None
             if alone:
                 self.release()
             raise
@@ -142,6 +170,14 @@ class CudaBackend:
             torch.cuda.synchronize(self.device)
         _destroy_with(self._graphs, self.stream.cuda_stream)
         self.memory = 0
+
+    def _lanes(self) -> list[torch.cuda.Stream]:
+        """None at all for a plain capture."""
+        if not (self.branches or self.rewriting) or not plan.can_spread():
+            return []
+        if self.branches is not True and not plan.has_room(self.device):
+            return []
+        return plan.lanes_of(self.stream) if self.branches else [self.stream]
 
     def _record(self, graph: CudaGraph, fn: Callable[[], T], generators: Sequence[torch.Generator]) -> T:
         try:

@@ -37,7 +37,9 @@ def _module(source: str, device: int) -> Any:
         program = checked(nvrtc.nvrtcCreateProgram(source.encode(), b"cgtop.cu", 0, [], []))
     except RuntimeError as error:
         raise DriverError(f"NVRTC cannot be loaded: {error}") from error
-    if int(nvrtc.nvrtcCompileProgram(program, 1, [f"--gpu-architecture=sm_{major}{minor}".encode()])[0]):
+    # With no contraction, two paths through a kernel round alike.
+    options = [f"--gpu-architecture=sm_{major}{minor}".encode(), b"--fmad=false"]
+    if int(nvrtc.nvrtcCompileProgram(program, len(options), options)[0]):
         log = b" " * checked(nvrtc.nvrtcGetProgramLogSize(program))
         nvrtc.nvrtcGetProgramLog(program, log)
         raise DriverError(f"NVRTC failed: {log.decode(errors='replace')}")
@@ -54,6 +56,10 @@ class CompiledKernel:
     def __init__(self, source: str, name: str, device: int) -> None:
         module = _module(source, device)
         self._function = checked(cu().cuModuleGetFunction(module, name.encode()))
+
+    @property
+    def handle(self) -> int:
+        return int(self._function)
 
     def launch(self, blocks: int, threads: int, struct: bytes) -> None:
         argument = ctypes.create_string_buffer(struct, len(struct))

@@ -178,6 +178,7 @@ def _as_if_capturing() -> Iterator[None]:
 
 class TapeBackend:
     stream = None
+    gave_up_lanes = False
 
     def __init__(self, runs_user_code: bool = True) -> None:
         self.memory, self._runs_user_code = 0, runs_user_code

@@ -6,7 +6,7 @@ from typing import Any, Literal
 import lightning.pytorch
 
 from ..config.parameters import parameters_of
-from ..config.schema import Checkpoint, Graph
+from ..config.schema import Branches, Checkpoint, Graph
 from ..control.enclosing import Enclosing, EnclosingScript
 from ..control.guest import checked_settings
 from ..control.hosting import Hosting
@@ -106,11 +106,12 @@ class GraphCallback(lightning.pytorch.Callback):
         max_graphs: int = Graph.max_graphs,
         force: bool = False,
         timeout: float | None = Graph.timeout,
+        branches: Branches = Graph.branches,
     ) -> None:
         if mode not in ("graph", "eager"):
             raise ValueError(f"`mode` is graph or eager, not {mode!r}")
         self._name, self._wants_graph = name, mode == "graph"
-        self._settings = checked_settings(warmup, max_graphs, force, timeout)
+        self._settings = checked_settings(warmup, max_graphs, force, timeout, branches)
         self._fit: Fit | None = None
         self.run_name: str | None = None  # of the latest fit, on the first rank
 

@@ -7,7 +7,7 @@ from typing import Any, ParamSpec, TypeVar, overload
 
 from torch.optim import Optimizer
 
-from ..config.schema import Graph
+from ..config.schema import Branches, Graph
 from ..control.enclosing import Enclosing
 from ..control.guest import checked_settings
 from .run import Run, Stop
@@ -27,6 +27,7 @@ def graphed(
     max_graphs: int = 8,
     force: bool = False,
     timeout: float | None = 600,
+    branches: Branches = "auto",
 ) -> Callable[P, R]: ...
 
 
@@ -38,6 +39,7 @@ def graphed(
     max_graphs: int = 8,
     force: bool = False,
     timeout: float | None = 600,
+    branches: Branches = "auto",
 ) -> Callable[[Callable[P, R]], Callable[P, R]]: ...
 
 
@@ -49,6 +51,7 @@ def graphed(
     max_graphs: int = Graph.max_graphs,
     force: bool = False,
     timeout: float | None = Graph.timeout,
+    branches: Branches = Graph.branches,
 ) -> Callable[..., Any]:
     """`fn`, run by graphs after `warmup` calls. Its Python is skipped only if it is pure, or with `force`.
 
@@ -57,8 +60,9 @@ def graphed(
     """
     if fn is None:
         return functools.partial(
-            graphed, optimizers=optimizers, warmup=warmup, max_graphs=max_graphs, force=force, timeout=timeout
-        )
+            graphed, optimizers=optimizers, warmup=warmup, max_graphs=max_graphs, force=force,
+            timeout=timeout, branches=branches,
+        )  # fmt: skip
     if not callable(fn):
         raise TypeError(f"graphed needs the step function first, not a {type(fn).__name__}")
     listed = (
@@ -67,7 +71,7 @@ def graphed(
     for each in listed:
         if not isinstance(each, Optimizer):
             raise TypeError(f"`optimizers` holds a {type(each).__name__}, which is no torch.optim.Optimizer")
-    step = OwnStep(fn, listed, checked_settings(warmup, max_graphs, force, timeout))
+    step = OwnStep(fn, listed, checked_settings(warmup, max_graphs, force, timeout, branches))
 
     # A real function, so that it binds as a method and the doctor can follow `__wrapped__`.
     @functools.wraps(fn, updated=())

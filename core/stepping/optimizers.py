@@ -20,7 +20,9 @@ from ..graphs._torch import (
 )
 from ..graphs.backend import capturing
 from ..graphs.conditional import when
+from ..graphs.driver import DriverError
 from ..graphs.opaque import opaque
+from ..kernels.update import KINDS, UpdateKernel
 from ..protocol.codes import finding
 from ..protocol.findings import Finding
 from ..purity._torch import without_function_modes
@@ -94,6 +96,15 @@ class GraphedOptimizer:
         self._stand_ins: dict[str, object] = {}
         self._replaced: list[dict[str, object]] = []
         self._stock_step: object = None  # the last one that was found to be torch's own
+        self._kernel: UpdateKernel | None = None
+        self.no_kernel = ""  # why it could not be built
+        # In a loop of the user's, one that asks for torch's fused kernel keeps it, and so its bits.
+        asks = self._follows_groups and any(group.get("fused") for group in optimizer.param_groups)
+        if device.type == "cuda" and type(optimizer) in KINDS and not asks:
+            try:
+                self._kernel = UpdateKernel(optimizer, device)
+            except DriverError as error:
+                self.no_kernel = str(error)
         self.findings = self._first_findings()
         mark_stepped(optimizer)
 
@@ -244,7 +255,10 @@ class GraphedOptimizer:
         self._notice_sparse(grads)
         if not capturing(self._device):
             opaque(self.push_lrs)
-        update = partial(self._update, partial(step, **kwargs), grads)
+        run: Callable[[], object] = partial(step, **kwargs)
+        if self._kernel is not None and self._follows_groups and not kwargs and self._runs_only_torch(step):
+            run = partial(self._kernel.step, run)
+        update = partial(self._update, run, grads)
         if self._flags is not None and not (self._device.type == "cuda" and has_step_hooks(self.optimizer)):
             update = partial(opaque, update, [*(each for pair in grads for each in pair)])
 

@@ -9,7 +9,7 @@ from torch import nn, optim
 from torch.optim import lr_scheduler as schedulers
 from training_tools import assert_identical, assert_same_rows, plain_loop, regression, small_net, train
 
-from cgtop.core.config.schema import Graph, LossScale
+from cgtop.core.config.schema import Checkpoint, Graph, LossScale
 from cgtop.core.protocol.commands import Command
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*lr_scheduler.step")
@@ -106,7 +106,7 @@ def test_an_optimizer_of_ones_own_keeps_up_with_its_lr(device):
     ("optimizer", "scheduler", "code"),
     [
         (partial(SignDescent, lr=0.05), partial(schedulers.ExponentialLR, gamma=0.9), FROZEN),
-        (partial(optim.Adam, lr=1), partial(schedulers.OneCycleLR, max_lr=0.02, total_steps=40), FROZEN),
+        (partial(optim.RAdam, lr=1), partial(schedulers.OneCycleLR, max_lr=0.02, total_steps=40), FROZEN),
         (partial(optim.Adagrad, lr=0.05, lr_decay=0.1), None, "uncapturable-optimizer"),
     ],
 )
@@ -114,6 +114,44 @@ def test_what_a_sealed_step_would_freeze_is_followed_and_says_so(device, optimiz
     record = both(device, optimizer, scheduler)
     assert record.followed and code in record.costs
     assert not record.state.mode.fallback
+
+
+class GrowingDecay(schedulers.ExponentialLR):
+    def step(self):
+        super().step()
+        self.optimizer.param_groups[0]["weight_decay"] = 0.05 * self.last_epoch
+
+
+ONE_CYCLE = partial(schedulers.OneCycleLR, max_lr=0.03, total_steps=40, base_momentum=0.2)
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "scheduler"),
+    [
+        (partial(optim.AdamW, lr=1), ONE_CYCLE),
+        (partial(optim.SGD, lr=1, momentum=0.9, nesterov=True), ONE_CYCLE),
+        (partial(optim.AdamW, lr=0.02), partial(GrowingDecay, gamma=0.99)),
+    ],
+    ids=["betas", "momentum", "weight decay"],
+)
+def test_a_schedule_of_more_than_the_lr_is_replayed(device, optimizer, scheduler):
+    record = both(device, optimizer, scheduler, graph=Graph(unroll=3))
+    assert record.replayed >= 34 and record.sealed
+
+
+def test_a_schedule_is_kept_to_with_weights_that_the_update_kernel_leaves_to_torch(device):
+    def mixed(parameters):
+        parameters = list(parameters)
+        parameters[1].data = parameters[1].data.bfloat16()
+        return optim.SGD(parameters, lr=1, momentum=0.9)
+
+    assert both(device, mixed, ONE_CYCLE, precision="bf16").replayed > 20
+
+
+def test_a_momentum_that_is_zero_at_a_checkpoint_comes_back(device, tmp_path):
+    cyclic = partial(schedulers.CyclicLR, base_lr=0.01, max_lr=0.05, step_size_up=8, base_momentum=0)
+    options = {"precision": "fp32", "checkpoint": Checkpoint(every=8), "folder": tmp_path, "mode": "eager"}
+    both(device, partial(optim.SGD, lr=1, momentum=0.9), cyclic, steps=15, **options)
 
 
 SCHEDULERS = {

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from functools import partial
 
 import numpy as np
 import pytest
@@ -138,8 +139,8 @@ def test_copies_overlap_as_their_originals_do():
     ],
     ids=["one cycle", "cyclic"],
 )
-@pytest.mark.parametrize("kind", [optim.SGD, optim.AdamW])
-def test_a_schedule_that_moves_the_momentum_is_followed(device, kind, schedule):
+@pytest.mark.parametrize("kind", [partial(optim.SGD, dampening=0.1), optim.RMSprop])
+def test_a_schedule_that_moves_a_momentum_that_the_device_does_not_hold_is_followed(device, kind, schedule):
     def built():
         model = small_net().to(device)
         optimizer = kind(model.parameters(), lr=0.01)

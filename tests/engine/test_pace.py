@@ -16,10 +16,17 @@ def settled(step_seconds, launch_seconds=300e-6, limit=None, row_bytes=1024):
 
 
 @pytest.mark.parametrize(
-    ("seconds", "unroll"), [(2e-6, 128), (24e-6, 128), (180e-6, 16), (1.2e-3, 2), (0.1, 1)]
+    ("seconds", "unroll"), [(2e-6, 128), (24e-6, 128), (180e-6, 16), (1.2e-3, 4), (0.1, 1)]
 )
 def test_auto_aims_at_three_milliseconds_a_launch(seconds, unroll):
     assert settled(seconds) == unroll
+
+
+def test_single_launches_share_a_fetch_only_if_it_runs_no_code_of_the_users():
+    pace = Pace(1, cuda=True, ranks=1)
+    assert pace.round_steps(100e-6, replayed=1000, only_data=True) == 32
+    assert pace.round_steps(100e-6, replayed=1000, only_data=False) == 1
+    assert pace.round_steps(100e-6, replayed=10, only_data=True) == 1
 
 
 def test_a_launch_fits_between_two_stops_and_into_a_block():

@@ -9,7 +9,7 @@ from torch import Tensor
 from ...graphs._torch import private
 
 # The updates of fused optimizers, which return nothing.
-FUSED_UPDATES = ("_fused_adam_", "_fused_adamw_", "_fused_sgd_")
+FUSED_UPDATES = ("_fused_adam_", "_fused_adamw_", "_fused_sgd_", "update_weights")
 # Where `backward` and `grad` enter the autograd engine.
 RUN_BACKWARD = "_engine_run_backward"
 private("torch.autograd", RUN_BACKWARD)

@@ -1,0 +1,1 @@
+"""Independent kernels on parallel branches of a CUDA graph."""
