@@ -191,6 +191,9 @@ def compile_entry() -> tuple[Any, str] | None:
 
 
 FUNCTION_PRELUDE = "unwrap_if_dead"  # the C function that a custom Function's `apply` calls first
+DDP_FUNCTIONS = frozenset(
+    ("set_runtime_stats_and_log", "prepare_for_forward", "_rebuild_buckets", "prepare_for_backward")
+)
 CUDNN_RNN = "_cudnn_rnn"
 
 # C functions, by whether a function mode sees them or needs to.

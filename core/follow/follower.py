@@ -419,5 +419,5 @@ class Follower(TorchFunctionMode):
 
     def _heard(self, name: str) -> None:
         with self.lock:
-            self.stretch.call.unseen_next = name, causes.UNSEEN
-            self.split(name, causes.UNSEEN)
+            self.stretch.call.unseen_next = cause = causes.unseen(name)
+            self.split(*cause)

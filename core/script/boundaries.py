@@ -98,7 +98,8 @@ class Boundaries:
 
     def update_done(self, optimizer: Optimizer, metrics: Mapping[str, Value]) -> None:
         turn = self.steps.lead.takes_turn(optimizer)
-        self.steps.update(optimizer, turn, metrics)
+        graphed = None if self.followed is None else self.followed.known(optimizer)
+        self.steps.update(optimizer, turn, metrics, graphed.factor if graphed else 1.0)
         if not turn:
             self._due = True
             if self.followed is not None:

@@ -52,6 +52,7 @@ class FollowedScript:
         self._wants_graph = self._held = self._updates_graphed = False
         self._obstacle = _obstacle(device, self.models)
         self._call: AbstractContextManager[None] | None = None
+        self._drawn: Any = None  # the generator's state at the last step
         self._new_follower()
 
     # What the run asks of it, between two steps
@@ -94,7 +95,7 @@ class FollowedScript:
             call.__enter__()
             self._call = call
         else:
-            self.release()  # or an eager step would need its memory beside the graphs'
+            self._followed.make_room()
             if payoff.aside and not self.fallback:
                 self._announce()
 
@@ -119,6 +120,11 @@ class FollowedScript:
         self.end()
         self._followed.findings = self._followed.follower.costs.findings() + self._followed.modules.findings
         self._announce()
+
+    @property
+    def stands_aside(self) -> bool:
+        """Graphs are wanted, and this step runs eagerly to be timed, or since they do not pay."""
+        return self._wants_graph and self._call is None and self._obstacle is None and not self._first
 
     @property
     def is_following(self) -> bool:
@@ -158,11 +164,13 @@ class FollowedScript:
             self._obstacle = _eager(why, fix)
             self._announce()
 
+    def known(self, optimizer: Optimizer) -> GraphedOptimizer | None:
+        return next((each for each in self.optimizers if each.optimizer is optimizer), None)
+
     def graphed(self, optimizer: Optimizer) -> GraphedOptimizer | None:
         """None for one that is to update as it would under `python`."""
-        for each in self.optimizers:
-            if each.optimizer is optimizer:
-                return each if self._updates_graphed else None
+        if (known := self.known(optimizer)) is not None:
+            return known if self._updates_graphed else None
         weights = [each for group in optimizer.param_groups for each in group["params"]]
         if not weights or any(each.device != self.device for each in weights):
             return None
@@ -210,7 +218,6 @@ class FollowedScript:
     def _new_follower(self) -> None:
         self._followed = FollowedStep(self.device, None, self.models)
         self._followed.follower.stretch.draws.seeding_is_seen = True
-        self._drawn: Any = None
         self.compiled = CompiledCalls(self._followed.follower)
         self._clips = Clips(self._followed.follower.store)
 

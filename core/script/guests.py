@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..control.guest import GuestStep
+from ..control.rows import Value
 from ..protocol.events import Message
 from ..stepping.following import unfollowed
 from .boundaries import Boundaries
@@ -19,6 +20,7 @@ class Guests:
         self._at, self._control = boundaries, boundaries.control
         self._guest: GuestStep | None = None  # that is being called
         self._known = 0  # steps of the run's, when its setup was last shown
+        self._summed: Value = 0.0  # in the open row
         self.in_fit = False  # Lightning's loop counts the steps
         self.wants_loss = True
 
@@ -66,7 +68,10 @@ class Guests:
     def _note_loss(self, loss: Tensor) -> None:
         rows = self._control.rows
         if self.in_fit:
-            rows.row.setdefault("loss", rows.owned(loss))
+            value = rows.owned(loss)
+            rows.row["loss"] = self._summed = (
+                self._summed + value if rows.row.get("loss") is self._summed else value
+            )
         else:
             self._at.backward_done(rows.owned(loss), loss.device)
 

@@ -88,8 +88,8 @@ class ScriptSteps:
         else:
             self._control.rows.row["grad_norm"] = norm
 
-    def update(self, optimizer: Optimizer, turn: int, metrics: Mapping[str, Value]) -> None:
-        """`turn` is what `lead` has said of it."""
+    def update(self, optimizer: Optimizer, turn: int, metrics: Mapping[str, Value], factor: float) -> None:
+        """`turn` is what `lead` has said of it. `factor` is what the `lr` command has put on its rate."""
         rows = self._control.rows
         if not turn:
             self.close()
@@ -106,7 +106,7 @@ class ScriptSteps:
         if not turn:
             lr = optimizer.param_groups[0].get("lr") if optimizer.param_groups else None
             if isinstance(lr, Tensor | float | int):
-                rows.row.setdefault("lr", rows.scalar(lr) if isinstance(lr, Tensor) else float(lr))
+                rows.row.setdefault("lr", rows.scalar(lr) if isinstance(lr, Tensor) else float(lr) * factor)
             rows.row.update(metrics)
             self._ended = time.time()
 

@@ -18,6 +18,7 @@ from ..graphs._torch import TAKES_FOUND_INF
 from ..purity._torch import without_function_modes
 from ..stepping._torch import runs_only_torch
 from ..stepping.following import active, unfollowed
+from ..stepping.memory import backward_on_this_thread
 from ..stepping.optimizers import GraphedOptimizer, takes_device_lr
 from ..stepping.overrides import overriding
 from . import _torch
@@ -73,8 +74,10 @@ class TorchTaps:
         if at.stopper.armed:
             at.stopper.stop_if_between()
         self._in_backward, at.depth = True, at.depth + 1
+        aside = at.followed is not None and at.followed.stands_aside
         try:
-            result = original(*args, **kwargs)
+            with backward_on_this_thread() if aside else nullcontext():
+                result = original(*args, **kwargs)
         finally:
             self._in_backward, at.depth = False, at.depth - 1
         self._after_backward(*args, **kwargs)

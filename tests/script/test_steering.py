@@ -69,6 +69,7 @@ def test_the_lr_command(script, device):
         heard.scope["model"].state_dict(), stopped["model"].state_dict(), atol=1e-3, rtol=0
     )
     assert heard.modes[-1] == "g"
+    assert list(heard.column("lr").values()) == pytest.approx([1e-2] * 12 + [0] * 28)
 
 
 def test_a_profile(script, device):

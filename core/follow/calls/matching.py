@@ -18,9 +18,11 @@ ALONE = object()  # the call is the same, and is to run at once
 PLAIN = frozenset((Tensor, nn.Parameter))
 
 
-def test_for(call: RecordedCall, device: torch.device, alone: bool = False) -> Callable[..., Any]:
+def test_for(
+    call: RecordedCall, device: torch.device, alone: bool = False, any_numbers: bool = False
+) -> Callable[..., Any]:
     """test(args, kwargs, stretch, context). A loop over the template would take five times as long."""
-    writer = _Writer(call, device)
+    writer = _Writer(call, device, any_numbers)
     exec(_compiled(writer.source(alone)), writer.scope)
     return writer.scope["test"]
 
@@ -52,8 +54,9 @@ class _Forms:
 
 
 class _Writer:
-    def __init__(self, call: RecordedCall, device: torch.device) -> None:
+    def __init__(self, call: RecordedCall, device: torch.device, any_numbers: bool) -> None:
         assert call.parent is not None
+        self._any_numbers = any_numbers or call.formula is not None
         self._call, self._device, self._known = call, device, call.parent.outside
         self.scope: dict[str, Any] = {"MISS": MISS, "PLAIN": PLAIN, "same_number": same_number, "call": call}
         self._lines: list[str] = []
@@ -108,7 +111,7 @@ class _Writer:
         elif not template.is_number:
             value, kind = self._constant(template.value), self._constant(template.kind)
             self._require(f"{name} is {value} or type({name}) is {kind} and {name} == {value}")
-        elif self._call.formula is not None:
+        elif self._any_numbers:
             self._require(f"type({name}) is {self._constant(template.kind)}")
             self._actions.append(f"stretch.numbers.append({name})")
         else:

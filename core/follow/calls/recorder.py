@@ -24,6 +24,7 @@ from .recording import Outside, RecordedCall, Source
 from .stretch import Stretch
 
 MOST_VALUES = 8  # of a number that cannot be a graph's input, at one place
+MOST_INDICES = 3  # likewise in an index before any weight, where a cut costs little
 MOST_SIBLINGS = 64  # calls of one function at one place, which mostly differ in their shapes
 
 HOST_EFFECT = Verdict("unsupported", "does something on the host that a graph cannot repeat")
@@ -42,6 +43,7 @@ _HISTORY_IN_PLACE = Verdict(
     "writes a value that needs a gradient into a tensor from before the graph",
     "If no gradient is wanted, detach the value first.",
 )
+_INDEXING = frozenset((Tensor.__getitem__, Tensor.__setitem__))
 _FROM_DATA = frozenset((torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor))
 
 
@@ -136,10 +138,24 @@ class _Recording:
             return made
         if not (observer.ops or call.results):
             return HOST_EFFECT
-        if call.formula is None and len(self._twins) >= MOST_VALUES:
+        if call.formula is None and self._keeps_changing():
+            if self._twins and not self.parent.depth:  # nothing is pending, so it can always run at once
+                for twin in self._twins:
+                    twin.test = test_for(twin, device, alone=True, any_numbers=True)
             return _CHANGING
         self._add(made, observer)
         return None
+
+    def _keeps_changing(self) -> bool:
+        call = self._call
+        if call.func not in _INDEXING or self._has_weights():
+            return len(self._twins) >= MOST_VALUES
+        alike = (each for each in self.parent.children.get(call.func, ()) if each.template == call.template)
+        return len({each.numbers for each in alike} - {call.numbers}) >= MOST_INDICES
+
+    def _has_weights(self) -> bool:
+        weighty = (type(each) is nn.Parameter or each.requires_grad for each in self._fresh)
+        return self.parent.has_met_weights or any(weighty)
 
     def _add(self, made: list[Tensor], observer: CallObserver) -> None:
         stretch, call, parent, fresh = self._stretch, self._call, self.parent, self._fresh
@@ -149,8 +165,7 @@ class _Recording:
             call.draw = tuple(observer.draws)
         call.ops, call.depth, call.outside = observer.ops, parent.depth + 1, parent.outside + len(fresh)
         call.eager_ops = parent.eager_ops + call.ops * (3 if call.learns else 1)
-        weighty = any(type(each) is nn.Parameter or each.requires_grad for each in fresh)
-        call.has_met_weights = parent.has_met_weights or weighty
+        call.has_met_weights = self._has_weights()
         call.test = partial(_first_test, call, stretch.device)
         replaced = () if call.formula is None else self._twins
         others = [each for each in parent.children.get(call.func, ()) if each not in replaced]
