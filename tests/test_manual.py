@@ -85,7 +85,7 @@ def test_copy_train_export_and_complete():
 
 @pytest.mark.slow
 def test_running_checking_and_timing_a_script():
-    assert "losses agree with plain's exactly" in shell(*snippets("scripts", "sh"), CUDA_VISIBLE_DEVICES="")
+    assert "agree with plain's exactly" in shell(*snippets("scripts", "sh"), CUDA_VISIBLE_DEVICES="")
     assert state_of("sorter").totals.graph_steps >= 80
 
 

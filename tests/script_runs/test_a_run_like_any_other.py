@@ -13,6 +13,7 @@ from user_scripts import printed, summary, trainer, write
 
 from cgtop.core.protocol.commands import Command
 from cgtop.core.runs.folder import find_run
+from cgtop.core.runs.journal_reader import read_state
 from cgtop.core.runs.local import LocalFeed
 from cgtop.tui.process.script.bars import BarSplitter
 
@@ -26,6 +27,7 @@ WAITS = "import os, time\nprint('ready')\nwhile not os.path.exists('go'):\n    t
             ["trian.py"],
             "trian.py: cannot read the script: No such file or directory. Did you mean `train.py`?",
         ),
+        (["train", "x"], "Did you mean `train.py`?"),
         (["check", "folder.py"], "Is a directory"),
         (["--resume", "train.py"], "Saving and resuming are the script's own"),
         (["--headless", "python", "train.py", "a b"], "cgtop --headless train.py 'a b'"),
@@ -68,6 +70,7 @@ def test_a_detached_script_is_steered_stopped_and_exported(shell):
     wait_for(lambda: entry("a").step > 20)
     assert psutil.Process(pid).cmdline()[-2:] == ["train.py", "--x"]
     assert invoke("ctl", "a", "pause").exit_code == 0
+    assert read_state(find_run("a"))[0].phases[-1].name == "training"
     refused = invoke("ctl", "a", "checkpoint")
     assert refused.exit_code == 1 and "the script saves its own" in refused.stderr
     assert invoke("ctl", "a", "resume").exit_code == invoke("ctl", "a", "stop").exit_code == 0

@@ -3,10 +3,9 @@
 import os
 import signal
 import sys
-from pathlib import Path
 
 import pytest
-from run_helpers import finish, invoke
+from run_helpers import entry, finish, invoke, wait_for
 from terminal import CGTOP, Terminal
 from user_scripts import PYTHON, both_ways, printed, summary, trainer, write
 
@@ -24,6 +23,7 @@ atexit.register(print, "at exit")
 threading.Thread(target=lambda: (time.sleep(0.05), print("a late thread"))).start()
 print("x" * 10_000, "no newline", sep="\\n", end="", file=sys.stderr)
 """
+TORCHRUN = (sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1")
 ARGUMENTS = ("--json", "-h", "--name", "a b", "--", "-m", "k=v", "")
 
 
@@ -53,6 +53,8 @@ def test_pythons_own_options_are_kept(shell):
     options = (sys.executable, "-O", "-W", "ignore")
     plain = shell.run("-u", "train.py", command=options)
     assert shell.run("-um", "cgtop.tui", "train.py", command=options).stdout == plain.stdout
+    write(shell, "import sys; print(sys.orig_argv[1:])", "TRAIN.PY")
+    both_ways(shell, "-u", "TRAIN.PY", "-u")
 
 
 slow = pytest.mark.slow
@@ -63,7 +65,7 @@ ENDINGS = [
     ("import os; print(1, flush=True); os._exit(0)", "finished", ""),
     ("import os; os.kill(os.getpid(), 15)", "stopped", "by SIGTERM"),
     ("import os; os.kill(os.getpid(), 9)", "failed", "was killed"),
-    pytest.param("raise SystemExit('no data')", "failed", "status 1", marks=slow),
+    pytest.param("raise SystemExit('no data')", "failed", "status 1: no data", marks=slow),
     pytest.param("raise SystemExit", "finished", "", marks=slow),
     pytest.param("x = (1,\n", "failed", "train.py:1: SyntaxError", marks=slow),
     pytest.param("import argparse; argparse.ArgumentParser().parse_args(['x'])", "failed", "2", marks=slow),
@@ -221,13 +223,35 @@ def test_ranks_under_torchrun(shell):
         torch.distributed.destroy_process_group()
         """,
     )
-    torchrun = (str(Path(sys.executable).with_name("torchrun")), "--standalone", "--local-addr=127.0.0.1")
-    plain = shell.run("--nproc-per-node=2", "train.py", "x", command=torchrun)
-    ours = shell.run("--nproc-per-node=2", "-m", "cgtop.tui", "--json", "train.py", "x", command=torchrun)
+    plain = shell.run("--nproc-per-node=2", "train.py", "x", command=TORCHRUN)
+    ours = shell.run("--nproc-per-node=2", "-m", "cgtop.tui", "--json", "train.py", "x", command=TORCHRUN)
     assert (plain.returncode, ours.returncode) == (0, 0), ours.stderr
     assert sorted(printed(ours)) == sorted(plain.stdout.splitlines())
     assert invoke("ls", "--json").stdout.count('"step": 30') == 1
     shell.assert_no_process_left()
+
+
+@slow
+def test_stop_ends_every_rank_at_the_same_step(shell):
+    trainer(
+        shell,
+        """
+        torch.distributed.init_process_group("gloo")
+        model = torch.nn.parallel.DistributedDataParallel(model)
+        try:
+            while True:
+                step()
+        except KeyboardInterrupt:
+            torch.distributed.barrier()
+            sys.stdout.write(f"{len(losses)}\\n")
+        torch.distributed.destroy_process_group()
+        """,
+    )
+    process = shell.start("--nproc-per-node=2", "-m", "cgtop.tui", "train.py", command=TORCHRUN)
+    wait_for(lambda: entry("train") and entry("train").step > 30)
+    assert invoke("ctl", "train", "stop").exit_code == 0
+    result = finish(process)
+    assert result.returncode == 0 and result.stdout.split() == [str(entry("train").step)] * 2
 
 
 @slow

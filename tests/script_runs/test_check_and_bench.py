@@ -158,6 +158,25 @@ def test_bench_says_why_it_has_no_plain_answer(shell, change, status, said):
 
 
 @slow
+def test_bench_on_lightning_whose_epochs_cut_accumulation_short(shell):
+    pytest.importorskip("lightning")
+    source = """
+        import lightning
+
+        class Module(lightning.LightningModule):
+            training_step = lambda self, batch: self.model(batch).square().mean()
+            configure_optimizers = lambda self: optimizer
+
+        (module := Module()).model = model
+        trainer = lightning.Trainer(accumulate_grad_batches=3, logger=False, enable_checkpointing=False)
+        trainer.fit(module, torch.utils.data.DataLoader(torch.randn(40, 4), 4))
+        """
+    result = shell.run("bench", "--json", "--steps", "22", trainer(shell, source))
+    found = json.loads(result.stdout)
+    assert (found["losses_agree"], found["steps"]) == (True, 22) and found["rows"][1]["replayed"] > 0.8
+
+
+@slow
 def test_the_demo_is_replayed_and_learns(shell):
     result = shell.run("demo", "script", "steps=100", "--json")
     losses = [float(line.split()[3].rstrip(",")) for line in printed(result)[:-1]]

@@ -75,9 +75,9 @@ def check(
 def _check_script(script: Script, steps: int, as_json: bool) -> int:
     from ...core.launch.script.trial import NO_STEP, SIDE_EFFECTS, run_trial
 
-    click.echo(
-        text.plain(f"Running {script.source} for {text.counted(steps, 'step')}. {SIDE_EFFECTS}"), err=True
-    )
+    if not own_rank():
+        said = f"Running {script.source} for {text.counted(steps, 'step')}. {SIDE_EFFECTS}"
+        click.echo(text.plain(said), err=True)
     unwind_on_signals()
     plan = BootPlan(all_ranks=own_rank() is not None, most_steps=steps)
     state = run_trial(script, plan, 2, has_input=True)
@@ -87,6 +87,8 @@ def _check_script(script: Script, steps: int, as_json: bool) -> int:
     totals, status = state.totals, state.status
     if status.status != "finished" or not totals.step:
         raise RunError(NO_STEP if status.status == "finished" else status.cause or "The script was stopped.")
+    if own_rank():
+        return 0
     findings = dearest_first(state.findings)
     if as_json:
         counts = {

@@ -101,7 +101,7 @@ def _notes(report: ScriptReport) -> list[str]:
 def _losses(report: ScriptReport) -> str:
     if not report.checked:
         return "The losses were not compared: the script calls backward on no single number."
-    count, gap = f"first {len(report.checked):,} losses", report.gap(report.ours)
+    count, gap = f"losses up to step {report.checked[-1]:,}", report.gap(report.ours)
     if report.again and report.losses_agree is None:
         return (
             f"The losses cannot be compared: two plain runs are {report.gap(report.again):.2%} apart, "

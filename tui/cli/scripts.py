@@ -24,8 +24,8 @@ class TakesScript(click.Command):
         own, script = self._split(ctx, args)
         if script is None:
             return super().parse_args(ctx, args)
-        rest = super().parse_args(ctx, [*own, "--", script.source])
-        ctx.params["script"] = script
+        rest = super().parse_args(ctx, [*(each for each in own if each != "-u"), "--", script.source])
+        ctx.params["script"] = script._replace(unbuffered="-u" in own)  # as in `python -u train.py`
         return rest
 
     def invoke(self, ctx: click.Context) -> object:
@@ -48,15 +48,18 @@ class TakesScript(click.Command):
         source, *arguments = (rest[1:] if rest[:1] == ["--"] else rest) or [""]
         if _LAUNCHERS.fullmatch(os.path.basename(source)) and arguments and not ctx.resilient_parsing:
             ctx.fail(_advice(source, ctx, own, arguments))
+        if not os.path.lexists(source) and os.path.isfile(f"{source}.py") and not ctx.resilient_parsing:
+            ctx.fail(f"there is no file `{source}`. Did you mean `{source}.py`?")
         return (own, Script(source, tuple(arguments))) if is_script(source) else (args, None)
 
 
 def is_script(path: str) -> bool:
     """By its suffix, or a first line such as a package's commands have."""
-    if not path.endswith(".py") and os.path.isfile(path):
+    is_named = path.lower().endswith(".py")
+    if not is_named and os.path.isfile(path):
         with suppress(OSError), open(path, "rb") as file:
             return re.match(rb"#!.*python", file.readline(500)) is not None
-    return path.endswith(".py")
+    return is_named
 
 
 def _advice(launcher: str, ctx: click.Context, own: list[str], arguments: list[str]) -> str:

@@ -146,6 +146,10 @@ class ScriptSession(FatalSignals):
         self._interrupts.begin(Command)  # type: ignore[arg-type]
 
     def _after_step(self, steps: int) -> None:
+        if self._training and not self._interrupts.has_stepped:
+            from ...protocol.events import Phase
+
+            self._training.control.publish(Phase("training"))
         self._interrupts.has_stepped = True
         if self._stopwatch and not self._ignored:
             self._stopwatch.mark(steps)
@@ -171,6 +175,8 @@ class ScriptSession(FatalSignals):
 
     def _write_timings(self) -> None:
         stopwatch, self._stopwatch = self._stopwatch, None
+        if self._ending.status != "finished":  # after a fault on the GPU, its clock would raise too
+            return
         if stopwatch and self._counter:
             stopwatch.write(losses=self._counter.finish(), uses_cgtop=self._counter.uses_cgtop)
         elif stopwatch:

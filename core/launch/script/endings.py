@@ -31,7 +31,8 @@ def ending_of(error: BaseException | None) -> Ending:
 def ending_of_exit(code: object) -> Ending:
     if not (status := code & 0xFF if isinstance(code, int) else int(code is not None)):
         return Ending("finished")
-    return Ending("failed", f"the script exited with status {status}", exit_status=status)
+    said = f": {code}" if isinstance(code, str) else ""
+    return Ending("failed", f"the script exited with status {status}{said}", exit_status=status)
 
 
 def _cause(error: BaseException) -> str:

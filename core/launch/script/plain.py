@@ -40,7 +40,10 @@ class PlainCounter:
     def finish(self) -> list[float | None]:
         self._stand_ins.remove()
         steps = self._steps or [[each] for each in self._losses]
-        return [sum(losses[1:], losses[0]).item() if losses else None for losses in steps]
+        # Where an epoch cuts Lightning's accumulation short, a run charts the batches' mean, not their sum.
+        has_lightning = "lightning" in sys.modules or "pytorch_lightning" in sys.modules
+        fewest = max(1, *map(len, steps)) if has_lightning and steps else 1
+        return [sum(each[1:], each[0]).item() if len(each) >= fewest else None for each in steps]
 
     def _backward(self, original: Original, tensors: Any, *args: Any, **kwargs: Any) -> None:
         if any(name in sys.modules for name in _OWN_WAYS_IN):

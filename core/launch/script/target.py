@@ -16,6 +16,7 @@ class Script(NamedTuple):
     source: str  # a file as it was typed, or a module's dotted name
     arguments: tuple[str, ...] = ()
     is_module: bool = False
+    unbuffered: bool = False  # `-u`
 
     @property
     def asks_for_help(self) -> bool:
@@ -43,7 +44,8 @@ class BootPlan(NamedTuple):
 
 def boot_command(script: Script, plan: BootPlan) -> list[str]:
     settings = json.dumps(plan, separators=(",", ":"))
-    return [sys.executable, *interpreter_flags(), "-c", _BOOT, settings, *script.words]
+    flags = [*interpreter_flags(), *["-u"] * script.unbuffered]
+    return [sys.executable, *flags, "-c", _BOOT, settings, *script.words]
 
 
 def booted() -> tuple[Script, BootPlan]:

@@ -87,7 +87,12 @@ class RunKeeper:
                 (self._host.folder / LAST_WORDS).write_text("\n".join(errors[start:]))
             return missing_end(self._host.folder, self._host.state, Summary())
         said = next((line for line in reversed(errors) if line.strip()), "")
-        if ending.status == "failed" and not ending.traceback and said and not self._shown:
+        if (
+            ending.status == "failed"
+            and not ending.traceback
+            and said not in ending.cause
+            and not self._shown
+        ):
             return replace(ending, cause=f"{ending.cause}\n  Its last words: {said}")  # argparse's, for one
         return ending
 
