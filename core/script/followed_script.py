@@ -1,5 +1,6 @@
 """A script under one follower, which is left and entered again between two steps."""
 
+import gc
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -11,7 +12,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..control.run_control import RunControl
-from ..follow._torch import insert_mode, is_on_stack, remove_mode
+from ..follow._torch import compile_entry, insert_mode, is_on_stack, remove_mode
+from ..follow.calls import wrappers
 from ..follow.calls.context import UNUSUAL
 from ..follow.followed_step import FollowedStep
 from ..graphs.backend import capturing
@@ -41,6 +43,10 @@ class FollowedScript:
     def __init__(self, control: RunControl, device: torch.device) -> None:
         self._control, self.device = control, device
         self.models = outermost_modules()
+        if _obstacle(device, self.models):  # it may be a model that the script has dropped
+            self.models = []
+            gc.collect()
+            self.models = outermost_modules()
         self.subject = Subject(device, (*self.models, *running_functions()), placed_by_user=True)
         self.peers = Peers()
         self.optimizers: list[GraphedOptimizer] = []
@@ -52,6 +58,7 @@ class FollowedScript:
         self._wants_graph = self._held = self._updates_graphed = False
         self._obstacle = _obstacle(device, self.models)
         self._call: AbstractContextManager[None] | None = None
+        self._wrapped: bool | None = None  # whether Dynamo was there when the wrappers were put in place
         self._drawn: Any = None  # the generator's state at the last step
         self._new_follower()
 
@@ -77,6 +84,7 @@ class FollowedScript:
     def release(self) -> None:
         self._followed.release()
         self.compiled.release()
+        self._keep_wrappers(None)
 
     # The steps
 
@@ -91,6 +99,7 @@ class FollowedScript:
             if payoff is not None:
                 payoff.skip()
         elif payoff is None or payoff.follows():
+            self._keep_wrappers(compile_entry() is not None)
             call = self._followed.call()
             call.__enter__()
             self._call = call
@@ -118,6 +127,7 @@ class FollowedScript:
         """Launch what is pending, and give the last findings."""
         self.edits.stop_waiting()
         self.end()
+        self._keep_wrappers(None)
         self._followed.findings = self._followed.follower.costs.findings() + self._followed.modules.findings
         self._announce()
 
@@ -214,6 +224,15 @@ class FollowedScript:
             active.follower = None
             if is_on_stack(follower):
                 remove_mode(follower)
+
+    def _keep_wrappers(self, state: bool | None) -> None:
+        """The follower would put them in place anew for each step."""
+        if state != self._wrapped:
+            if self._wrapped is not None:
+                wrappers.uninstall()
+            if state is not None:
+                wrappers.install()
+            self._wrapped = state
 
     def _new_follower(self) -> None:
         self._followed = FollowedStep(self.device, None, self.models)

@@ -16,7 +16,7 @@ from ..stepping.following import unfollowed
 from ..stepping.peers import Peers
 from ..system.imports import AfterImports
 from .boundaries import Boundaries
-from .compiled.taps import CompilerTaps
+from .compiler_taps import CompilerTaps
 from .fits import Fits
 from .guests import Guests
 from .loggers import Loggers

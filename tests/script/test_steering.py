@@ -170,7 +170,15 @@ def test_what_a_script_saves_in_mid_run_holds_nothing_of_cgtops(same_as_plain):
 
 def test_torch_is_left_as_it_was(script):
     def names():
-        owners = torch.Tensor, torch.autograd, nn.Module, nn.utils, torch.optim.AdamW, torch.amp.GradScaler
+        owners = (
+            nn.Parameter,
+            torch.Tensor,
+            torch.autograd,
+            nn.Module,
+            nn.utils,
+            torch.optim.AdamW,
+            torch.amp.GradScaler,
+        )
         return [dict(vars(each)) for each in (*owners, torch.utils.data.DataLoader, torch.optim.Optimizer)]
 
     path = script(LOOP + "raise ValueError('of its own')")

@@ -5,11 +5,11 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
-from ...system.imports import AfterImports
-from ..boundaries import Boundaries
-from ..followed_script import FollowedScript
-from ..standins import StandIns
-from . import _compilers
+from ..system.imports import AfterImports
+from .boundaries import Boundaries
+from .compiled import _compilers
+from .followed_script import FollowedScript
+from .standins import StandIns
 
 Original = Callable[..., Any]
 
