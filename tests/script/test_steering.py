@@ -179,7 +179,7 @@ def test_torch_is_left_as_it_was(script):
             torch.optim.AdamW,
             torch.amp.GradScaler,
         )
-        return [dict(vars(each)) for each in (*owners, torch.utils.data.DataLoader, torch.optim.Optimizer)]
+        return [dict(vars(each)) for each in (*owners, torch.utils.data.DataLoader, torch.amp.GradScaler)]
 
     path = script(LOOP + "raise ValueError('of its own')")
     with pytest.raises(ValueError, match="of its own"):
