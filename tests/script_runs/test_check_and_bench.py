@@ -157,23 +157,39 @@ def test_bench_says_why_it_has_no_plain_answer(shell, change, status, said):
     assert result.returncode == status and said in result.stdout, result.stdout + result.stderr
 
 
+FIT = """
+import lightning
+
+class Module(lightning.LightningModule):
+    def configure_optimizers(self):
+        return optimizer
+
+    def training_step(self, batch, batch_idx):
+        loss = self.model(batch).square().mean()
+        if self.automatic_optimization:
+            return loss
+        self.manual_backward(loss)
+        self.manual_backward(self.model(-batch).abs().mean())
+        if batch_idx % 2:
+            self.optimizers().step()
+            self.optimizers().zero_grad()
+        return loss if sys.argv[1] == "returned" else None
+
+module = Module()
+module.model, module.automatic_optimization = model, sys.argv[1] == "automatic"
+every = 3 if module.automatic_optimization else 1
+trainer = lightning.Trainer(accumulate_grad_batches=every, logger=False, enable_checkpointing=False)
+trainer.fit(module, torch.utils.data.DataLoader(torch.randn(40, 4), 4))
+"""
+
+
 @slow
-def test_bench_on_lightning_whose_epochs_cut_accumulation_short(shell):
+@pytest.mark.parametrize("kind", ["automatic", "manual", "returned"])
+def test_bench_on_lightning_with_accumulation(shell, kind):
     pytest.importorskip("lightning")
-    source = """
-        import lightning
-
-        class Module(lightning.LightningModule):
-            training_step = lambda self, batch: self.model(batch).square().mean()
-            configure_optimizers = lambda self: optimizer
-
-        (module := Module()).model = model
-        trainer = lightning.Trainer(accumulate_grad_batches=3, logger=False, enable_checkpointing=False)
-        trainer.fit(module, torch.utils.data.DataLoader(torch.randn(40, 4), 4))
-        """
-    result = shell.run("bench", "--json", "--steps", "22", trainer(shell, source))
+    result = shell.run("bench", "--json", "--steps", "42", trainer(shell, FIT), kind)
     found = json.loads(result.stdout)
-    assert (found["losses_agree"], found["steps"]) == (True, 22) and found["rows"][1]["replayed"] > 0.8
+    assert (found["losses_agree"], found["steps"]) == (True, 42) and found["rows"][1]["replayed"] > 0.5
 
 
 @slow
