@@ -38,6 +38,7 @@ _FORWARD_AD: Any = sys.modules["torch.autograd.forward_ad"]
 _DEVICE: Any = __import__("torch.utils._device", fromlist=["CURRENT_DEVICE"])
 _pop_mode, _push_mode = _C._pop_torch_function_stack, _C._push_on_torch_function_stack
 _modes, _mode_at = _C._len_torch_function_stack, _C._get_function_stack_at
+_run_backward = private("torch.autograd.graph", "_engine_run_backward")
 _USE_COUNT = _C.TensorBase._use_count
 _HOOKS, _LATER_HOOKS = attrgetter("_backward_hooks"), attrgetter("_post_accumulate_grad_hooks")
 _GRAD_DTYPE = attrgetter("grad_dtype")
@@ -144,6 +145,11 @@ def any_hooks(leaves: Sequence[Tensor]) -> bool:
 
 def grad_dtypes(leaves: Sequence[Tensor]) -> list[torch.dtype | None]:
     return list(map(_GRAD_DTYPE, leaves))
+
+
+def run_backward(loss: Tensor, seed: Tensor) -> None:
+    """What `loss.backward(seed)` comes to."""
+    _run_backward((loss,), (seed,), False, False, (), allow_unreachable=True, accumulate_grad=True)
 
 
 def number_of(node: Any) -> int:

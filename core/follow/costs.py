@@ -15,6 +15,9 @@ from ..purity.places import blamed, frames_inside, site_of
 from ._torch import FUNCTION_PRELUDE
 
 MOST_LINES = 200
+ALL_TIMED = 64  # steps; after them, since finding a line takes a walk up the stack, only a sample
+SAMPLED = 0.125
+_GOLDEN = 0.6180339887498949  # its multiples fall in with no loop's period
 
 CUSTOM_FUNCTION = Verdict(
     "unsupported",
@@ -38,11 +41,14 @@ class Costs:
     def __init__(self) -> None:
         self._lines: dict[Hashable, _Line] = {}
         self._open: dict[_Line, float] = defaultdict(float)  # the running step's
-        self._steps = 0
+        self._steps = self._done = 0
+        self._sampled = True  # the running step
         self.news = False  # a line, or its first figure, has come since `findings` was last asked
 
     def split(self, name: str, verdict: Verdict, seconds: float) -> None:
         """The user's line that is running now has ended a graph."""
+        if not self._sampled:
+            return
         if name == FUNCTION_PRELUDE:
             name, verdict = "apply", CUSTOM_FUNCTION
 
@@ -52,6 +58,8 @@ class Costs:
         self._add("splits", verdict.code, message, verdict.fix or _FIXES.get(verdict.code, ""), seconds)
 
     def eager(self, why: str | Exception, seconds: float, what: str = "The code up to this line") -> None:
+        if not self._sampled:
+            return
         if isinstance(why, Exception):
             if id(why) not in self._lines:
                 self._lines[id(why)], self.news = _Line(_noted(explain(why, {}), "eager")), True
@@ -59,14 +67,20 @@ class Costs:
         else:
             self._add("eager", "not-graphed", lambda: f"{what} {why}.", "", seconds, why)
 
+    def something_new(self) -> None:
+        """The running step has recorded or captured, and so may hold a line that is not known yet."""
+        self._sampled = True
+
     def step_done(self, timed: bool) -> None:
         """A step that was recorded or captured is not `timed`: that work is no line's cost."""
-        if timed:
+        if timed and self._sampled:
             self._steps += 1
             for line, seconds in self._open.items():
                 self.news |= bool(seconds) and line.finding.seconds is None
                 line.seconds += seconds
         self._open.clear()
+        self._done += 1
+        self._sampled = self._done < ALL_TIMED or self._done * _GOLDEN % 1 < SAMPLED
 
     def findings(self) -> list[Finding]:
         """Over the steps since this was last asked. A line that cost nothing in them keeps its figure."""

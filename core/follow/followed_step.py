@@ -23,8 +23,12 @@ _EAGER_CALLS = 8  # in a row, before that is called a fallback
 
 
 class FollowedStep:
-    def __init__(self, device: torch.device, stream: Any, modules: Iterable[torch.nn.Module]) -> None:
+    def __init__(
+        self, device: torch.device, stream: Any, modules: Iterable[torch.nn.Module], around_launch: Any = None
+    ) -> None:
         self.follower = Follower(device, stream)
+        if around_launch is not None:
+            self.follower.store.around_launch = around_launch
         self.modules = SealedModules(self.follower, modules)
         # The CPU tape stands in for a GPU, so it never steps aside for speed.
         self.payoff = Payoff() if device.type == "cuda" else None
@@ -36,6 +40,7 @@ class FollowedStep:
         self._seconds = self._start = 0.0
         self._graphs_shown, self._capturing = 0, 0.0  # seconds spent on the others
         self.follower.on_capture = self._note_capture
+        self._was_followed = False  # the last call
         self._fell_back = False  # after the last followed call
 
     @property
@@ -81,8 +86,14 @@ class FollowedStep:
         return result
 
     @contextmanager
-    def call(self, may_watch: bool = True) -> Iterator[None]:
-        """One step. A script enters and leaves it from inside its own loop."""
+    def call(self, may_watch: bool = True, resumes: bool = False) -> Iterator[None]:
+        """One step. A script enters and leaves it from inside its own loop.
+
+        It `resumes` if none of the script has run since the last one.
+        """
+        if resumes and self._was_followed:
+            self.follower.keep_early_reads()
+        self._was_followed = False
         if may_watch and self.modules.due(self.replayed):
             with self._watched():
                 yield
@@ -130,7 +141,7 @@ class FollowedStep:
             self._seconds, self._timed = self._seconds + perf_counter() - self._start, self._timed + 1
         self.replayed = store.replayed_ops > store.eager_ops
         self._eager_calls = 0 if self.replayed else self._eager_calls + 1
-        self._calls += 1
+        self._calls, self._was_followed = self._calls + 1, True
         if self.payoff is not None:
             self.payoff.followed(follower.interrupted, self.replayed)
         due = self._calls in REPORTS or self._calls % 4096 == 0 or self._eager_calls == _EAGER_CALLS

@@ -75,8 +75,7 @@ class GraphedStep:
         self._stalls = StallWatch(subject.device, settings.timeout, self._publish, self._position, give_up)
         self._edits = Edits(subject, self._publish)
         self._refusal = lambda call: refusal(call.node, call.leaves, subject.device)
-        self._models = subject.modules()
-        parts = [part for top in self._models for part in top.modules()]
+        parts = [part for top in subject.modules() for part in top.modules()]
         self._compiled = compiled or any(map(is_compiled, (fn, *subject.roots, *parts)))
         self._ddps, self._sharded = untimed_ddps(parts), is_sharded(parts)
         parallel = bool(self._ddps) or self._sharded
@@ -86,7 +85,9 @@ class GraphedStep:
             self._run, subject, settings, self.backend, self.optimizers, self.peers, keeps_grads, trusted,
             self._compiled,
         )  # fmt: skip
-        self._new_follower()
+        models = [] if self._compiled else subject.modules()
+        self._new_follower = partial(FollowedStep, subject.device, self.backend.stream, models, self._stalls)
+        self._followed = self._new_follower()
         self._warmup = self._warmup_left = max(settings.warmup, DDP_WARMUP if self._ddps else 1)
         self._adoptions, self._nsight = 0, settings.nsight and subject.device.type == "cuda"
         self._standing: list[Finding] = []
@@ -188,7 +189,7 @@ class GraphedStep:
             self.sealed.unseal(())
             self.sealed.staleness.pardon()
             self.sealed.unfollowable = None
-            self._new_follower()
+            self._followed = self._new_follower()
             self._notes, self._warmup_left = {}, max(self._warmup_left, self._warmup if edited else 0)
             self._announce()
         self.set_mode(True)
@@ -343,11 +344,6 @@ class GraphedStep:
                 cause = self.sealed.reasons[0].headline
                 self._publish(Message(f"The step is no longer sealed. {cause}", "warning"))
         return result
-
-    def _new_follower(self) -> None:
-        models = [] if self._compiled else self._models
-        self._followed = FollowedStep(self.subject.device, self.backend.stream, models)
-        self._followed.follower.store.around_launch = self._stalls
 
     def _announce(self) -> None:
         against = [*self._standing, *self.sealed.reasons, *self._notes.values()]

@@ -1,6 +1,6 @@
 """Runs a finished stretch, as a graph or eagerly, and keeps the plans for that."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import ExitStack, nullcontext
 from time import perf_counter
 from typing import Any
@@ -23,36 +23,67 @@ from .launching.backward import BackwardGraph
 from .launching.bridge import launch_of, with_spent_history
 from .launching.direct import DirectBackward, direct_backward
 from .launching.early_reads import EarlyReads
-from .launching.plans import FEWEST_OPS, Plan, remember_memory
+from .launching.plans import Plan, remember_memory
 from .launching.segment import Segment
 from .launching.sharing import SECOND_ORDER, Sharing
 from .launching.store import GraphStore
 
-LONELY_VISITS = 4  # of a call that is all of its stretch and too small for a graph; then it runs at once
+LONELY_OPS = 3  # so few take less time than a cut, and those that learn count thrice
+LONELY_VISITS = 3  # of a call that leads to no more than that; then they all run at once
 
 
 class StretchRunner:
-    """Use it with function modes off. `captured` is given the seconds that each capture took."""
+    """`captured` is given the seconds that each capture took."""
 
     def __init__(
         self, stretch: Stretch, store: GraphStore, costs: Costs, captured: Callable[[float], None]
     ) -> None:
-        self._stretch, self._store, self._costs, self._captured = stretch, store, costs, captured
+        self._stretch, self.store, self.costs, self._captured = stretch, store, costs, captured
         self._context = context_reader(store.device)
         self.sharing, self.early = Sharing(), EarlyReads(store)
         self.plans: list[Plan] = []
         self.settings: Hashable = None  # torch's, when the stretch began
+        self.interrupted = False  # by a recording or a capture, since this was reset
         self._spends = True  # results may be given a history that only raises, if plain PyTorch's would
 
-    def end(self, eager: str | None, backward: bool, leaves: bool) -> None:
-        """`eager` is why it must not be a graph this time; it may be empty."""
+    def cut(self, eager: str | None = None, *, leaves: bool = False) -> None:
+        """End the stretch. `eager` is why it must not be a graph this time; it may be empty."""
+        if self._stretch.call.depth:
+            with _torch.no_function_modes():
+                self._end(eager, False, leaves)
+
+    def split(self, name: str, verdict: Verdict, eager: str | None = None) -> None:
+        """Likewise, and charge the user's line with it."""
+        if self._stretch.call.depth:
+            start = perf_counter()
+            self.cut(eager)
+            self.costs.split(name, verdict, perf_counter() - start)
+
+    def interrupt(self) -> None:
+        self.interrupted = True
+        self.costs.something_new()
+
+    def count_eager(self, tensors: Sequence[Tensor], ops: int = 1) -> None:
+        """A call on these is about to run outside any stretch."""
+        learning = []
+        if torch.is_grad_enabled():
+            with _torch.no_function_modes():
+                learning = [each for each in tensors if each.requires_grad]
+        self.store.eager_ops += 3 * ops if learning else ops  # backward takes about two ops for each
+        self.store.events += 1
+        if learning:
+            self.sharing.used(set(map(id, learning)))
+            if torch.is_autocast_enabled(self.store.device.type):
+                self.sharing.note_cast(learning)
+
+    def _end(self, eager: str | None, backward: bool, leaves: bool) -> None:
         stretch = self._stretch
         last = stretch.call
         try:
             shared = self.sharing.stretch_uses(stretch)
             if stretch.real:
                 remember_memory(last, stretch.outside)
-                self._store.events += 1
+                self.store.events += 1
             else:
                 live = stretch.live()
                 try:
@@ -69,7 +100,7 @@ class StretchRunner:
             stretch.start(stretch.root)
 
     def become_real(self) -> None:
-        """Run the pending calls, and leave the stretch open."""
+        """Run the pending calls, and leave the stretch open. With function modes off."""
         stretch = self._stretch
         live = stretch.live()
         try:
@@ -79,8 +110,8 @@ class StretchRunner:
             stretch.abandon(live)
             stretch.start(stretch.root)
             raise
-        self._store.eager_ops += stretch.call.eager_ops
-        self._store.events += 1
+        self.store.eager_ops += stretch.call.eager_ops
+        self.store.events += 1
         stretch.real, stretch.handles = True, {}
         for slot, tensor in results.items():
             stretch.note_result(tensor, slot)
@@ -100,30 +131,25 @@ class StretchRunner:
                 self._spends = False  # some part of a history may be used again after its backward
             if stretch.call.depth:
                 asked = any(stretch.slot_of(each) is not None for each in wanted)
-                self.end(SECOND_ORDER if again else causes.HISTORY_WANTED if asked else None, True, False)
-            seed = self._seed_for(args[0]) if is_usual and kwargs.get("gradient") is None else {}
+                self._end(SECOND_ORDER if again else causes.HISTORY_WANTED if asked else None, True, False)
+            has_simple_start = is_usual and kwargs.get("gradient") is None and self._takes_kept_seed(args[0])
         if again:
             self.sharing.differentiated_twice()
         try:
             with backward_on_this_thread():
-                return interior.differentiate(func, args, kwargs | seed)
+                if has_simple_start:
+                    return _torch.run_backward(args[0], self.store.one)
+                return interior.differentiate(func, args, kwargs)
         finally:
             self.early.after_autograd(args[0])
             if not keeps:
                 self.sharing.forget()
 
-    def _seed_for(self, loss: Tensor) -> dict[str, Tensor]:
+    def _takes_kept_seed(self, loss: Tensor) -> bool:
         """Autograd would make a new one, and a graph would have to copy that."""
-        if (
-            type(loss) is not Tensor
-            or loss.dim()
-            or loss.dtype is not torch.float32
-            or launch_of(loss) is None
-        ):
-            return {}
-        if _torch.has_hooks(loss) or loss.retains_grad or self._context()[UNUSUAL]:
-            return {}
-        return {"gradient": self._store.one}
+        if type(loss) is not Tensor or loss.dim() or loss.dtype is not torch.float32 or not launch_of(loss):
+            return False
+        return not (_torch.has_hooks(loss) or loss.retains_grad or self._context()[UNUSUAL])
 
     def _backward_directly(self, loss: Tensor, seed: Tensor | None) -> bool:
         """Do all of `loss.backward(seed)` without autograd, or nothing."""
@@ -188,7 +214,7 @@ class StretchRunner:
         return plan, segment, direct, graph, weights
 
     def _run(self, live: tuple[int, ...], eager: str | None, backward: bool, leaves: bool) -> None:
-        stretch, store, start = self._stretch, self._store, perf_counter()
+        stretch, store, start = self._stretch, self.store, perf_counter()
         last = stretch.call
         graphs = store.graphs
         try:
@@ -198,6 +224,7 @@ class StretchRunner:
             last.eager_for = error.with_traceback(None)
         if store.graphs != graphs and isinstance(chosen, Segment):
             chosen.history.on_eager_backward = lambda why: self._eager_backward(last, why)
+            self.interrupt()
             self._captured(perf_counter() - start)
         if isinstance(chosen, Segment) and leaves and chosen.history.interior:
             chosen = causes.HISTORY_KEPT
@@ -212,7 +239,7 @@ class StretchRunner:
             store.events += 1
             store.reading_events += not last.written_outside
             if chosen:
-                self._costs.eager(chosen, perf_counter() - start)
+                self.costs.eager(chosen, perf_counter() - start)
         if plan is not None and plan.views and not backward:
             self.sharing.note_views((results[slot] for slot in plan.views), last)
 
@@ -223,17 +250,22 @@ class StretchRunner:
             self.plans.append(plan := last.plans.setdefault(live, Plan(last, live)))
         if eager is None and not backward and not plan.views_tried:
             plan.views_tried, eager = True, ""  # to see whether later calls use them
-        if eager is None and last.depth == 1 and plan.ops < FEWEST_OPS and not last.children:
-            last.lonely_visits += 1
-            if last.lonely_visits == LONELY_VISITS:
-                last.test = test_for(last, stretch.device, alone=True)
-        return plan, plan.segment(stretch, self._store) if eager is None else eager
+        if eager is None and last.eager_ops <= LONELY_OPS and _is_lonely(opener := last.path()[0]):
+            opener.lonely_visits, eager = opener.lonely_visits + 1, ""
+            if opener.lonely_visits == LONELY_VISITS:
+                opener.test = test_for(opener, stretch.device, alone=True)
+        return plan, plan.segment(stretch, self.store) if eager is None else eager
 
     def _eager_backward(self, last: RecordedCall, why: Verdict | Exception | None) -> None:
         if why is None:
             last.eager_for = SECOND_ORDER
         else:
-            self._costs.eager(why if isinstance(why, Exception) else why.cause, 0.0, "An op in this backward")
+            self.costs.eager(why if isinstance(why, Exception) else why.cause, 0.0, "An op in this backward")
+
+
+def _is_lonely(call: RecordedCall) -> bool:
+    later = (child for children in call.children.values() for child in children)
+    return call.eager_ops <= LONELY_OPS and call.depth <= 4 * LONELY_OPS and all(map(_is_lonely, later))
 
 
 def _as_recorded(now: Context, then: Context, device: torch.device) -> Any:

@@ -55,7 +55,7 @@ class FollowedScript:
         self.fallback = ""
         self.verifying, self._first = False, True
         self.begun = True  # a step is running; the first began before this was made
-        self._wants_graph = self._held = self._updates_graphed = False
+        self._resumes = self._wants_graph = self._held = self._updates_graphed = False
         self._obstacle = _obstacle(device, self.models)
         self._call: AbstractContextManager[None] | None = None
         self._wrapped: bool | None = None  # whether Dynamo was there when the wrappers were put in place
@@ -100,7 +100,7 @@ class FollowedScript:
                 payoff.skip()
         elif payoff is None or payoff.follows():
             self._keep_wrappers(compile_entry() is not None)
-            call = self._followed.call()
+            call = self._followed.call(resumes=self._resumes)
             call.__enter__()
             self._call = call
         else:
@@ -110,7 +110,7 @@ class FollowedScript:
 
     def end(self) -> Ran:
         """What is pending must have been launched."""
-        call, self._call, self.begun = self._call, None, False
+        call, self._call, self.begun, self._resumes = self._call, None, False, self._call is not None
         if call is None:
             first, self._first = self._first and self._wants_graph, False
             return Ran(ev.StepMode.WARMUP if first else ev.StepMode.EAGER)
@@ -200,6 +200,7 @@ class FollowedScript:
         graphs = follower.store.graphs
         with follower.aside(ops=2):
             norm = self._clips(clip, weights, *args, **kwargs) if as_graph else clip(weights, *args, **kwargs)
+        follower.keep_early_reads()
         follower.interrupted |= graphs != follower.store.graphs
         return norm
 

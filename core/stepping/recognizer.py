@@ -12,10 +12,7 @@ T = TypeVar("T", bound=Hashable)
 Unpack = Callable[[Any, Any], list[Tensor] | None]
 
 MOST_KNOWN = 16
-
-
-def _nothing(*_: object) -> None:
-    return None
+MOST_RECENT = 4  # kinds of call that may take turns and yet be quick
 
 
 class Recognizer(Generic[T]):
@@ -24,15 +21,13 @@ class Recognizer(Generic[T]):
     def __init__(self, describe: Callable[[list[Tensor], Node], T]) -> None:
         self._describe = describe
         self._known: dict[tuple[Node, T], tuple[Unpack, T] | None] = {}  # None: it has come once
-        self._unpack: Unpack = _nothing
-        self._forms: Callable[..., object] = _nothing
-        self._last: Any = None
+        self._recent: list[tuple[Unpack, Callable[..., object], T]] = []
 
     def __call__(self, args: Any, kwargs: Any) -> tuple[list[Tensor], T]:
         """Equal descriptions are mostly the same object, and so are quick to compare."""
-        leaves = self._unpack(args, kwargs)
-        if leaves is not None and self._forms(*leaves):
-            return leaves, self._last
+        for unpack, forms, described in self._recent:
+            if (leaves := unpack(args, kwargs)) is not None and forms(*leaves):
+                return leaves, described
         leaves, node = flatten((args, kwargs))
         described = self._describe(leaves, node)
         try:
@@ -44,12 +39,11 @@ class Recognizer(Generic[T]):
                 self._known.clear()
             self._known[key] = None
             return leaves, described
-        known = self._known[key] = self._known[key] or (_unpacker(node), described)
-        if known[0](args, kwargs) is not None:
+        unpack, described = self._known[key] = self._known[key] or (_unpacker(node), described)
+        if unpack(args, kwargs) is not None:
             with without_function_modes():
-                self._forms = forms_check(leaves)
-            self._unpack, self._last = known
-        return leaves, known[1]
+                self._recent = [(unpack, forms_check(leaves), described), *self._recent[: MOST_RECENT - 1]]
+        return leaves, described
 
 
 def _unpacker(node: Node) -> Unpack:

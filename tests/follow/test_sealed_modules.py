@@ -28,6 +28,8 @@ def jumps(monkeypatch):
 
     monkeypatch.setattr(skip.Skip, "take", counted)
     monkeypatch.setattr(sealed_modules, "FIRST_WATCH", 4)
+    monkeypatch.setattr(skip, "FEWEST_CALLS", 3)
+    monkeypatch.setattr(sealed_modules, "FEWEST_CALLS", 3)
     return taken
 
 

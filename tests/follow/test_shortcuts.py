@@ -3,15 +3,31 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from own_loops import batches, both_ways, network, update
+from in_process_script import plainly, under_cgtop
+from own_loops import assert_same, batches, both_ways, network, update
 from torch import nn
 
-from cgtop.core.follow import follower
+from cgtop.core.follow import follower, misses
 from cgtop.core.follow.calls import recorder, stretch, uploads
-from cgtop.core.follow.launching import backward, direct, plans, segment
+from cgtop.core.follow.launching import backward, direct, early_reads, plans, segment, updates
 from cgtop.core.purity.sealing import Watcher
 
 STEPS, LATE = 18, 12
+SCRIPT = """
+import torch
+from own_loops import batches, network
+model, seen = network("{device}"), []
+optimizer = torch.optim.SGD(model.parameters(), 0.05)
+for index, (x, y) in enumerate(batches("{device}", 18)):
+    optimizer.zero_grad()
+    loss = torch.nn.functional.mse_loss(model(x), y)
+    loss.backward()
+    torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+    optimizer.step()
+    if index == 17:
+        {spoils}
+    seen.append(loss.item())
+"""
 
 
 def counting(monkeypatch, owner, name):
@@ -116,13 +132,33 @@ def test_a_lone_call_between_two_reads_runs_at_once(device, monkeypatch):
     assert 0 < len(late) < STEPS // 2
 
 
+@pytest.mark.parametrize("spoils", ["", "loss.data.mul_(2)", "loss.detach().mul_(2)"])
+def test_a_scripts_read_after_its_update_takes_the_early_copy(device, monkeypatch, tmp_path, spoils):
+    early, on_host, init = [], early_reads.EarlyReads.on_host, updates.Updates.__init__
+
+    def noted(self, tensor):
+        early.append((copy := on_host(self, tensor)) is not tensor)
+        return copy
+
+    def as_on_a_gpu(self, store):
+        init(self, store)
+        self.as_graphs, self.run = True, lambda optimizer, attempt: attempt() or ()
+
+    monkeypatch.setattr(early_reads.EarlyReads, "on_host", noted)
+    if device == "cpu":
+        monkeypatch.setattr(updates.Updates, "__init__", as_on_a_gpu)
+    (path := tmp_path / "train.py").write_text(SCRIPT.format(device=device, spoils=spoils or "pass"))
+    assert_same(under_cgtop(path).scope["seen"], plainly(path)["seen"], device)
+    assert early[-4:] == [True, True, True, not spoils]
+
+
 def test_a_module_that_splits_its_graph_is_never_watched(monkeypatch):
     watched = counting(monkeypatch, Watcher, "__call__")
 
     class Reading(nn.Module):
         def __init__(self):
             super().__init__()
-            self.body = network("cpu")
+            self.body = nn.Sequential(*network("cpu"), *[nn.Tanh()] * 4)
 
         def forward(self, x):
             return self.body(x) * (x.abs().sum().item() > 0)
@@ -139,7 +175,7 @@ def test_a_module_that_splits_its_graph_is_never_watched(monkeypatch):
 
 
 def test_one_long_call_records_only_so_much(monkeypatch):
-    monkeypatch.setattr(follower, "MOST_NEW", 40)
+    monkeypatch.setattr(misses, "MOST_NEW", 40)
     x, mode = torch.ones(3), follower.Follower(torch.device("cpu"))
 
     def run():

@@ -44,7 +44,8 @@ class Launch:
         self._writes = self._events - history.store.reading_events
         self._freed: frozenset[Any] = frozenset()  # by earlier backwards
         self._freeing: frozenset[Any] = frozenset()
-        self._backward, self._ran = -1, set[OutputGroup]()
+        self._backward = -1
+        self._ran: set[OutputGroup] = set()
         self._handed: dict[int, Tensor | None] = {}  # gradients that wait for a wider group
         self.nodes: dict[OutputGroup, weakref.ref[Any]] = {}
         self.unspent = history.everything

@@ -34,6 +34,7 @@ def _never(inputs: dict[str, Any]) -> bool:
 class _Update:
     key: object
     seen: int = 0
+    look_ups: int = 0
     graph: Replayable | None = None
     inputs: dict[str, Tensor] = field(default_factory=dict)
     weights: list[Tensor] = field(default_factory=list)
@@ -47,7 +48,6 @@ class _Update:
 class _Known:
     updates: list[_Update] = field(default_factory=list)
     misses: int = 0
-    last: _Update | None = None
 
 
 class Updates:
@@ -61,9 +61,12 @@ class Updates:
         known = self._known.get(optimizer) or self._known.setdefault(optimizer, _Known())
         attributes = vars(optimizer.optimizer)
         inputs = {name: attributes[name] for name in _SCALER_INPUTS if attributes.get(name) is not None}
-        update = known.last
-        if update is None or update.graph is None or update.graph.closed or not update.holds(inputs):
-            update = known.last = self._look_up(known, optimizer, attempt, inputs)
+        update: _Update | None
+        for update in known.updates:
+            if update.graph is not None and not update.graph.closed and update.holds(inputs):
+                break
+        else:
+            update = self._look_up(known, optimizer, attempt, inputs)
         if update is None or update.graph is None:
             return None
         known.misses = 0
@@ -89,8 +92,12 @@ class Updates:
             self._capture(update, optimizer, attempt, inputs)
         if update is not None and update.graph is not None:
             update.weights, update.written = weights, frozenset(key[0][0])
-            update.holds = _quick_check(optimizer, weights, inputs) if update is known.last else _never
+            update.look_ups += 1
+            if update.look_ups <= PATIENCE or update.look_ups % LOOKS_EVERY == 0:  # making one takes a while
+                update.holds = _quick_check(optimizer, weights, inputs)
             return update
+        for each in known.updates if update is None else ():
+            each.holds = _never  # it would keep a replaced state alive
         attempt()
         if key is not None and optimizer.is_primed(weights) and _key(optimizer, inputs)[0] == key:
             self._note(known, update or _Update(key))
@@ -137,6 +144,13 @@ def _quick_check(
     forms, addresses = forms_check([*tensors, *inputs.values()]), list(map(Tensor.data_ptr, tensors))
 
     def holds(inputs: dict[str, Any]) -> bool:
+        first = weights[0].grad  # mostly enough to tell one graph's gradients from another's
+        if (
+            type(first) is not Tensor
+            or first.layout is not torch.strided
+            or first.data_ptr() != addresses[len(weights)]
+        ):
+            return False
         if list(inputs) != names or not untouched() or any(map(is_not, map(_GRAD, idle), repeat(None))):
             return False
         tensors = [*weights, *map(_GRAD, weights)]

@@ -16,7 +16,7 @@ from ..calls.matching import MISS, PLAIN
 from ..calls.recording import RecordedCall, Source
 from ..calls.stretch import Stretch, ViewCall
 
-FEWEST_CALLS = 3  # fewer take less time than the guard
+FEWEST_CALLS = 7  # fewer take less time than the guard
 
 _ATOMS = frozenset((type(None), bool, int, float, str, torch.dtype, torch.device, torch.Size))
 
