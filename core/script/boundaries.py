@@ -2,8 +2,7 @@
 
 import threading
 import traceback
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import nn
@@ -24,12 +23,26 @@ QUIET_STEPS = 64  # with no call of `let_go`, before the next one is taken for t
 _ALONE = Peers()
 
 
+class _Safely:
+    def __init__(self, fault: Callable[[], None]) -> None:
+        self._fault = fault
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: type | None, error: BaseException | None, _: object) -> bool:
+        if isinstance(error, Exception):
+            self._fault()
+        return isinstance(error, Exception)
+
+
 class Boundaries:
     """One thread trains at a time. Only the main one is followed: another could end with calls pending."""
 
     def __init__(self, control: RunControl, after_step: Callable[[int], None]) -> None:
         self.control, self.steps, self._after_step = control, ScriptSteps(control), after_step
         self.stopper = Stopper(control, lambda: self.steps.between and not self.depth)
+        self.safely = _Safely(self.fault)  # round work that the script does not depend on
         self.followed: FollowedScript | None = None
         self.follows = True  # False once the script graphs its own steps
         self.depth = 0  # of backward passes and updates, one inside another
@@ -55,14 +68,6 @@ class Boundaries:
         if self._thread is None or (not self.is_here() and not self._thread.is_alive()):
             self._thread, self._ident = threading.current_thread(), threading.get_ident()
         return self.is_here()
-
-    @contextmanager
-    def safely(self) -> Iterator[None]:
-        """For work that the script does not depend on."""
-        try:
-            yield
-        except Exception:
-            self.fault()
 
     def fault(self) -> None:
         if not self.broken:
@@ -118,9 +123,10 @@ class Boundaries:
             return
         self._due = False
         if self._can_end():
-            with self._unfollowed(ends_step=True):
-                self._after_step(self.steps.count)
-                self._attend(obeys=self.obeys_after_steps or world_size() > 1)
+            self._leave(ends_step=True)
+            self._after_step(self.steps.count)
+            self._attend(obeys=self.obeys_after_steps or world_size() > 1)
+            self._enter()
         else:
             self.steps.ran(Ran(ev.StepMode.EAGER))
 
@@ -131,8 +137,9 @@ class Boundaries:
         if self.control.commands and world_size() == 1:
             with unfollowed(ops=0):
                 pass
-            with self._unfollowed(ends_step=False):
-                self._attend()
+            self._leave(ends_step=False)
+            self._attend()
+            self._enter()
 
     def let_go(self) -> None:
         """The script may be done with its model, and want the memory. Not if it does this all the time."""
@@ -146,8 +153,7 @@ class Boundaries:
         if self._lets_go and not self.depth and self._can_end():
             with unfollowed(ops=0):
                 pass
-            with self._unfollowed(ends_step=False):
-                pass
+            self._leave(ends_step=False)
 
     def show(self, device: torch.device, models: list[nn.Module]) -> None:
         if self._shown is None:
@@ -172,19 +178,19 @@ class Boundaries:
     def _can_end(self) -> bool:
         return self.followed is None or self.followed.can_end
 
-    @contextmanager
-    def _unfollowed(self, ends_step: bool) -> Iterator[None]:
+    def _leave(self, ends_step: bool) -> None:
         script = self.followed
-        with self.safely():
+        with self.safely:
             ran = script.end() if script is not None and script.begun else None
             self.steps.ran(ran if ends_step else None)
             if script is not None and self._lets_go:
                 self._forget(script)
-                self._lets_go, self.followed, script = False, None, None
-        yield
-        if script is not None:
-            with self.safely():
-                script.begin()
+                self._lets_go, self.followed = False, None
+
+    def _enter(self) -> None:
+        if self.followed is not None:
+            with self.safely:
+                self.followed.begin()
 
     def _forget(self, script: FollowedScript) -> None:
         script.edits.stop_waiting()
@@ -202,7 +208,7 @@ class Boundaries:
 
     def _attend(self, obeys: bool = True) -> None:
         control = self.control
-        with self.safely():
+        with self.safely:
             asked = obeys and self._has_commands()
             if asked or control.profiling:
                 self.steps.close()

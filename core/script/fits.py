@@ -43,7 +43,7 @@ class Fits:
     def _fit(self, package: ModuleType, original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
         added: list[Any] = []
         if self._at.claim() and not self._guests.has_the_steps:
-            with self._at.safely():
+            with self._at.safely:
                 added = self._callbacks(package, trainer, args[0] if args else kwargs.get("model"))
         trainer.callbacks += added
         try:
@@ -67,10 +67,10 @@ class Fits:
         return [unasked.Onlooker(self._began, self._validated)]
 
     def _began(self, steps_left: int | None) -> None:
-        with self._at.safely():
+        with self._at.safely:
             self._at.total_is_known = steps_left is not None
             self._at.set_total(None if steps_left is None else self._at.steps.count + steps_left)
 
     def _validated(self, metrics: Callable[[], dict[str, float]]) -> None:
-        with unfollowed(ops=0), self._at.safely():
+        with unfollowed(ops=0), self._at.safely:
             self._at.steps.log_validation(metrics())

@@ -175,7 +175,10 @@ class FollowedScript:
             self._announce()
 
     def known(self, optimizer: Optimizer) -> GraphedOptimizer | None:
-        return next((each for each in self.optimizers if each.optimizer is optimizer), None)
+        for each in self.optimizers:
+            if each.optimizer is optimizer:
+                return each
+        return None
 
     def graphed(self, optimizer: Optimizer) -> GraphedOptimizer | None:
         """None for one that is to update as it would under `python`."""

@@ -105,7 +105,7 @@ class Guests:
 
     def _after(self, guest: GuestStep) -> None:
         at, updated = self._at, self._control.rows.updated
-        with at.safely():
+        with at.safely:
             for each in [each for each in guest.optimizers if id(each.optimizer) in updated]:
                 at.update_done(each.optimizer, {})
         at.pass_if_due()

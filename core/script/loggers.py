@@ -60,7 +60,7 @@ class Loggers:
                 result = original(*args, **kwargs)
             finally:
                 self._inside = False
-            with unfollowed(ops=0), self._at.safely():
+            with unfollowed(ops=0), self._at.safely:
                 self.chart(values(*args, **kwargs))
             return result
 
@@ -90,7 +90,7 @@ class Loggers:
         def init(original: Original, *args: Any, **kwargs: Any) -> Any:
             """It binds `wandb.log` anew, and a disabled run has a `log` of its own."""
             run = original(*args, **kwargs)
-            with self._at.safely():
+            with self._at.safely:
                 self.tap(wandb, "log", _data)
                 if "log" in getattr(run, "__dict__", ()):
                     self.tap(run, "log", _data)
@@ -103,7 +103,7 @@ class Loggers:
 
     def _tap_trainer(self, module: ModuleType) -> None:
         def begin(original: Original, handler: Any, args: Any, state: Any, *rest: Any, **named: Any) -> Any:
-            with self._at.safely():
+            with self._at.safely:
                 self._at.total_is_known = True
                 self._at.set_total(self._at.steps.count + int(state.max_steps - state.global_step))
             return original(handler, args, state, *rest, **named)

@@ -79,7 +79,7 @@ class ProgressBars:
         last, known.last_step = known.last_step, self._at.steps.count
         if last != known.last_step and known.ticks >= 2 * known.estimated_at and self._at.is_here():
             known.estimated_at = known.ticks
-            with self._at.safely():
+            with self._at.safely:
                 self._estimate(known)
 
     def _estimate(self, known: _Bar) -> None:

@@ -126,7 +126,7 @@ class TorchTaps:
     def _optimizer_made(self, original: Original, optimizer: Optimizer) -> None:
         original(optimizer)
         self._stand_ins.put(type(optimizer), "step", self._update, self._compiled_update)
-        with self._at.safely():
+        with self._at.safely:
             self._at.steps.lead.made(optimizer)
         if self._at.is_here() and not self._guests.has_the_steps:
             self._at.let_go()
@@ -161,7 +161,7 @@ class TorchTaps:
             self._after_update(optimizer)
 
     def _in_compiled_code(self, tensor: Tensor | None) -> None:
-        with self._at.safely():
+        with self._at.safely:
             if tensor is not None and (script := self._at.script_on(tensor.device)) is not None:
                 script.only_watch(_COMPILED_STEP, "Compile the model alone.")
 
