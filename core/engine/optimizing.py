@@ -134,8 +134,7 @@ class EngineOptimizer(GraphedOptimizer):
         if self._clip is not None:
             norm = nn.utils.clip_grad_norm_(self._updated, self._clip)
             self._norm.copy_(getattr(norm, "full_tensor", norm.detach)())
-        else:
-            self.gradients.note(((each, each.grad) for each in self._updated), scaled=False)
+        self.gradients.note(((each, each.grad) for each in self._updated), scaled=False)
         self._show_schedule()
         if scaler.enabled:
             vars(optimizer)["found_inf"] = scaler.found_inf

@@ -58,7 +58,7 @@ class ForwardBlame:
         call, part = first, None
         while self._broken(call.given):
             if call.parent is None:
-                return replace(self._made_by(call), outside=True, line=None, op="", bad_state=None)
+                return Culprit("forward", call, self._of(call.given), self._of(call.result), outside=True)
             call, part = call.parent, call
         found = self._made_by(call)
         return found if part is None else replace(found, made=self._of(part.given), handed_to=part)
@@ -105,7 +105,11 @@ class ForwardBlame:
         return any(self._extents[at].low == -math.inf and self._extents[at].learns for at in places)
 
     def _made_by(self, call: ModuleCall) -> Culprit:
-        given, made = _largest(self._extents[at] for at in call.given), self._of(call.result)
+        from_parts = (self._extents[at] for each in self._calls if each.parent is call for at in each.result)
+        given = _largest(
+            [*(self._extents[at] for at in call.given), *(each for each in from_parts if each.finite)]
+        )
+        made = self._of(call.result)
         bad = self._broken if made.broken else self._sunk
         line, op = next(((line, op) for line, op, result in call.ops if bad(result)), (None, ""))
         state = [(name, self._extents[at]) for name, at in call.state.items()]

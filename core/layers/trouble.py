@@ -105,7 +105,7 @@ class TroubleWatch:
         self._calm = 0
         if not row.finite and row.step > self._quiet:
             self.found = Trouble(row.step, row.step, None)
-        if self.found or not row.skipped:
+        if self.found or not row.skipped or (sound_steps and not row.finite):  # as from a known bad batch
             return
         if self._skips and sound_steps and row.scale >= self._skips[-1].scale:
             self._skips.clear()

@@ -133,7 +133,7 @@ class LayerWatch:
     def show_interest(self, page: Interest) -> None:
         now = time.monotonic()
         if page == "layers":
-            self.sampler.watched_until = now + INTEREST_SECONDS
+            self.sampler.watched_until, self._due = now + INTEREST_SECONDS, 0.0
         elif self.on and not self._rank:
             self._memory_until = now + INTEREST_SECONDS
             with self._safely():

@@ -11,6 +11,7 @@ from ..protocol.events import Overflow
 from ..protocol.findings import StackFrame
 from ..purity._torch import is_compiled
 from ..purity.places import author_of_file
+from ._torch import has_compiled
 from .blame import Culprit
 from .diagnosis import CLEAN_DATA, DOMAIN, LOST_WEIGHTS, Diagnosis, diagnosis_of, figure
 from .look import CodeLine, ModuleCall
@@ -20,6 +21,7 @@ from .values import HALF_MAX, Extent
 
 _IN_FP32 = "run it in fp32, on `x.float()` under `torch.autocast(..., enabled=False)`"
 _STEEP = "Look there for a large factor, or a root, norm, log or division near 0, which needs an epsilon."
+_DIVERGED = 1e12
 _COMPILED = "Compiled code is seen only as a whole: run without torch.compile to find the layer inside."
 _SPREAD = (
     "An update spreads NaN to every layer, so there may be more. Resume from a checkpoint, with a lower "
@@ -43,7 +45,7 @@ class CulpritWords:
             path = self._tree.path_of(culprit.handed_to.module) or ""
         words = {"forward": self._forward, "backward": self._backward, "gradient": self._gradient}
         message, fix = words[culprit.phase]()
-        if is_compiled(culprit.call.module) and culprit.phase != "gradient":
+        if _is_compiled(culprit.call.module) and culprit.phase != "gradient":
             fix += f" {_COMPILED}"
         if copied_at is not None:
             message += f" This was found with the weights of step {copied_at:,}."
@@ -89,6 +91,15 @@ class CulpritWords:
         if culprit.source is not None:
             message += f" The values grow that large in {self._name(culprit.source)}."
         large = culprit.given is not None and culprit.given.largest * 64 > made.limit
+        if (
+            culprit.given is not None
+            and _DIVERGED < culprit.given.largest < math.inf
+            and culprit.given.learns
+        ):
+            return (
+                message,
+                "Values that large mean that training has diverged. Lower the learning rate, or clip.",
+            )
         if math.isnan(made.largest) and not large:
             return message, DOMAIN
         if made.dtype != torch.float16:
@@ -180,8 +191,8 @@ class CulpritWords:
         if path is not None:
             return f"the model ({kind})"
         holds_model = any(each is model for each in module.modules() for model in self._tree.models)
-        if holds_model and is_compiled(module):
-            return "the compiled step"
+        if _is_compiled(module):
+            return "compiled code"
         return "the loss's code" if holds_model or type(module) is torch.nn.Module else f"the {kind}"
 
     def _lines(self) -> list[CodeLine]:
@@ -205,6 +216,10 @@ class CulpritWords:
         return tuple(
             StackFrame(*line, linecache.getline(*line[:2]).strip()) for line in reversed(self._lines())
         )
+
+
+def _is_compiled(module: torch.nn.Module) -> bool:
+    return is_compiled(module) or (isinstance(module, torch.fx.GraphModule) and has_compiled())
 
 
 def _reaches(extent: Extent) -> str:

@@ -2,18 +2,21 @@
 
     python tests/benchmarks/layers.py [mlp gpt viewer]
 
-Each demo trains once. Watching is off, on, and on with the layers page open, in turns of two seconds,
-and each ratio is of all those turns. Exit status 1 means that a budget was missed.
+Each demo trains once. Watching is off, on, and on with the layers page open, in turns of a second,
+and each ratio is of all those turns. A turn begins with a sample, so it has more than
+its share. Exit status 1 means that a budget was missed.
 """
 
 import argparse
 import os
+import subprocess
 import sys
 import tempfile
 import time
 from itertools import cycle, islice
 from pathlib import Path
 
+import psutil
 import torch
 from torch import nn
 
@@ -24,6 +27,7 @@ from terminal import CGTOP, Terminal
 
 from cgtop.core import Engine
 from cgtop.core.config.loader import load_config
+from cgtop.core.control import reporter
 from cgtop.core.control.background import Background
 from cgtop.core.control.devices import working_on
 from cgtop.core.launch.assembly import begin
@@ -33,6 +37,7 @@ from cgtop.core.protocol.frames import encode
 from cgtop.core.runs.serving.host import RunHost
 
 DEMOS = Path(__file__).parents[2] / "demo_configs"
+FEW_STEPS = reporter.FEW_STEPS
 KEYS = [("t", b"params"), ("s", b"by params"), ("s", b"by gradient"), ("S", b"lowest"), ("\r", b"fold")]
 KEYS += [("+", b"2,001 rows"), ("-", b"501 rows"), ("q", b"findings")]
 
@@ -41,6 +46,7 @@ def turn(loop, control, way, seconds):
     layers = control.layers
     layers.on = layers.batches.enabled = way != "off"
     layers.sampler.watched_until = time.monotonic() + seconds if way == "open" else 0
+    layers.sampler.next_step, reporter.FEW_STEPS = 0, 10**6 if way == "off" else FEW_STEPS
     control.rows.finish()
     start, first = time.perf_counter(), control.position
     while time.perf_counter() - start < seconds:
@@ -49,24 +55,41 @@ def turn(loop, control, way, seconds):
     return time.perf_counter() - start, control.position - first
 
 
+def used_memory(state):
+    if state.on_tape:
+        return psutil.Process().memory_info().rss
+    command = [
+        "nvidia-smi",
+        "-i",
+        state.setup.gpu_uuid,
+        "--query-gpu=memory.used",
+        "--format=csv,noheader,nounits",
+    ]
+    return int(subprocess.check_output(command)) << 20
+
+
 def cost(demo, options):
     config, host = load_config(DEMOS / f"{demo}.yaml", options.set), RunHost.create(demo)
     control = Background(lambda: "finished", host).new_control(wants_graph=True)
     device, model = begin(config, control)
     totals = {way: [0, 0] for way in ("off", "on", "open")}
     with working_on(device), assembled(config, model, device, control) as loop:
-        turn(loop, control, "open", 3)
+        turn(loop, control, "open", 2)
         for way in islice(cycle([*totals, *reversed(totals)]), 3 * options.turns):
-            seconds, steps = turn(loop, control, way, 2.05)  # so that each has its samples
+            seconds, steps = turn(loop, control, way, 1)
             totals[way] = totals[way][0] + seconds, totals[way][1] + steps
+        control.layers.on = True
+        control.layers.show_interest("memory")
+        host.flush()
+        split, used = host.state.memory, used_memory(host.state)
         loop.close()
     host.close()
     off, on, opened = (seconds / steps for seconds, steps in totals.values())
-    split = host.state.memory
+    print({name: size >> 20 for name, size in split.parts.items()}, f"MB of {used >> 20}")
     print(f"{demo} on {host.state.setup.device_name}: {off * 1e6:.1f} µs a step", flush=True)
     yield f"{demo}: % more time", (on / off - 1) * 100, 1
     yield f"{demo}: with the page open", (opened / off - 1) * 100, 3
-    yield f"{demo}: % by which memory differs", abs(sum(split.parts.values()) / split.used - 1) * 100, 5
+    yield f"{demo}: % of NVML's memory missed", abs(sum(split.parts.values()) / used - 1) * 100, 5
 
 
 def viewer(options):
@@ -103,7 +126,7 @@ def viewer(options):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("names", nargs="*", default=["mlp", "gpt", "viewer"])
-    parser.add_argument("--turns", type=int, default=4, help="of each way")
+    parser.add_argument("--turns", type=int, default=8, help="of each way")
     parser.add_argument("--set", nargs="*", default=[], metavar="KEY=VALUE")
     options, missed = parser.parse_args(), False
     with tempfile.TemporaryDirectory() as os.environ["CGTOP_HOME"]:

@@ -1,5 +1,7 @@
 """Norms, time and memory by module, against what plain PyTorch gives."""
 
+from contextlib import ExitStack
+
 import numpy as np
 import pytest
 import torch
@@ -10,10 +12,13 @@ from torch import nn
 from training_tools import regression, train
 
 from cgtop.core import graphed, watch
+from cgtop.core.config.schema import Graph
+from cgtop.core.layers.memory import split_memory
 from cgtop.core.layers.norms import NormSample
 from cgtop.core.layers.tree import ModuleTree
 from cgtop.core.layers.trouble import StepRow
 from cgtop.core.protocol import events as ev
+from cgtop.core.protocol.commands import Command
 from cgtop.core.protocol.frames import encode
 
 MB = 1 << 20
@@ -51,17 +56,43 @@ def test_the_journal_has_each_layers_norms_at_the_sampled_steps(device, scale):
         )
 
 
-def test_the_engines_gradients_are_seen_while_the_page_is_open(device):
-    model, twin = nested_net(), nested_net().to(device)
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_the_engines_gradients_are_sampled_from_its_replays(device, precision):
+    model, twin, expected = nested_net(), nested_net().to(device), {}
     model[1][2].p = twin[1][2].p = 0
-    record = trained(model, regression(), device, "fp32", 200, script={1: ["layers"]})
-    sample = next(each for each in record.of(ev.LayerSample) if each.step > 1 and each.gradient_samples)
+    record = trained(model, regression(), device, precision, 24)
     optimizer = torch.optim.SGD(twin.parameters(), lr=0.01)
-    for x, y in (regression() * 20)[: sample.step]:
+    for number, (x, y) in enumerate(regression() * 2, 1):
         optimizer.zero_grad()
         nn.functional.mse_loss(twin(x.to(device)), y.to(device)).backward()
         optimizer.step()
-    np.testing.assert_allclose(sample.figures["gradient"], norms(twin, lambda each: each.grad), 1e-3)
+        expected[number] = norms(twin, lambda each: each.grad)
+    samples = [each for each in record.of(ev.LayerSample) if each.step > 4]
+    assert len(samples) >= 2 and ev.StepMode.EAGER not in record.modes[4:]
+    for sample in samples:
+        np.testing.assert_allclose(sample.figures["gradient"], expected[sample.step], 1e-2)
+
+
+def test_a_step_that_drops_its_gradients_is_held_eager_once_the_page_is_open(device):
+    model, kept = nested_net().to(device), {}
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+
+    @graphed
+    def step(x, y):
+        nn.functional.mse_loss(model(x), y).backward()
+        seen = torch.stack([model[3].weight.grad.norm(), model[3].bias.grad.norm()]).norm()
+        optimizer.step()
+        optimizer.zero_grad()
+        return seen
+
+    with watch("dropping") as run:
+        for number, (x, y) in enumerate(regression(20), 1):
+            kept[number] = step(x.to(device), y.to(device)).item()
+            if number == 8:
+                assert step.stats.eager == 3
+                run.control.commands.append(Command("layers"))
+    sample = next(each for each in state_of("dropping").layer_samples if each.gradient_samples)
+    assert sample.figures["gradient"][-1] == pytest.approx(kept[sample.step], 1e-4) and step.stats.sealed > 10
 
 
 def test_underflow_and_overflow_are_judged_at_the_loss_scale(device):
@@ -125,9 +156,24 @@ def test_a_huge_model_sends_little():
 
 
 @pytest.mark.gpu
+def test_torchs_part_of_the_split_follows_what_is_allocated_and_freed():
+    def parts():
+        return split_memory(0, torch.device("cuda", 0), ModuleTree(), [], [], 0, 0).parts
+
+    torch.zeros(1, device="cuda")
+    torch.cuda.empty_cache()
+    before, tensor = parts(), torch.empty(256 * MB, dtype=torch.uint8, device="cuda")
+    held = parts()
+    del tensor
+    assert held["tensors"] - before["tensors"] == parts()["cache"] - before["cache"] == 256 * MB
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])
 def test_sampling_never_waits_for_the_gpu(precision):
-    guard = no_sync()
-    script = {10: [guard.__enter__, "layers", "memory"], 1200: [lambda: guard.__exit__(None, None, None)]}
-    record = trained(small_gpt(), token_batches(), "cuda", precision, 3000, script=script)
-    assert [each for each in record.of(ev.LayerSample) if 10 < each.step < 1200 and each.gradient_samples]
+    with ExitStack() as stack:
+        script = {30: [lambda: stack.enter_context(no_sync()), "layers", "memory"], 400: [stack.close]}
+        options = {"script": script, "graph": Graph(unroll=2)}
+        record = trained(small_gpt(), token_batches(), "cuda", precision, 600, **options)
+    assert [each for each in record.of(ev.LayerSample) if 30 < each.step < 400 and each.gradient_samples]
+    assert set(record.modes[30:]) == {ev.StepMode.GRAPH}

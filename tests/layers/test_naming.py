@@ -9,7 +9,7 @@ import torch
 from planting import START, named, nested_net, plant, small_gpt, token_batches, trained
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-from training_tools import assert_identical, regression
+from training_tools import assert_identical, regression, train
 
 from cgtop.core.config.schema import LossScale
 from cgtop.core.protocol import events as ev
@@ -149,6 +149,21 @@ def test_a_loss_that_fails_by_itself_blames_no_module(device):
     record = trained(nested_net(), regression(), device, steps=8, loss=lambda out, y: (out - y).log().mean())
     event = named(record.events, 1)
     assert event.module == "" and "log" in linecache.getline(event.file, event.line)
+
+
+def test_a_run_that_diverges_is_told_to_lower_its_learning_rate(device):
+    model = nested_net()
+    optimizer = torch.optim.SGD(model.parameters(), lr=50)
+    record = train(model, optimizer, regression(), loss=nn.MSELoss(), steps=40, device=device)
+    assert "learning rate" in named(record.events, 1).fix
+
+
+def test_a_bad_batch_in_each_epoch_is_told_ever_more_rarely_and_pauses_no_graph(device):
+    data = regression()
+    data[5][0][0, 0] = math.nan
+    record = trained(nested_net(), data, device, steps=130)
+    assert {(each.cause, each.step % 12) for each in record.of(ev.Overflow)} == {("batch", 6)}
+    assert len(record.of(ev.Overflow)) <= 2 and ev.StepMode.EAGER not in record.modes[6:]
 
 
 def test_the_skips_of_a_growing_scale_raise_nothing(device):
