@@ -19,7 +19,7 @@ class Gradients(NamedTuple):
 
 class LastGradients:
     def __init__(self) -> None:
-        self.latest: Gradients | None = None  # None: unknown, or too large to keep
+        self.latest: Gradients | None = None  # valid until the next launch. None: they were not kept
         self._noted: Gradients | None = None
         self._of_graphs: WeakKeyDictionary[Replay, dict[int, Gradients]] = WeakKeyDictionary()
 

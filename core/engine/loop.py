@@ -22,7 +22,6 @@ from ..stepping.peers import Peers
 from ..stepping.route import Way
 from .block_trainer import VERIFIED_STEPS, BlockTrainer
 from .checkpoints import Checkpoints, LastValidation
-from .gradients import Gradients
 from .lr_table import LrTable
 from .options import Options
 from .pace import Pace
@@ -110,6 +109,7 @@ class Loop:
         if isinstance(backend := self.step.backend, CudaBackend) and update.optimizer.copies is not None:
             backend.rewriting = update.optimizer.copies.capturing
         control.adopt(self.step)
+        control.layers.sampler.gradients = lambda: update.gradients.latest
         self._trainer = BlockTrainer(parts, update, self.step, self._scaler, schedule, self._reporter, peers)
         self._trainer.batches, control.layers.sampler.gradients = control.layers.batches, self.gradients
         self._periods = [each for each in (validation and validation.every, options.checkpoint.every) if each]
@@ -161,10 +161,6 @@ class Loop:
             self._pace.limit(self._feeder.steps_between_stops)
         self._after(bool(blocks), self._feeder.epoch > epoch)
         return True
-
-    def gradients(self) -> Gradients | None:
-        """Of the last step, valid until the next launch. None where they were not kept."""
-        return self.update.gradients.latest
 
     def close(self) -> None:
         self._control.release()

@@ -55,8 +55,10 @@ class UpdateKernel:
         """None if torch must make this update. State that is missing is made, as torch would."""
         groups = self._optimizer.param_groups
         weights = [[each for each in group["params"] if each.grad is not None] for group in groups]
-        distinct = {id(each) for some in weights for each in some}
-        if len(distinct) < sum(map(len, weights)) or not all(map(self._covers, groups, weights)):
+        if not all(map(self._covers, groups, weights)):
+            return None
+        addresses = [each.data_ptr() for some in weights for each in some if each.numel()]
+        if len(set(addresses)) < len(addresses):  # two blocks would update the same memory at once
             return None
         return [
             [self._slot(group, each) for each in some] for group, some in zip(groups, weights, strict=True)

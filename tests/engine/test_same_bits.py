@@ -31,8 +31,8 @@ def run(make, steps, optimizer=optim.AdamW, data=None, **options):
     return record, (torch.from_numpy(rows), model.state_dict(), optimizer.state_dict()["state"])
 
 
-def tensors():
-    return TensorDataset(*map(torch.cat, zip(*regression(200, overflow_at=(7,)), strict=True)))
+def tensors(overflow_at=(7,)):
+    return TensorDataset(*map(torch.cat, zip(*regression(200, overflow_at), strict=True)))
 
 
 @pytest.mark.gpu
@@ -133,6 +133,19 @@ def test_unusual_uses_of_weights_in_a_hostile_order(name, monkeypatch):
     record, got = run(make, 60, graph=Graph(unroll=3, force=name == "unseen"), **options)
     assert_identical(got, run(make, 60, mode="eager", **options)[1])
     assert record.replayed > 50 and record.sealed and branched == [True, True]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["convolutions", "updated in parts", "transformer"])
+def test_kernels_that_really_overlap_share_no_workspace(name, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+    make, options = CASES[name]
+    both = partial(
+        run, make, 150, data=tensors(overflow_at=()), batch_size=1600, **options
+    )  # cuBLAS splits long sums
+    record, got = both(graph=Graph(branches=True, unroll=2))
+    assert_identical(got, both(mode="eager")[1])
+    assert record.replayed > 140 and record.sealed and got[0][:, 3].sum() < 100
 
 
 @pytest.mark.gpu

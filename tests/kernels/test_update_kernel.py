@@ -126,6 +126,14 @@ def test_other_weights_are_left_to_torch(spoil):
     assert UpdateKernel(optimizer, CUDA).work() is None and not optimizer.state
 
 
+def test_two_weights_in_one_memory_are_left_to_torch():
+    memory = torch.randn(4, device=CUDA)
+    twins = [nn.Parameter(memory), nn.Parameter(memory)]
+    for each in twins:
+        each.grad = torch.ones_like(each)
+    assert UpdateKernel(optim.Adam(twins), CUDA).work() is None
+
+
 @pytest.mark.parametrize("fused", [None, True])
 @pytest.mark.parametrize("reads", [False, True], ids=["sealed", "followed"])
 def test_a_graphed_step_gets_the_kernel_unless_it_asks_for_torchs(fused, reads):

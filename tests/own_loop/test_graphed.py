@@ -303,6 +303,8 @@ def test_bad_arguments_are_named():
         graphed([1])
     with pytest.raises(TypeError, match="holds a Linear"):
         graphed(update, optimizers=torch.nn.Linear(1, 1))
+    with pytest.raises(ValueError, match="`branches` is True, False or"):
+        graphed(lambda: None, branches="yes")
     with pytest.raises(ValueError, match="max_graphs"):
         graphed(update, max_graphs=0)
 

@@ -122,7 +122,8 @@ class Spreader(TorchDispatchMode):
         kind = kind_of(func)
         if kind is OpKind.NO_KERNEL:
             return func(*args, **kwargs)
-        if kind is OpKind.FOREIGN or torch.cuda.current_stream(self.device).cuda_stream != self._main:
+        stream = torch.cuda.current_stream(torch.cuda.current_device())
+        if kind is OpKind.FOREIGN or stream.cuda_stream != self._main:
             self._unseen += 1
             return run_counting(func, args, kwargs)
         if func is CAST and self.on_cast is not None and _only_dtype(args[0], kwargs):
