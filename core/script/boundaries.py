@@ -1,5 +1,6 @@
 """Between two steps of a script: the follower is left, the step is reported, commands are obeyed."""
 
+import gc
 import threading
 import traceback
 from collections.abc import Callable, Mapping
@@ -14,11 +15,12 @@ from ..protocol import events as ev
 from ..stepping.following import unfollowed
 from ..stepping.peers import Peers, world_size
 from .followed_script import FollowedScript
+from .letting_go import LettingGo
 from .ranks import Relay
 from .steps import Ran, ScriptSteps
 from .stopping import Stopper
 
-QUIET_STEPS = 64  # with no call of `let_go`, before the next one is taken for the end of a phase
+SHORTEST_PHASE = 8  # steps of one optimizer, for its successor to be taken for a new phase
 
 _ALONE = Peers()
 
@@ -57,7 +59,7 @@ class Boundaries:
         self._shown: tuple[torch.device, list[nn.Module]] | None = None
         self._relay: Relay | None = None
         self._due = self._lets_go = False
-        self._asked_at = 0
+        self._letting_go = LettingGo()
 
     def is_here(self) -> bool:
         """Whether this is the thread that trains, or may yet."""
@@ -81,6 +83,8 @@ class Boundaries:
 
     def script_on(self, device: torch.device) -> FollowedScript | None:
         if self.followed is None and self.follows and not self.broken:
+            if self._shown is not None:
+                gc.collect()  # or a model that only an earlier follower holds would be found again
             self.followed = script = FollowedScript(self.control, device)
             self.show(device, script.models)
             self.control.adopt(script)
@@ -102,7 +106,10 @@ class Boundaries:
             script.begin()
 
     def update_done(self, optimizer: Optimizer, metrics: Mapping[str, Value]) -> None:
-        turn = self.steps.lead.takes_turn(optimizer)
+        lead = self.steps.lead
+        reign, turn = lead.reign, lead.takes_turn(optimizer)
+        if lead.reign < reign >= SHORTEST_PHASE and self._letting_go.takes_turn():  # such as the next fold
+            self._lets_go = self.followed is not None
         graphed = None if self.followed is None else self.followed.known(optimizer)
         self.steps.update(optimizer, turn, metrics, graphed.factor if graphed else 1.0)
         if not turn:
@@ -127,6 +134,7 @@ class Boundaries:
             self._after_step(self.steps.count)
             self._attend(obeys=self.obeys_after_steps or world_size() > 1)
             self._enter()
+            self._letting_go.step_ended(self.followed.models if self.followed is not None else ())
         else:
             self.steps.ran(Ran(ev.StepMode.EAGER))
 
@@ -142,10 +150,10 @@ class Boundaries:
             self._enter()
 
     def let_go(self) -> None:
-        """The script may be done with its model, and want the memory. Not if it does this all the time."""
-        quiet, self._asked_at = self.steps.count - self._asked_at, self.steps.count
-        if quiet >= QUIET_STEPS:
+        """The script may be done with its model, and want the memory."""
+        if self.followed is not None and self._letting_go.seems_dropped(self.followed.models):
             self.dismiss()
+            self._letting_go.collected()
 
     def dismiss(self) -> None:
         """Free the graphs and forget the models, now or at the end of the step."""
@@ -154,6 +162,7 @@ class Boundaries:
             with unfollowed(ops=0):
                 pass
             self._leave(ends_step=False)
+            gc.collect()  # recordings hold the models, and each other
 
     def show(self, device: torch.device, models: list[nn.Module]) -> None:
         if self._shown is None:
@@ -179,12 +188,11 @@ class Boundaries:
         return self.followed is None or self.followed.can_end
 
     def _leave(self, ends_step: bool) -> None:
-        script = self.followed
         with self.safely:
-            ran = script.end() if script is not None and script.begun else None
+            ran = self.followed.end() if self.followed is not None and self.followed.begun else None
             self.steps.ran(ran if ends_step else None)
-            if script is not None and self._lets_go:
-                self._forget(script)
+            if self.followed is not None and self._lets_go:
+                self._forget(self.followed)
                 self._lets_go, self.followed = False, None
 
     def _enter(self) -> None:

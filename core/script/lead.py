@@ -14,6 +14,7 @@ class Lead:
 
     def __init__(self) -> None:
         self.updates = 0
+        self.reign = 0  # updates of today's lead
         self.missed = 0  # updates that the lead had made before it took the lead, and that nobody has counted
         self._lead: ref[Optimizer] | None = None
         self._made: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()  # after how many updates
@@ -38,10 +39,10 @@ class Lead:
                 self._turns[key] += 1
                 self._awaited.discard(key)
                 return list(self._turns).index(key) + 1
-            self.missed += self._turns.pop(key, 0)
+            self.missed, self.reign = self.missed + self._turns.pop(key, 0), 0
         others = self._turns if self.updates else set(map(id, self._made)) - {key}
         self._lead, self._awaited, self._turns = ref(optimizer), set(others), Counter()
-        self.updates += 1
+        self.updates, self.reign = self.updates + 1, self.reign + 1
         return 0
 
     def _is_successor(self, optimizer: Optimizer) -> bool:

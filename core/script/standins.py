@@ -29,7 +29,7 @@ class StandIns:
         original: Any = getattr(owner, name, None)
         if original is None or original in self._made or not self.on:
             return original
-        after = compiled and never_compiled(compiled)
+        after = compiled and never_compiled(lambda *args, **kwargs: compiled(*args, **kwargs))
 
         @functools.wraps(original)
         def stand_in(*args: Any, **kwargs: Any) -> Any:

@@ -42,8 +42,8 @@ class TorchTaps:
 
     def install(self, stand_ins: StandIns) -> None:
         self._stand_ins, put = stand_ins, stand_ins.put
-        for owner in (Tensor, torch.autograd):
-            KINDS[put(owner, "backward", self._backward, self._compiled_backward)] = CallKind.BACKWARD
+        KINDS[put(Tensor, "backward", self._backward)] = CallKind.BACKWARD
+        KINDS[put(torch.autograd, "backward", self._backward, self._compiled_backward)] = CallKind.BACKWARD
         put(Optimizer, _torch.OPTIMIZER_MADE, self._optimizer_made)
         put(GradScaler, "scale", self._scale)
         put(GradScaler, "step", self._scaled_update)

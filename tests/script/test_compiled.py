@@ -74,3 +74,19 @@ counted.register_fake(torch.empty_like)
     assert any(
         "torch.ops.scripts" in each.message and each.effect == "eager" for each in heard.state.findings
     )
+
+
+@pytest.mark.parametrize("update", ["opt.step", "lambda: (loss.backward(), opt.step())"])
+def test_a_compiled_update_is_only_watched(same_as_plain, update):
+    text = f"""
+        opt = torch.optim.SGD(model.parameters(), lr=0.1)
+        update = torch.compile({update}, backend="eager")
+        for i in range(6):
+            x, y = batch()
+            opt.zero_grad(); loss = F.mse_loss(model(x), y); seen.append(loss.item())
+            {"" if "backward" in update else "loss.backward()"}
+            update()
+    """
+    heard = same_as_plain(text, replayed=None)
+    assert list(heard.column("loss").values()) == pytest.approx(heard.scope["seen"])
+    assert "inside a compiled function" in heard.state.mode.fallback

@@ -60,3 +60,39 @@ def test_a_recurrent_network_with_dropout_is_one_graph(same_as_plain):
 @pytest.mark.parametrize("seeding", ["torch.manual_seed(5)", "torch.random.fork_rng()(lambda: None)()"])
 def test_seeding_in_mid_run_reaches_a_recurrent_networks_dropout(same_as_plain, seeding):
     same_as_plain(RECURRENT.format(seeding), replayed=0.4)
+
+
+def test_each_folds_model_is_freed(same_as_plain):
+    same_as_plain("""
+        import gc, weakref
+        folds = []
+        for fold in range(3):
+            model = net().to(device)
+            opt = torch.optim.AdamW(model.parameters(), lr=1e-2)
+            folds.append(weakref.ref(model[0].weight))
+            for i in range(20):
+                x, y = batch()
+                opt.zero_grad(); loss = F.mse_loss(model(x), y); loss.backward(); opt.step()
+            gc.collect()
+            seen.append([each() is None for each in folds])
+    """)
+
+
+def test_emptying_the_cache_frees_a_model_only_once_it_is_dropped(same_as_plain):
+    heard = same_as_plain("""
+        import gc, weakref
+        def epoch(model, opt):
+            for i in range(10):
+                x, y = batch()
+                opt.zero_grad(); F.mse_loss(model(x), y).backward(); opt.step()
+        first = net().to(device)
+        weight, its = weakref.ref(first[0].weight), torch.optim.SGD(first.parameters(), lr=0.1)
+        for _ in range(6):
+            epoch(first, its)
+            torch.cuda.empty_cache()
+        del first, its
+        gc.collect(); torch.cuda.empty_cache()
+        seen.append(weight() is None)
+    """)
+    assert heard.scope["seen"] == [True]
+    assert heard.modes[20:].count("g") >= 36

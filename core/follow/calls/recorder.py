@@ -35,7 +35,8 @@ _CHANGING = Verdict(
 )
 _SHAPES = Verdict("dynamic-shape", f"has come in over {MOST_SIBLINGS} shapes", "Pad to fewer lengths.")
 _ODD_TENSOR = Verdict(
-    "unsupported", "is given a tensor that is sparse, complex, of a subclass or shared with numpy"
+    "unsupported",
+    "is given a tensor that is sparse, complex, of a subclass, or in memory of numpy's or a file's",
 )
 _ODD_RESULT = Verdict("unsupported", "gives something other than dense tensors on the device")
 _HISTORY_IN_PLACE = Verdict(
