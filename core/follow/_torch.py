@@ -30,6 +30,7 @@ backward_id = private("torch._C", "_current_graph_task_id")
 will_run = private("torch._C", "_will_engine_execute_node")  # a node, in the backward that is running
 modes_enabled = private("torch._C", "_is_torch_function_mode_enabled")
 ASSERT = private("torch", "_assert")
+DTYPE_SETTERS = ((_C, "_set_default_dtype"), (_C, "_set_default_tensor_type"))
 MODULE_CALL = "_compiled_call_impl"  # a module calls this attribute, if it has one, in place of `plain_call`
 FUNCTIONS = private("torch._C", "_VariableFunctions")
 # Between autograd.Function and its C++ base, so that an `apply` which was bound earlier passes through it.
@@ -150,6 +151,10 @@ def grad_dtypes(leaves: Sequence[Tensor]) -> list[torch.dtype | None]:
 def run_backward(loss: Tensor, seed: Tensor) -> None:
     """What `loss.backward(seed)` comes to."""
     _run_backward((loss,), (seed,), False, False, (), allow_unreachable=True, accumulate_grad=True)
+
+
+def name_backward(function: Any, name: str) -> None:
+    function._backward_cls.__name__ = name
 
 
 def number_of(node: Any) -> int:

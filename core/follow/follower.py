@@ -33,6 +33,7 @@ from .calls.recording import RecordedCall
 from .calls.stretch import Stretch
 from .calls.uploads import UPLOADS, Uploads
 from .costs import Costs
+from .launching.printing import PRINTS
 from .launching.store import GraphStore
 from .launching.updates import Updates
 from .matcher import Matcher
@@ -154,7 +155,7 @@ class Follower(TorchFunctionMode):
             if func in NUMBER_READS:
                 stretch.disturbed = True
                 return func(self._early.on_host(args[0]))
-            if kind is _READ or func in FLAG_SETTERS:
+            if (kind is _READ and func not in PRINTS) or func in FLAG_SETTERS:
                 stretch.disturbed = True
                 if kind is not _READ:
                     self.store.events += 1
@@ -201,9 +202,7 @@ class Follower(TorchFunctionMode):
     def update(self, optimizer: GraphedOptimizer, attempt: Callable[[], None]) -> None:
         stretch, store = self.stretch, self.store
         if stretch.call.depth or self._listener.on:
-            with self.lock:
-                self._listener.stop()
-                self._cut()
+            self.launch_pending()
         store.eager_ops += 2  # a GPU launches a fused update and its count
         store.events += 1
         stretch.disturbed, graphs = True, store.graphs
@@ -228,6 +227,11 @@ class Follower(TorchFunctionMode):
         if not stretch.call.depth:
             self._matcher.start()
         return None if stretch.real or self._listener.on or stretch.call.hides_requires_grad else stretch
+
+    def launch_pending(self) -> None:
+        with self.lock:
+            self._listener.stop()
+            self._cut()
 
     def casts_cleared(self) -> None:
         stretch = self.stretch

@@ -1,6 +1,7 @@
 """A call that no recording has: it runs at once, or is recorded, or runs after the pending ones."""
 
 import sys
+from contextlib import suppress
 from time import perf_counter
 from typing import Any
 
@@ -21,6 +22,7 @@ from .calls.matching import MISS
 from .calls.stretch import Stretch
 from .calls.uploads import Uploads
 from .launching import interior
+from .launching.printing import PRINTS, as_plainly_printed
 from .matcher import Matcher
 from .stretch_runner import StretchRunner
 
@@ -52,8 +54,7 @@ class Misses:
             stretch.real and any(stretch.slot_of(each) is not None for each in tensors)
         )
         if not own and needs_no_launch(stretch, func, kind, args, kwargs, tensors):
-            if func in NUMBER_READS:
-                args = (self._runner.early.on_host(args[0]),)
+            args = self._for_reading(func, args)
             self._runner.store.events += func == DATA
             result = func(*args, **kwargs)
             if stretch.views is not None and func != DATA and (func in VIEWS or is_slicing(func, args)):
@@ -93,8 +94,7 @@ class Misses:
             return self._run(func, args, kwargs, tensors)
         pending, start = stretch.call.depth, perf_counter()
         self._runner.cut()
-        if func in NUMBER_READS:
-            args = (self._runner.early.on_host(args[0]),)
+        args = self._for_reading(func, args)
         try:
             if kind is None:
                 return self._run(func, args, kwargs, tensors)
@@ -104,6 +104,14 @@ class Misses:
         finally:
             if pending or verdict.code == "dynamic-shape":
                 self._runner.costs.split(name_of(func), verdict, perf_counter() - start)
+
+    def _for_reading(self, func: Any, args: Any) -> Any:
+        if func in NUMBER_READS or (func is Tensor.__format__ and not args[0].dim()):
+            return self._runner.early.on_host(args[0]), *args[1:]
+        if func in PRINTS and not self._context()[UNUSUAL]:
+            with _torch.no_function_modes(), suppress(RuntimeError):  # a view's `grad_fn` can be invalid
+                return as_plainly_printed(args[0]), *args[1:]
+        return args
 
     def _with_device_indices(self, args: Any) -> Any:
         uploads, device = self._uploads, self._stretch.device

@@ -13,6 +13,8 @@ class ActiveFollower(Protocol):
     def update(self, optimizer: Any, attempt: Callable[[], None]) -> None:
         """Launch what is pending, and run a stock optimizer's update, or a graph of it."""
 
+    def launch_pending(self) -> None: ...
+
     def casts_cleared(self) -> None: ...
 
 

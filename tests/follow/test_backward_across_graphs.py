@@ -5,6 +5,8 @@ import torch
 from own_loops import both_ways
 from torch import nn
 
+from cgtop.core.follow.launching.bridge import Launch
+
 CALLS, LATE = 14, 8
 
 
@@ -73,3 +75,36 @@ def test_gradients_equal_plain_pytorchs(forward, device):
         return gradients
 
     assert both_ways(script, device, warmup=1).followed >= 4
+
+
+@pytest.mark.parametrize("when", ["always", "late"])
+@pytest.mark.parametrize("before", [True, False])
+def test_data_that_is_replaced_before_backward_counts_as_it_does_for_autograd(
+    device, monkeypatch, when, before
+):
+    """`linear` saves a view of its weight, which keeps the old memory, and `*` saves the weight itself."""
+    launches, attach = [], Launch.attach
+    monkeypatch.setattr(Launch, "attach", lambda *args: (launches.append(None), attach(*args)))
+
+    def script(wrap):
+        torch.manual_seed(0)
+        layers, seen = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8)).to(device), []
+        weights = [layers[2].weight, nn.Parameter(torch.randn(8).to(device))]
+
+        @wrap
+        def step(x, swaps):
+            old = [each.data for each in weights]
+            for each in weights if swaps and before else ():
+                each.data = each.data.sign()
+            seen.append((loss := (layers(x) * weights[1]).sin().mean()).item())
+            for each, data in zip(weights, old, strict=True) if swaps else ():
+                each.data = data if before else data * 0.5
+            loss.backward()
+            seen.extend(each.clone() for each in (*old, layers[0].weight.grad, weights[1].grad))
+
+        for call in range(CALLS):
+            step(torch.randn(5, 8).to(device), when == "always" or call == LATE)
+        return seen
+
+    both_ways(script, device, warmup=1)
+    assert len(launches) >= CALLS // 2

@@ -1,5 +1,7 @@
 """What a follower does to save the host's time, and what it does when its own work fails."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,6 +9,7 @@ from in_process_script import plainly, under_cgtop
 from own_loops import assert_same, batches, both_ways, network, update
 from torch import nn
 
+from cgtop.core import graphed
 from cgtop.core.follow import follower, misses
 from cgtop.core.follow.calls import recorder, stretch, uploads
 from cgtop.core.follow.launching import backward, direct, early_reads, plans, segment, updates
@@ -110,6 +113,49 @@ def test_a_gradient_that_is_the_seed_itself_can_be_changed_in_place(device):
         return seen, model[0].weight.grad
 
     assert both_ways(script, device, warmup=1).followed >= STEPS // 2
+
+
+@pytest.mark.parametrize("reads_first", [False, True])
+def test_a_result_is_printed_with_the_name_of_its_op(device, reads_first):
+    def script(wrap):
+        model, seen = network(device), []
+
+        @wrap
+        def step(x, y):
+            model.zero_grad()
+            loss = F.mse_loss(out := model(x).tanh(), y)
+            seen.append(repr(loss) if reads_first else "")
+            loss.backward()
+            seen.append(f"{[loss]} {out}")
+
+        for batch in batches(device, STEPS):
+            step(*batch)
+        return seen, step
+
+    (actual, step), (expected, _) = script(graphed), script(lambda step: step)
+    assert [re.findall("grad_fn=<.*?>", each) for each in actual[-2:]] == [
+        ["grad_fn=<MseLossBackward0>"] * reads_first,
+        ["grad_fn=<MseLossBackward0>", "grad_fn=<TanhBackward0>"],
+    ]
+    assert step.stats.followed > STEPS // 2 and (actual == expected or device != "cpu")
+
+
+def test_pending_calls_keep_the_default_dtype_that_they_were_made_under():
+    def script(wrap):
+        model, seen = network("cpu"), []
+
+        @wrap
+        def step(x, y):
+            thirds = torch.ones(3) / 3 + F.mse_loss(model(x), y)
+            torch.set_default_dtype(torch.float64) if len(seen) == LATE else None
+            seen.append([thirds.detach(), torch.ones(3) / 3])
+            torch.set_default_dtype(torch.float32) if len(seen) == LATE + 1 else None
+
+        for batch in batches("cpu", STEPS):
+            step(*batch)
+        return seen
+
+    assert both_ways(script, "cpu", warmup=1).followed > STEPS // 2
 
 
 def test_a_lone_call_between_two_reads_runs_at_once(device, monkeypatch):

@@ -81,6 +81,17 @@ def _compiling(switch: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return wrapper
 
 
+def _after_pending(setter: Callable[[Any], None]) -> Callable[[Any], None]:
+    """The calls before it have given out handles of the old dtype."""
+
+    def wrapper(value: Any) -> None:
+        if active.follower is not None:
+            active.follower.launch_pending()
+        setter(value)
+
+    return wrapper
+
+
 def _functions(_: object) -> object:
     return classmethod(_apply)
 
@@ -112,6 +123,8 @@ def install() -> None:
         _replace(torch.nn.Parameter, "__new__", _with_real_data)
         for kind in (torch.jit.ScriptFunction, torch.ScriptMethod):
             _replace(kind, "__call__", _scripted)
+        for owner, name in _torch.DTYPE_SETTERS:
+            _replace(owner, name, _after_pending)
         if entry := _torch.compile_entry():
             _replace(*entry, _compiling)
 

@@ -18,11 +18,13 @@ from ...graphs.undo import storage_id
 from .._torch import backward_id, held_only_by_python, keeps_graph, no_function_modes, will_run
 from ..calls.observing import CallObserver
 from .backward import BackwardGraph, Differentiate, Gradients
-from .history import OutputGroup, PartialBackward, SegmentHistory
+from .history import MADE_BY, OutputGroup, PartialBackward, SegmentHistory
 
 TWICE = (
     "Trying to backward through the graph a second time (or directly access saved tensors after they have "
-    "already been freed). Specify retain_graph=True if you need to backward through the graph a second time."
+    "already been freed). Saved intermediate values of the graph are freed when you call .backward() or "
+    "autograd.grad(). Specify retain_graph=True if you need to backward through the graph a second time or "
+    "if you need to access saved tensors after calling backward."
 )
 _CHANGED = (
     "one of the variables needed for gradient computation has been modified by an inplace operation: "
@@ -33,12 +35,12 @@ _CHANGED = (
 class Launch:
     """One launch of a segment, for as long as autograd holds a node of it."""
 
-    def __init__(
-        self, history: SegmentHistory, outside: list[Tensor], saved: list[tuple[Tensor, Tensor, int]]
-    ) -> None:
-        """`saved` has each tensor from outside that backward reads, the graph's own, and its version."""
-        self.history, self.outside, self._saved = history, outside, saved
-        self._addresses = [own.data_ptr() for _, own, _ in saved]
+    def __init__(self, history: SegmentHistory, outside: list[Tensor], sources: dict[int, Tensor]) -> None:
+        """`sources` has the memory of each tensor from outside of which backward reads a copy."""
+        self.history, self.outside, self._sources = history, outside, sources
+        self._versions = list(map(version, map(outside.__getitem__, history.saved_inputs)))
+        self._addresses = list(map(Tensor.data_ptr, history.saved_inputs.values()))
+        self._replaced: dict[int, Tensor] = {}
         self._copies: list[tuple[Tensor, Tensor, int]] = []
         self._events, self.stream = history.store.events, history.store.current_stream()
         self._writes = self._events - history.store.reading_events
@@ -121,7 +123,7 @@ class Launch:
         self._freeing = self._freeing | pattern.unpacks if self._freeing else pattern.unpacks
         self.unspent &= ~pattern.reaches
         if not self.unspent:
-            self._saved, self._copies, self._addresses = [], [], []
+            self._sources, self._copies, self._versions = {}, [], []
 
     def _own(self, grads: Gradients) -> Gradients:
         """An eager backward may pass what it is given on to a hook or a `.grad`."""
@@ -129,14 +131,26 @@ class Launch:
         return [each.clone() if each is not None and each is one else each for each in grads]
 
     def _refresh(self) -> bool:
-        """Take over writes that went past autograd, through `.data`. False if some memory has moved."""
-        for real, own, _ in (*self._saved, *self._copies):
-            if real.data_ptr() != own.data_ptr() and real.shape == own.shape and not overlaps_itself(own):
-                own.data.copy_(real.data)
-        return self._addresses == [own.data_ptr() for _, own, _ in self._saved]
+        """Take over what went past autograd, through `.data`. False if a graph would read the wrong memory.
+
+        After `weight.data = other`, autograd reads that where it has saved the weight, but not for a view.
+        """
+        inputs, outside = self.history.saved_inputs, self.outside
+        pairs = [(source, inputs[at]) for at, source in self._sources.items()]
+        for source, own in (*pairs, *(each[:2] for each in self._copies)):
+            if not overlaps_itself(own):
+                own.data.copy_(source.data)
+        self._replaced = {
+            at: outside[at].detach()
+            for at in (self.history.saved_whole if self.unspent else ())
+            if not _same_memory(outside[at], self._sources.get(at, inputs[at]))
+        }
+        return not self._replaced and self._addresses == list(map(Tensor.data_ptr, inputs.values()))
 
     def _check_versions(self, pattern: PartialBackward) -> None:
-        for real, own, expected in (*self._saved, *self._copies):
+        inputs = self.history.saved_inputs
+        saved = zip(map(self.outside.__getitem__, inputs), inputs.values(), self._versions, strict=False)
+        for real, own, expected in (*saved, *self._copies):
             if version(real) != expected and any(each.storage == storage_id(own) for each in pattern.unpacks):
                 raise RuntimeError(_CHANGED.format(list(real.shape), version(real), expected))
 
@@ -183,7 +197,7 @@ class Launch:
             for each in grads
         ]
         hooks = [history.inner[at].register_hook(hook) for at, hook in self.hooks]
-        history.saved.unpacked = set()
+        history.saved.unpacked, history.saved.replaced = set(), self._replaced
         try:
             with history.store.on_own_stream(), CallObserver(history.store.device, "") as observer:
                 if apart:
@@ -193,6 +207,7 @@ class Launch:
                         group, seeds, *(history.inner[at] for at in wanted), again=again
                     )
         finally:
+            history.saved.replaced = {}
             for hook in hooks:
                 hook.remove()
         history.store.eager_ops += observer.ops
@@ -216,6 +231,10 @@ class Launch:
             earlier = self.wanted[at]
             self.wanted[at] = grad if earlier is None else earlier if grad is None else earlier + grad
         return found[: len(group.leaves)], pattern
+
+
+def _same_memory(one: Tensor, other: Tensor) -> bool:
+    return one.data_ptr() == other.data_ptr() and one.stride() == other.stride()
 
 
 class Bridge(torch.autograd.Function):
@@ -284,6 +303,7 @@ class _Spent(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, anchor: Tensor, static: Tensor) -> Tensor:
+        ctx.is_spent = True
         return static.detach()
 
     @staticmethod
@@ -291,9 +311,17 @@ class _Spent(torch.autograd.Function):
         raise RuntimeError(TWICE)
 
 
-def with_spent_history(static: Tensor) -> Tensor:
+def with_spent_history(static: Tensor, inner: Tensor) -> Tensor:
     with torch.enable_grad():
-        return _apply_spent(static.new_empty(0).requires_grad_(), static)
+        spent = _apply_spent(static.new_empty(0).requires_grad_(), static)
+    spent.grad_fn.metadata[MADE_BY] = type(inner.grad_fn).__name__
+    return spent
+
+
+def spent_node_of(node: Any) -> Any:
+    """If `node` is that of a copy of such a tensor."""
+    edges = node.next_functions
+    return edges[0][0] if len(edges) == 1 and hasattr(edges[0][0], "is_spent") else None
 
 
 # Past the wrapper that makes a follower launch, and past the Python that only functorch needs.

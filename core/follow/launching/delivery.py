@@ -77,14 +77,16 @@ class Delivery:
     def owner_of(self, slot: int) -> int | None:
         return self._slots.index(slot) if slot in self._slots else None
 
-    def prepare_spent(self, with_history: Callable[[Tensor], Tensor]) -> bool:
+    def prepare_spent(self, with_history: Callable[[Tensor, Tensor], Tensor]) -> bool:
         """Whether `copy_out` can give copies that have such a history, at no cost."""
         if self._spent is None:
             owners, self._spent = iter(self.inner), []
             for static, places in self._copies:
-                learns = sum(next(owners).requires_grad for _ in range(len(places) if places else 1))
-                if not (learns and places):
-                    self._spent.append((with_history(static) if learns else static, places))
+                own = [next(owners) for _ in range(len(places) if places else 1)]
+                if not any(each.requires_grad for each in own):
+                    self._spent.append((static, places))
+                elif not places:
+                    self._spent.append((with_history(static, own[0]), None))
         return len(self._spent) == len(self._copies)
 
     def copy_out(self, spent: bool) -> list[Tensor]:
@@ -102,7 +104,7 @@ class Delivery:
                 owners += [place.in_(copy).detach() for place in places]
         return owners
 
-    def hand_over(self, stretch: Stretch, owners: list[Tensor], marks: Marks | None) -> dict[int, Tensor]:
+    def hand_over(self, stretch: Stretch, owners: list[Tensor], marks: Marks) -> dict[int, Tensor]:
         """With grad mode on. Views come last, since they hold on to their base."""
         filled = {}
         for at, slot in enumerate(self._slots):
@@ -111,7 +113,7 @@ class Delivery:
         for slot, at, place, inner in self._views:
             base = owners[at] if at >= 0 else stretch.outside[~at]
             filled[slot] = stretch.fill(slot, place.in_(base if inner.requires_grad else base.detach()))
-            if inner.requires_grad and marks is not None:
+            if inner.requires_grad:
                 marks.mark_view(inner, filled[slot])
         return filled
 

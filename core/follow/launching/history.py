@@ -18,6 +18,7 @@ from .saved import SavedTensors
 from .store import GraphStore
 
 USED_IN_GRAPH = "cgtop: used inside a graph"  # in the metadata of a view's node
+MADE_BY = "cgtop: made by"  # likewise, or of a spent node: the name of the one that it stands for
 
 
 class Leaf(NamedTuple):
@@ -80,6 +81,9 @@ class SegmentHistory:
             used |= mask
         self.interior = used & self.everything
         self.borrowed: object = None  # memory that its inputs use without holding it
+        self.saved_inputs: dict[
+            int, Tensor
+        ] = {}  # the graph's own, for those from outside that backward reads
         self.directs: dict[Hashable, Any] = {}  # by output and the strides of its gradient
         self.absent: set[int] = set()  # tensors from outside that some backward gave no gradient
         self._used_views = {id(each) for at, each in enumerate(marked) if used >> at & 1}
@@ -102,11 +106,15 @@ class SegmentHistory:
             groups[key] = OutputGroup(owners, len(classes[key]), inputs, spares, wider)
         self.groups = list(groups.values())
         storages = saved.storages()
+        self.saved_whole = saved.whole_places()
         self.saved_owners = [at for at, each in enumerate(self.inner) if storage_id(each) in storages]
 
     def mark_view(self, inner: Tensor, real: Tensor) -> None:
-        if id(inner) in self._used_views and real.grad_fn is not None:
-            real.grad_fn.metadata[USED_IN_GRAPH] = True  # type: ignore[index]
+        if (node := real.grad_fn) is not None:
+            metadata: Any = node.metadata
+            metadata[MADE_BY] = type(inner.grad_fn).__name__
+            if id(inner) in self._used_views:
+                metadata[USED_IN_GRAPH] = True
 
     def differentiate(
         self, group: OutputGroup, grads: Gradients, *extra: Tensor, again: bool = False

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...graphs._torch import version
 from ...graphs.buffers import StaticBuffer, copy_in
 from ...graphs.undo import storage_id
 from ...stepping._torch import increment_versions
@@ -48,7 +47,8 @@ class Segment:
         self.ops = sum(call.ops for call in last.path())
         self.last_launch: weakref.ref[Launch] | None = None
 
-        saved, leaves = SavedTensors(), _Leaves(inputs, outside)
+        saved = SavedTensors()
+        leaves = _Leaves(inputs, outside, saved.places)
         self._prepare_numbers(stretch)
         with torch.no_grad():
             self._copy_inputs(stretch)  # the tape runs the calls as it records them
@@ -61,8 +61,9 @@ class Segment:
         in_backward_order = list(reversed(leaves.made.values()))
         self.history = SegmentHistory(self.delivery, in_backward_order, self._touchy, saved, store)
         self.history.borrowed = borrowed
-        self._saved_inputs = [at for at, tensor in inputs.items() if storage_id(tensor) in saved.storages()]
-        self._inputs = inputs
+        storages = saved.storages()
+        self.history.saved_inputs = {at: own for at, own in inputs.items() if storage_id(own) in storages}
+        self._saved_copies = [at for at in self._copied if at in self.history.saved_inputs]
 
     @property
     def usable(self) -> bool:
@@ -122,14 +123,13 @@ class Segment:
                 self.last_launch = None
             if self.history.groups and not spent:
                 self._attach_history(outside, owners)
-            return self.delivery.hand_over(stretch, owners, None if spent else self.history)
+            return self.delivery.hand_over(stretch, owners, self.history)
         finally:
             if torch.is_grad_enabled() != grad:
                 set_grad_enabled(grad)
 
     def _attach_history(self, outside: list[Tensor], owners: list[Tensor]) -> None:
-        saved = [(outside[at], self._inputs[at], version(outside[at])) for at in self._saved_inputs]
-        launch = Launch(self.history, outside, saved)
+        launch = Launch(self.history, outside, {at: outside[at].detach() for at in self._saved_copies})
         launch.attach(owners)
         self.last_launch = weakref.ref(launch)
 
@@ -182,8 +182,9 @@ class Segment:
 class _Leaves:
     """Stand-ins for the tensors from outside, so that the captured history touches none of theirs."""
 
-    def __init__(self, inputs: dict[int, Tensor], outside: list[Tensor]) -> None:
-        self._inputs, self._outside = inputs, outside
+    def __init__(self, inputs: dict[int, Tensor], outside: list[Tensor], places: dict[int, int]) -> None:
+        self._inputs, self._outside, self._places = inputs, outside, places
+        places.update((id(each), at) for at, each in inputs.items())
         self.made: dict[int, Leaf] = {}
 
     def for_use(self, at: int) -> Tensor:
@@ -195,4 +196,5 @@ class _Leaves:
                 leaf = self._inputs[at].detach().requires_grad_()
                 # Autocast keeps its casts of leaves only.
                 self.made[at] = Leaf(at, leaf, leaf if real.is_leaf else leaf[...])
+            self._places[id(self.made[at].stand_in)] = at
         return self.made[at].stand_in
