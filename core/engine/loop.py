@@ -111,7 +111,7 @@ class Loop:
         control.adopt(self.step)
         control.layers.sampler.gradients = lambda: update.gradients.latest
         self._trainer = BlockTrainer(parts, update, self.step, self._scaler, schedule, self._reporter, peers)
-        self._trainer.batches, control.layers.sampler.gradients = control.layers.batches, self.gradients
+        self._trainer.batches = control.layers.batches
         self._periods = [each for each in (validation and validation.every, options.checkpoint.every) if each]
         self._pace = Pace(options.graph.unroll, device.type == "cuda", peers.size)
         for period in self._periods:
