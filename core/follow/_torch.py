@@ -31,6 +31,7 @@ will_run = private("torch._C", "_will_engine_execute_node")  # a node, in the ba
 modes_enabled = private("torch._C", "_is_torch_function_mode_enabled")
 ASSERT = private("torch", "_assert")
 DTYPE_SETTERS = ((_C, "_set_default_dtype"), (_C, "_set_default_tensor_type"))
+MAKE_SUBCLASS = "_make_subclass"
 MODULE_CALL = "_compiled_call_impl"  # a module calls this attribute, if it has one, in place of `plain_call`
 FUNCTIONS = private("torch._C", "_VariableFunctions")
 # Between autograd.Function and its C++ base, so that an `apply` which was bound earlier passes through it.
@@ -211,7 +212,7 @@ CUDNN_RNN = "_cudnn_rnn"
 SEEN_MODULES = frozenset(
     f"torch._C._{name}" for name in ("nn", "fft", "linalg", "special", "nested", "sparse")
 )
-UNSEEN_METHODS = frozenset(("as_subclass", "_make_subclass", "_make_wrapper_subclass"))
+UNSEEN_METHODS = frozenset(("as_subclass", "set_", "_make_subclass", "_make_wrapper_subclass"))
 ASKING_PREFIXES = (
     "is_",
     "_is_",

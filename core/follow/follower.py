@@ -144,6 +144,8 @@ class Follower(TorchFunctionMode):
         elif kind is _QUERY or kind is _AUTOGRAD_QUERY or kind is _GRAD:
             if kind is _GRAD:
                 stretch.disturbed = True
+                if type(args[-1]) is Handle:  # C++ would take it, and it could never become a plain tensor
+                    self.launch_pending()
             if Handle not in types:
                 return func(*args, **kwargs) if kwargs else func(*args)
             if kind is _QUERY or (kind is _AUTOGRAD_QUERY and not stretch.call.hides_requires_grad):
@@ -232,6 +234,11 @@ class Follower(TorchFunctionMode):
         with self.lock:
             self._listener.stop()
             self._cut()
+
+    def launch_writes(self) -> None:
+        """Another thread is about to be woken, and may read what the pending calls write to."""
+        if self.stretch.call.written_outside and _torch.modes_enabled() and _torch.is_on_stack(self):
+            self.launch_pending()
 
     def casts_cleared(self) -> None:
         stretch = self.stretch

@@ -108,3 +108,26 @@ def test_data_that_is_replaced_before_backward_counts_as_it_does_for_autograd(
 
     both_ways(script, device, warmup=1)
     assert len(launches) >= CALLS // 2
+
+
+@pytest.mark.parametrize("register", ["register_hook", "register_post_accumulate_grad_hook"])
+def test_the_weights_hooks_run_in_autograds_order(device, register):
+    def script(wrap):
+        torch.manual_seed(0)
+        layers = nn.ModuleList([nn.Linear(8, 8), nn.LayerNorm(8), nn.Linear(8, 8), nn.Linear(8, 8)]).to(
+            device
+        )
+        order = []
+        for number, weight in enumerate(layers.parameters()):
+            getattr(weight, register)(lambda _, number=number: order.append(number))
+
+        @wrap
+        def step(x):
+            (hidden := layers[2](layers[1](layers[0](x)))).sum().item()
+            layers[0](layers[3](layers[3](hidden).tanh())).sin().mean().backward()
+
+        for _ in range(CALLS):
+            step(torch.randn(5, 8).to(device))
+        return order
+
+    assert both_ways(script, device, warmup=1).followed >= 4

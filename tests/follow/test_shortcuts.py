@@ -1,6 +1,8 @@
 """What a follower does to save the host's time, and what it does when its own work fails."""
 
 import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -284,3 +286,70 @@ def test_an_upload_does_not_wait_and_takes_the_values_of_that_moment(monkeypatch
         copies += [host.add_(1).cuda() for _ in range(3)]
     assert last == 15 * uploads.SLOTS
     assert [each.mean().item() for each in copies] == list(range(1, uploads.SLOTS + 4))
+
+
+class Marked(torch.Tensor):
+    pass
+
+
+def pending(tensor):
+    """Too many calls to run at once."""
+    return (tensor * 2 + 1).sin().cos()
+
+
+def as_a_gradient(tensor, rare):
+    holder, gradient = tensor.clone().requires_grad_(), pending(tensor)
+    holder.grad = gradient if rare else None
+    return gradient
+
+
+def given_memory(tensor, rare):
+    empty = pending(tensor.new_empty(0))
+    return empty.set_(tensor) if rare else empty
+
+
+def made_a_subclass(tensor, rare):
+    result = pending(tensor)
+    return torch.Tensor._make_subclass(Marked, result).as_subclass(torch.Tensor) if rare else result
+
+
+def read_by(wake):
+    def use(tensor, rare):
+        tensor.copy_(pending(tensor))
+        return torch.tensor(wake(tensor.tolist) if rare else tensor.tolist())
+
+    return use
+
+
+def in_a_pool(read):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(read).result()
+
+
+def in_a_new_thread(read):
+    seen = []
+    (thread := threading.Thread(target=lambda: seen.append(read()))).start()
+    thread.join()
+    return seen[0]
+
+
+@pytest.mark.parametrize(
+    "use",
+    [as_a_gradient, given_memory, made_a_subclass, read_by(in_a_new_thread), read_by(in_a_pool)],
+)
+def test_what_no_mode_sees_gets_a_plain_tensor_on_a_rare_branch(use):
+    def script(wrap):
+        model, seen = network("cpu"), []
+        optimizer = torch.optim.SGD(model.parameters(), 0.05)
+
+        @wrap
+        def step(x, y):
+            update(model, optimizer, x, y)
+            seen.append(use(y, len(seen) >= LATE))
+
+        for batch in batches("cpu", STEPS):
+            step(*batch)
+        assert {type(each) for each in seen} == {torch.Tensor}
+        return seen
+
+    assert both_ways(script, "cpu", warmup=1).followed >= STEPS // 2

@@ -47,6 +47,11 @@ class Handle(Tensor):
     def as_subclass(self, cls: Any) -> Any:
         return launched(self).as_subclass(cls)
 
+    def set_(self, *args: Any, **kwargs: Any) -> Any:
+        """No mode is asked about it. Unpickling calls it."""
+        tensor, args, kwargs = launched((self, args, kwargs))
+        return tensor.set_(*args, **kwargs)
+
 
 def new_handle(layout: TensorLayout, device: torch.device) -> Tensor:
     if not torch.is_inference_mode_enabled():

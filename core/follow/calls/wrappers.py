@@ -1,8 +1,10 @@
-"""Every function of torch's that is wrapped while a follower is active. Other threads pass through."""
+"""Every function that is wrapped while a follower is active. Other threads pass through."""
 
+import functools
 import sys
 import threading
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -13,6 +15,8 @@ from .. import _torch
 from .handles import Handle, launched
 
 _ABSENT = object()
+# Queues and events wake a thread through a condition.
+_WAKERS = ((threading.Thread, "start"), (threading.Condition, "notify"), (ThreadPoolExecutor, "submit"))
 _FAST_PATH_FILES = ("torch/nn/modules/transformer.py", "torch/nn/modules/activation.py")
 
 
@@ -92,6 +96,25 @@ def _after_pending(setter: Callable[[Any], None]) -> Callable[[Any], None]:
     return wrapper
 
 
+def _after_writes(wake: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(wake)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if active.follower is not None:
+            active.follower.launch_writes()
+        return wake(*args, **kwargs)
+
+    return wrapper
+
+
+def _from_real_data(make: Callable[..., Any]) -> Any:
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if Handle in map(type, (*args, *kwargs.values())):
+            args, kwargs = launched((args, kwargs))
+        return make(*args, **kwargs)
+
+    return staticmethod(wrapper)
+
+
 def _functions(_: object) -> object:
     return classmethod(_apply)
 
@@ -125,6 +148,9 @@ def install() -> None:
             _replace(kind, "__call__", _scripted)
         for owner, name in _torch.DTYPE_SETTERS:
             _replace(owner, name, _after_pending)
+        for owner, name in _WAKERS:
+            _replace(owner, name, _after_writes)
+        _replace(torch.Tensor, _torch.MAKE_SUBCLASS, _from_real_data)
         if entry := _torch.compile_entry():
             _replace(*entry, _compiling)
 

@@ -15,7 +15,7 @@ from ...doctor.rules import Verdict
 from ...graphs._torch import version
 from ...graphs.buffers import overlaps_itself
 from ...graphs.undo import storage_id
-from .._torch import backward_id, held_only_by_python, keeps_graph, no_function_modes, will_run
+from .._torch import any_hooks, backward_id, held_only_by_python, keeps_graph, no_function_modes, will_run
 from ..calls.observing import CallObserver
 from .backward import BackwardGraph, Differentiate, Gradients
 from .history import MADE_BY, OutputGroup, PartialBackward, SegmentHistory
@@ -69,9 +69,18 @@ class Launch:
             self._alone = held_only_by_python(*inputs)
             if group.spares:
                 inputs += [self.outside[history.leaves[n].place] for n in group.spares]
+            if any_hooks(inputs):
+                self._relay(group, inputs)
             for at, output in zip(group.owners, _apply(self, group, *inputs), strict=False):
                 owners[at] = output
         self.owners = []
+
+    def _relay(self, group: OutputGroup, inputs: list[Tensor]) -> None:
+        """Through a node each, so that the weights' hooks run in plain PyTorch's order."""
+        leaves, turns = (*group.leaves, *group.spares), self.history.turns
+        for at in sorted(range(len(inputs)), key=lambda at: (turns[leaves[at]], at), reverse=True):
+            if inputs[at].is_leaf:
+                inputs[at] = inputs[at][...]
 
     def inputs_of(self, group: OutputGroup) -> list[Tensor]:
         leaves, outside = self.history.leaves, self.outside

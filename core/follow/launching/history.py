@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ...doctor.rules import Verdict
 from ...graphs.undo import storage_id
+from .._torch import number_of
 from .backward import BackwardGraph, Gradients
 from .delivery import Delivery
 from .saved import SavedTensors
@@ -72,7 +73,10 @@ class SegmentHistory:
         learning = [at for at, each in enumerate(self.inner) if each.requires_grad]
         marked = [*self.inner, *(leaf.tensor for leaf in leaves), *delivery.views]
         reached, nodes = _ancestors(marked, learning)
-        self._uses = _repeated_uses(leaves, nodes)
+        uses = _uses_of(leaves, nodes)
+        self._uses = {n: each for n, each in uses.items() if len(each) > 1}
+        # Autograd runs the latest node first, and sums a leaf's gradient as soon as it has all of it.
+        self.turns = {n: max((-number_of(node), at) for node, at in each) for n, each in uses.items()}
         self.repeated = [leaves[n].place for n in self._uses]
         self.everything = sum(1 << at for at in learning)
         self.reaches = {at: (reached[at] | 1 << at) & self.everything for at in learning}
@@ -147,15 +151,15 @@ class SegmentHistory:
         return [next(left[n], None) for n in (*group.leaves, *group.spares)]
 
 
-def _repeated_uses(leaves: Sequence[Leaf], nodes: Sequence[Any]) -> dict[int, list[tuple[Any, int]]]:
-    """For each leaf that has several, the nodes that pass it a gradient, and which of theirs that is."""
+def _uses_of(leaves: Sequence[Leaf], nodes: Sequence[Any]) -> dict[int, list[tuple[Any, int]]]:
+    """For each leaf, the nodes that pass it a gradient, and which of theirs that is."""
     numbers = {torch.autograd.graph.get_gradient_edge(each.stand_in).node: n for n, each in enumerate(leaves)}
     uses = defaultdict(list)
     for node in nodes:
         for index, (child, _) in enumerate(node.next_functions):
             if child in numbers:
                 uses[numbers[child]].append((node, index))
-    return {n: each for n, each in uses.items() if len(each) > 1}
+    return uses
 
 
 def _ancestors(marked: Sequence[Tensor], roots: Sequence[int]) -> tuple[dict[int, int], list[Any]]:
