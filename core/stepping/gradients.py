@@ -53,6 +53,7 @@ class LentGradients:
         self._ids = set(map(id, self._lent))
         self._storages = [local_part(grad).untyped_storage() for grad in self._lent]
         self._addresses = [identity(storage) for storage in self._storages]
+        self._memory = [storage.data_ptr() for storage in self._storages]
         self._given = []
         self._counts: tuple[list[int], list[int]] | None = None
         _lenders.add(self)
@@ -62,6 +63,8 @@ class LentGradients:
         """Whether the script holds a gradient that a replay would overwrite, unlike plain PyTorch."""
         if self._counts is None:
             return False
+        if list(map(torch.UntypedStorage.data_ptr, self._storages)) != self._memory:  # or has resized one
+            return True
         # Equal counts could hide a `.grad` that was dropped and one that is kept.
         return (self._count() != self._counts or not self._attached()) and self._kept_one()
 

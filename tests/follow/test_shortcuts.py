@@ -52,6 +52,11 @@ def hook_the_node(model, seen):
     model.kept_node = node
 
 
+def free_a_gradient(model, seen):
+    model[0].weight.grad.untyped_storage().resize_(0)
+    model[0].weight.grad = None
+
+
 CHANGES = {
     "nothing": lambda model, seen: None,
     "a hook": lambda model, seen: model[0].weight.register_hook(lambda grad: grad * 2),
@@ -64,6 +69,7 @@ CHANGES = {
     "one gradient for two": lambda model, seen: setattr(
         model[0].bias, "grad", model[0].weight.grad.view(-1)[:8]
     ),
+    "one gradient's memory freed": free_a_gradient,
     "one gradient dropped": lambda model, seen: setattr(model[3].bias, "grad", None),
 }
 
@@ -97,6 +103,21 @@ def test_a_backward_without_autograd_does_all_that_autograd_would(device, monkey
 
     both_ways(script, device, warmup=1)
     assert len(directs) >= 3
+
+
+def test_a_sealed_step_whose_gradient_is_freed_is_followed(device):
+    def script(wrap):
+        model = network(device)
+        optimizer = torch.optim.SGD(model.parameters(), 0.05)
+        step = wrap(lambda x, y: update(model, optimizer, x, y))
+        for index, batch in enumerate(batches(device, STEPS)):
+            step(*batch)
+            if index == LATE - 4:
+                model[0].weight.grad.untyped_storage().resize_(0)
+        return model.state_dict()
+
+    stats = both_ways(script, device)
+    assert stats.sealed and stats.followed
 
 
 def test_a_gradient_that_is_the_seed_itself_can_be_changed_in_place(device):
@@ -300,6 +321,7 @@ def pending(tensor):
 def as_a_gradient(tensor, rare):
     holder, gradient = tensor.clone().requires_grad_(), pending(tensor)
     holder.grad = gradient if rare else None
+    gradient.sum().item()
     return gradient
 
 

@@ -63,7 +63,7 @@ def formula_for(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> For
         at = int(args[0] is not tensors[0])
         if dtype in _WIDE and (plain := _SECOND.get(name) or _SECOND_IN_PLACE.get(name)):
             return lambda k, *given: plain(k, given[at])
-        if name in _NARROW_TOO:
+        if name in _NARROW_TOO and not at:  # a number that comes first may be rounded to the narrow type
             return lambda k, *given: _SECOND[name](k, given[at].float()).to(dtype)
     if dtype not in _WIDE or any(each.dtype != dtype for each in tensors):
         return None

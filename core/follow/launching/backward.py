@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from ...graphs._torch import identity, storage_users
 from ...graphs.buffers import StaticBuffer, copy_in
@@ -35,13 +35,18 @@ class BackwardGraph:
         self.results, self._count = [each for each in found if each is not None], len(found)
         self._storages = [each.untyped_storage() for each in self.results]
         self._addresses = [identity(each) for each in self._storages]
+        self._memory = [each.data_ptr() for each in self._storages]
         self._users: list[int] | None = None
         self._has_ones = False  # in its buffers
         store.lent.update(self._addresses if lends else ())
 
     @property
     def free(self) -> bool:
-        return not self.lends or self._users in (None, list(map(storage_users, self._addresses)))
+        """Never again, once someone has resized the memory of one."""
+        if not self.lends:
+            return True
+        unheld = self._users in (None, list(map(storage_users, self._addresses)))
+        return unheld and list(map(UntypedStorage.data_ptr, self._storages)) == self._memory
 
     def replay(self, seeds: Sequence[Tensor] | None) -> None:
         """None stands for ones."""
