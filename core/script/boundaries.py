@@ -23,6 +23,7 @@ from .stopping import Stopper
 SHORTEST_PHASE = 8  # steps of one optimizer, for its successor to be taken for a new phase
 
 _ALONE = Peers()
+_ANYWHERE = ("stop", "pause", "resume", "lr")  # also where the follower cannot be left
 
 
 class _Safely:
@@ -137,6 +138,9 @@ class Boundaries:
             self._letting_go.step_ended(self.followed.models if self.followed is not None else ())
         else:
             self.steps.ran(Ran(ev.StepMode.EAGER))
+            self._after_step(self.steps.count)
+            if world_size() == 1 and all(each.action in _ANYWHERE for each in tuple(self.control.commands)):
+                self._attend()
 
     def attend_if_asked(self) -> None:
         """Anywhere outside a step, so that a long evaluation keeps nobody waiting."""

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.compiler import is_dynamo_compiling
 
-from ._torch import never_compiled
+from ._torch import dynamo_callback, never_compiled
 
 _ABSENT = object()
 
@@ -33,7 +33,7 @@ class StandIns:
 
         @functools.wraps(original)
         def stand_in(*args: Any, **kwargs: Any) -> Any:
-            if not is_dynamo_compiling():
+            if not is_dynamo_compiling() and dynamo_callback() is None:
                 return tap(original, *args, **kwargs) if self.on else original(*args, **kwargs)
             result = original(*args, **kwargs)
             if after is not None and self.on:

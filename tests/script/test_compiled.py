@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from in_process_script import plainly, under_cgtop
 
 LOOP = """
 fast = torch.compile({compiled}, backend="{backend}")
@@ -90,3 +91,26 @@ def test_a_compiled_update_is_only_watched(same_as_plain, update):
     heard = same_as_plain(text, replayed=None)
     assert list(heard.column("loss").values()) == pytest.approx(heard.scope["seen"])
     assert "inside a compiled function" in heard.state.mode.fallback
+
+
+@pytest.mark.parametrize("eager_steps", [0, 5])
+def test_a_step_that_is_compiled_whole_is_counted_and_can_be_stopped(script, device, eager_steps):
+    path = script(f"""
+        def step(x, y):
+            opt.zero_grad(); loss = F.mse_loss(model(x), y); loss.backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 0.1); opt.step()
+            return loss.detach()
+        opt, fast = torch.optim.SGD(model.parameters(), lr=0.1), torch.compile(step, backend="eager")
+        try:
+            for i in range(30):
+                seen.append((step if i < {eager_steps} else fast)(*batch()).item())
+        except KeyboardInterrupt:
+            pass
+    """)
+    want = plainly(path, device=device)["seen"]
+    torch.compiler.reset()
+    heard = under_cgtop(path, at={20: ["stop"]}, device=device)
+    assert (heard.error, heard.messages()) == (None, [])
+    assert len(heard.scope["seen"]) == 20
+    assert heard.scope["seen"] == pytest.approx(want[:20], rel=0 if device == "cpu" else 1e-4, abs=0)
+    assert list(heard.column("loss").values())[:20] == pytest.approx(want[:20], rel=1e-4)
