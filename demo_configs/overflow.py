@@ -1,5 +1,7 @@
 """A model with one layer that overflows in fp16 after a while. The comment above the fault is its fix."""
 
+import math
+
 import torch
 from torch import Tensor, nn
 
@@ -18,24 +20,25 @@ class RMSNorm(nn.Module):
 
 
 class Block(nn.Module):
-    """Its values grow by `drift` at each step, as a deep network's do over days."""
+    """From step `loud_from` on, every fourth batch makes large values here, as a new source of data might."""
 
-    def __init__(self, width: int, drift: float) -> None:
+    def __init__(self, width: int, loud_from: float = math.inf) -> None:
         super().__init__()
-        self.linear, self.norm, self.drift = nn.Linear(width, width), RMSNorm(width), drift
-        self.register_buffer("gain", torch.ones(()))
+        self.linear, self.norm, self.loud_from = nn.Linear(width, width), RMSNorm(width), loud_from
+        self.register_buffer("step", torch.zeros(()))
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.training:
-            self.gain.mul_(1 + self.drift).clamp_(max=1000)
-        return x + self.norm(self.linear(x) * self.gain).relu()
+        self.step.add_(1)
+        gain = torch.where((self.step >= self.loud_from) & (self.step % 4 == 0), 500.0, 1.0)
+        return x + self.norm(self.linear(x) * gain).relu()
 
 
 class Model(nn.Module):
-    def __init__(self, width: int = 64, drift: float = 1e-4) -> None:
+    def __init__(self, loud_from: int, width: int = 64) -> None:
         super().__init__()
-        self.stem, self.head = nn.Linear(16, width), nn.Linear(width, 4)
-        self.blocks = nn.Sequential(Block(width, 0), Block(width, drift), Block(width, 0))
+        self.stem = nn.Linear(16, width)
+        self.blocks = nn.Sequential(Block(width), Block(width, loud_from), Block(width))
+        self.head = nn.Linear(width, 4)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.head(self.blocks(self.stem(x)))

@@ -1,7 +1,7 @@
 # One layer overflows in fp16 after some seconds. Find and fix it live: `t` shows it, `e` edits, `r` reloads.
 model:
   class_path: overflow.py:Model
-  init_args: {drift: 1e-4}
+  init_args: {loud_from: 40_000}
 loss:
   class_path: torch.nn.MSELoss
 data:
@@ -13,5 +13,5 @@ optimizer:
   class_path: torch.optim.SGD
   init_args: {lr: 0.01}
 precision: fp16
-loss_scale: {init: 1024, growth_interval: 200}
+loss_scale: {init: 1024, growth_interval: 100}
 steps: 3_000_000

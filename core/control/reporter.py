@@ -22,6 +22,7 @@ RUN_AHEAD_STEPS = 4096
 # An overflow is looked at only once its row has come. So the host stays within a few steps, where
 # those keep the GPU busy for long enough.
 FEW_STEPS, LEAST_SECONDS = 24, 0.008
+EARLY_STEPS = 1024  # in which it does so in any case
 TIMING_SECONDS = 0.25
 _NAP = 0.0005
 
@@ -164,6 +165,8 @@ class Reporter:
     def _too_far_ahead(self) -> bool:
         ahead = self._ahead
         if not self._free or ahead > RUN_AHEAD_STEPS:
+            return True
+        if self.submitted <= EARLY_STEPS and ahead > FEW_STEPS and len(self._pending) > 1:
             return True
         limit = min(max(FEW_STEPS * self.step_seconds, LEAST_SECONDS), RUN_AHEAD_SECONDS)
         return len(self._pending) > 2 and not 0 < ahead * self.step_seconds < limit

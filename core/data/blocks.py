@@ -84,6 +84,7 @@ class Block:
     copied: torch.cuda.Event | None  # for a pinned buffer, which is on loan until the next fetch
     count: int = 0
     originals: Sequence[Tensor] = ()  # what its last row is a copy of
+    picks: tuple[tuple[Sequence[Tensor], Tensor], ...] = ()  # a dataset's tensors, and indices into them
 
     @classmethod
     def empty(cls, layout: Layout, capacity: int, device: torch.device, pinned: PinnedPool) -> "Block":

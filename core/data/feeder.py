@@ -179,7 +179,7 @@ class Feeder:
                     torch.index_select(tensor, 0, chosen, out=slot)
             else:
                 target.copy_(tensor.index_select(0, rows.reshape(-1)).view(target.shape))
-        block.count += steps
+        block.count, block.picks = block.count + steps, (*block.picks, (tensors, indices))
         return steps
 
     def _layout_of(self, leaves: list[Tensor], node: Node) -> Layout:

@@ -51,7 +51,7 @@ class BlockTrainer:
         step, reporter = self._step, self._reporter
         for rows, block, variant in self._uploaded(blocks):
             done, layout = 0, block.layout
-            self.batches.note_rows(reporter.submitted + 1, rows, layout)
+            self.batches.note_rows(reporter.submitted + 1, rows, layout, getattr(block, "picks", ()))
             while done < len(rows):
                 left = len(rows) - done
                 count = self._prepare_lrs(left if unroll == 1 else unroll if left >= unroll else 1)

@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -20,6 +20,10 @@ _SURVEY_EVERY = 64  # batches
 _MOST_WAITING, _MOST_SUSPECTS = 4096, 16
 
 
+# A dataset's tensors, with indices into them: [steps, micro-batches, samples].
+Picks = Sequence[tuple[Sequence[Tensor], Tensor]]
+
+
 class PackedRows(Protocol):
     node: Node
 
@@ -32,11 +36,13 @@ class BadValue(NamedTuple):
     position: tuple[int, ...]  # whole, or only the sample's
     value: float
     dtype: str
+    row: int | None = None  # of the dataset
 
 
 class _Floats(NamedTuple):
     name: str
     values: Tensor  # [steps, ...]: the batch's own, or each sample's largest magnitude
+    rows: Tensor | None = None  # [steps, samples]: their indices in the dataset
 
 
 class _Noted(NamedTuple):
@@ -50,11 +56,27 @@ class _Packed(NamedTuple):
     layout: PackedRows
 
 
+class _Picked(NamedTuple):
+    picks: Picks
+
+
 class _Fields(list[_Floats]):
     pass
 
 
+def _gathered(picks: Picks) -> Iterator[_Floats]:
+    by_micro_batch = torch.cat([indices for _, indices in picks]).unbind(1)
+    for number, rows in enumerate(by_micro_batch):
+        name = "batch" if len(by_micro_batch) == 1 else f"batches[{number}]"
+        for at, tensor in enumerate(picks[0][0]):
+            if measurable(tensor) is not None:
+                values = tensor.detach().index_select(0, rows.flatten()).unflatten(0, rows.shape)
+                yield _Floats(f"{name}[{at}]", values, rows)
+
+
 def _fields(batch: Any) -> _Fields:
+    if isinstance(batch, _Picked):
+        return _Fields(_gathered(batch.picks))
     if isinstance(batch, _Fields):
         return batch
     if isinstance(batch, _Packed):
@@ -75,7 +97,7 @@ def _reduced(fields: _Fields) -> _Fields:
             return values.clone()
         return torch.linalg.vector_norm(values, math.inf, dim=tuple(range(2, values.dim())))
 
-    return _Fields(_Floats(name, by_sample(values)) for name, values in fields)
+    return _Fields(_Floats(name, by_sample(values)) for name, values, _ in fields)
 
 
 class BatchLog:
@@ -83,7 +105,7 @@ class BatchLog:
         self.enabled = False
         self.steps_an_epoch: int | None = None  # if the driver knows
         self.may_come_early = False  # a loader may be a batch ahead of the steps
-        self.staged = 0  # bytes that the driver holds on the device for batches
+        self.staged: Tensor | None = None  # in one of the two buffers that the engine fills by turns
         self._waiting: deque[_Noted] = deque(maxlen=_MOST_WAITING)  # for their rows
         self._suspects: deque[_Noted] = deque(maxlen=_MOST_SUSPECTS)
         self._sound: deque[_Noted] = deque(maxlen=2)  # the latest
@@ -101,7 +123,9 @@ class BatchLog:
                 batch = self._surveyed(batch)
             self._waiting.append(_Noted(step, step, batch))
 
-    def note_rows(self, first: int, rows: Tensor | list[list[Tensor]], layout: PackedRows) -> None:
+    def note_rows(
+        self, first: int, rows: Tensor | list[list[Tensor]], layout: PackedRows, picks: Picks
+    ) -> None:
         """The batches of `first` and the steps after it, in a buffer that will be filled again."""
         if not self.enabled:
             return
@@ -109,7 +133,10 @@ class BatchLog:
             micro = unflatten(layout.node, rows[0])
             self.note(first, micro[0] if len(micro) == 1 else micro)
             return
-        self.staged = 2 * rows.untyped_storage().nbytes()
+        count, self.staged = rows.shape[0], rows
+        if picks and sum([indices.shape[0] for _, indices in picks]) == count:  # they can be had again
+            self._waiting.append(_Noted(first, first + count - 1, _Picked(picks)))
+            return
         if (has_floats := self._has_floats.get(layout)) is None:
             has_floats = any(each.is_floating_point() for each in layout.views(rows))
             if len(self._has_floats) < _MOST_WAITING:
@@ -117,7 +144,7 @@ class BatchLog:
         if has_floats:
             small = rows.nbytes <= _SMALL
             batch = _Packed(rows.clone(), layout) if small else _reduced(_fields(_Packed(rows, layout)))
-            self._waiting.append(_Noted(first, first + len(rows) - 1, batch))
+            self._waiting.append(_Noted(first, first + count - 1, batch))
 
     def published(self, last: int, lost: Iterable[int]) -> None:
         """The rows up to step `last` have come. The first lost batches stay, with the two before."""
@@ -138,19 +165,20 @@ class BatchLog:
     def bad_value(self, first: int, last: int, limit: float) -> BadValue | None:
         """The first in those steps that is not finite, or is beyond `limit`. This waits for the device."""
         with without_function_modes():
-            noted = [(each, _fields(each.batch)) for each in self._suspects]
+            noted = [each for each in self._suspects if each.last >= first - 2 and each.first <= last]
             found = [
                 bad
-                for each, fields in noted
+                for each in noted
+                for field in _fields(each.batch)
                 for step in range(max(each.first, first - 2), min(each.last, last) + 1)
-                for field in fields
                 if (bad := _bad_value(field, step, step - each.first, limit))
             ]
+        found.sort(key=lambda each: each.step)
         if self.may_come_early and {each.step for each in found if each.step <= first} == {first - 1}:
             return found[0]._replace(step=first)
         # What a sound step before had too is a mask, or stands for a missing label.
         usual = {each.field for each in found if each.step < first}
-        compared = any(each.first < first for each, _ in noted)
+        compared = any(each.first < first for each in noted)
         found = [each for each in found if each.field not in usual and (compared or math.isnan(each.value))]
         return found[0] if found else None
 
@@ -160,7 +188,7 @@ class BatchLog:
     def close(self) -> None:
         for noted in (self._waiting, self._suspects, self._sound):
             noted.clear()
-        self._last_surveyed = []
+        self._last_surveyed, self.staged = [], None
 
     def _surveyed(self, batch: object) -> _Fields:
         """Batches are kept as they are while there is room, unless their tensors are filled anew."""
@@ -179,7 +207,7 @@ class BatchLog:
 
 def _bad_value(field: _Floats, step: int, at: int, limit: float) -> BadValue | None:
     values = field.values[at]
-    flat = values.reshape(-1)
+    flat = values.reshape(-1).float()
     bad = ~(flat.abs() <= limit)
     place = bad.to(torch.uint8).argmax()
     is_bad, index, value = Arrival([bad.any(), place, flat.gather(0, place[None])[0]]).values().tolist()
@@ -188,4 +216,5 @@ def _bad_value(field: _Floats, step: int, at: int, limit: float) -> BadValue | N
     position = tuple(
         int(each) for each in torch.unravel_index(torch.tensor(int(index), device="cpu"), values.shape)
     )
-    return BadValue(step, field.name, position, value, str(values.dtype).removeprefix("torch."))
+    row = None if field.rows is None else int(Arrival([field.rows[at, position[0]]]).values()[0])
+    return BadValue(step, field.name, position, value, str(values.dtype).removeprefix("torch."), row)

@@ -72,17 +72,19 @@ class ForwardBlame:
         return None if call is None else self._made_by(call)
 
     def near_miss(self) -> Culprit | None:
-        """The first module whose fp16 output is the largest, if that comes close to the limit."""
-
-        def size(call: ModuleCall) -> float:
-            made = (self._extents[at] for at in call.result)
-            halves = (each.largest for each in made if each.dtype == torch.float16 and each.learns)
-            return max((each for each in halves if each < HALF_MAX), default=0.0)
-
-        call = max(self._calls, key=size, default=None)
-        if call is None or size(call) * _NEAR < HALF_MAX:
+        """The first module that makes the largest fp16 value, if that comes close to the limit."""
+        made = (
+            (self._extents[at], call, line, op)
+            for call in self._calls
+            for line, op, result in (*call.ops, (None, "", call.result))
+            for at in result
+        )
+        halves = (each for each in made if each[0].dtype == torch.float16 and each[0].learns)
+        near = [each for each in halves if HALF_MAX / _NEAR < each[0].largest < HALF_MAX]
+        if not near:
             return None
-        return replace(self._made_by(call), predicted=True)
+        extent, call, line, op = max(near, key=lambda each: each[0].largest)
+        return replace(self._made_by(call), made=extent, line=line, op=op, predicted=True)
 
     def _of(self, places: list[int]) -> Extent:
         return _largest(self._extents[at] for at in places) or Extent(
@@ -111,7 +113,8 @@ class ForwardBlame:
         )
         made = self._of(call.result)
         bad = self._broken if made.broken else self._sunk
-        line, op = next(((line, op) for line, op, result in call.ops if bad(result)), (None, ""))
+        line, op, result = next((each for each in call.ops if bad(each[2])), (None, "", call.result))
+        made = self._of(result)  # an infinity often ends as NaN
         state = [(name, self._extents[at]) for name, at in call.state.items()]
         spoilt = [each for each in state if each[1].broken]
         spoilt += [each for each in state if each[1].learns and made.limit < each[1].largest < math.inf]

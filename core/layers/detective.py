@@ -28,7 +28,8 @@ class Detective:
         self.inquiry: Inquiry | None = None
         self.exhibits: deque[tuple[int, Exhibit]] = deque()  # with their steps, whose rows have yet to come
         self._last_answer: object = None
-        self._gap = self._told_at = 0
+        self._gap = 0
+        self._told: Diagnosis | None = None  # the last
 
     @property
     def busy(self) -> bool:
@@ -45,8 +46,8 @@ class Detective:
             if found := self._bad_batch(trouble):
                 self._conclude(found)
                 return
-            ruined = not self.troubles.scaled and self.spare.is_needed(tree.trained)
-            self.inquiry = Inquiry(trouble, self.spare.before(trouble.since) if ruined else None, ruined)
+            ruined = not self.troubles.scaled and self.spare.are_ruined(tree.trained)
+            self.inquiry = Inquiry(trouble, self.spare.before(trouble.since), ruined)
         inquiry, exhibits = self.inquiry, self.exhibits
         while exhibits and not inquiry.done:
             step, exhibit = exhibits[0]
@@ -63,7 +64,7 @@ class Detective:
     ) -> None:
         """At the next step."""
         assert self.inquiry is not None
-        exhibit = Exhibit(self.inquiry.spare, on_gradients)
+        exhibit = self.inquiry.exhibit(on_gradients)
 
         def keep(step: int, seconds: float) -> None:
             exhibit.close()
@@ -118,6 +119,8 @@ class Detective:
 
     def _conclude(self, diagnosis: Diagnosis) -> None:
         self.explained(diagnosis)
-        if not self._gap or diagnosis.event.since >= self._told_at + _FIRST_GAP:
-            self._told_at = diagnosis.event.step
+        told = self._told
+        repeats = self._gap and told and diagnosis.event.since < told.event.step + _FIRST_GAP
+        if not (repeats and told and told.certain >= diagnosis.certain):
+            self._told = diagnosis
             self._report(diagnosis)

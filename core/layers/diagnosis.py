@@ -41,9 +41,13 @@ def of_batch(bad: BadValue, steps_an_epoch: int | None, scaled: bool) -> Diagnos
     message = f"The input batch of step {bad.step:,}{position} is bad: `{bad.field}` has {figure(bad.value)}"
     message += f" in sample {bad.position[0]}" if bad.position else ""
     message += f", at index {list(bad.position)}" if len(bad.position) > 1 else ""
+    message += "" if bad.row is None else f". That is row {bad.row:,} of the dataset"
     message, fix = f"{message}.", CLEAN_DATA
     if math.isfinite(bad.value):
-        message, fix = f"{message} That is too large for float16.", "Normalise the data, or drop that sample."
+        message, fix = (
+            f"{message} The value is too large for float16.",
+            "Normalise the data, or drop that sample.",
+        )
     fix += " The step was skipped." if scaled else f" No loss scale skipped the step. {LOST_WEIGHTS}"
     event = Overflow(bad.step, "", "forward", message, fix, "batch", bad.step)
     return diagnosis_of(replace(event, dtype=bad.dtype, largest_in=bad.value), True)

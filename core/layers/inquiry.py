@@ -15,14 +15,14 @@ from .trouble import StepRow, Trouble
 from .wording import CulpritWords
 
 MOST_STEPS = 8
+_SUNK = 1024  # times below the loss scale at which the trouble began
 
 
 class Exhibit:
     """One step, looked at. Give `around` to an Interception."""
 
-    def __init__(self, spare: WeightsCopy | None, on_gradients: Callable[[list[Tensor]], None]) -> None:
-        self.look = Look(True, on_gradients)
-        self.aside = None if spare is None else SideRun(spare, self.look)
+    def __init__(self, look: Look, aside: SideRun | None) -> None:
+        self.look, self.aside = look, aside
 
     def around(self, module: nn.Module, run: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         return (self.aside or self.look).around(module, run, args, kwargs)
@@ -37,20 +37,30 @@ class Inquiry:
     def __init__(self, trouble: Trouble, spare: WeightsCopy | None, ruined: bool) -> None:
         """`ruined` says that an update has spread NaN through the weights, for which `spare` stands in."""
         self.trouble, self.spare, self._ruined = trouble, spare, ruined
+        self._goes_aside = ruined
         self._found: Diagnosis | None = None
         self._steps = self._lost = 0
         self.done = False
 
+    def exhibit(self, on_gradients: Callable[[list[Tensor]], None]) -> Exhibit:
+        look, spare = Look(True, on_gradients), self.spare if self._goes_aside else None
+        return Exhibit(look, None if spare is None else SideRun(spare, look, self.trouble.scale or 1.0))
+
     def judge(self, exhibit: Exhibit, row: StepRow, tree: ModuleTree) -> None:
         """This waits for the device."""
-        self._steps += 1
-        if self._ruined:
-            found = self._from_aside(exhibit.aside, row, tree) if exhibit.aside else None
-            enough = found is not None or exhibit.aside is None
+        self._steps, self._lost = self._steps + 1, self._lost + row.lost
+        if exhibit.aside is not None:
+            found = self._from_aside(exhibit.aside, row, tree)
+            enough = found is not None or self._found is not None
+        elif self._ruined:
+            found, enough = None, True
         else:
             found = self._from_step(exhibit.look, row, tree)
             enough = found is not None and (found.certain or found.event.phase != "forward")
-        self._lost += row.lost
+            # It began in backward, so what is wrong in forward now has followed from it.
+            sunk = (self.trouble.scale or 0) >= _SUNK * row.scale > 0
+            if sunk and self.spare is not None and (found is None or found.event.phase == "forward"):
+                self._goes_aside, enough = True, False
         self._found = found or self._found
         self.done = enough or self._steps >= MOST_STEPS or exhibit.look.full
 
@@ -67,6 +77,7 @@ class Inquiry:
         culprit = culprit or BackwardBlame(aside.look, extents, 1).culprit()
         if culprit is None:
             return None
+        row = row._replace(scale=self.trouble.scale or 1.0)
         return CulpritWords(culprit, tree, row, self.trouble).diagnosis(aside.spare.step)
 
     def _from_step(self, look: Look, row: StepRow, tree: ModuleTree) -> Diagnosis | None:

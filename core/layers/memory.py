@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from ..graphs._torch import local_part
 from ..graphs.undo import is_wrapper
 from ..protocol.events import MemorySplit
-from ..system.gpus import gpu_by_uuid, memory_by_process
+from ..system.gpus import driver_reserve, gpu_by_uuid, memory_by_process
 from .tree import ModuleTree
 from .values import named_tensors
 
@@ -105,10 +105,12 @@ def split_memory(
     uuid = f"GPU-{torch.cuda.get_device_properties(device).uuid}"
     gpus, _ = gpu_by_uuid(uuid)
     used, total = (gpus[0].memory_used or 0, gpus[0].memory_total or 0) if gpus else (0, 0)
+    parts["driver"] = min(driver_reserve(uuid), max(used - reserved, 0))
     if not (used and total):
         free, total = torch.cuda.mem_get_info(device)
         used = total - free
-    return MemorySplit(step, parts | _outside_torch(used - reserved, memory_by_process(uuid)), used, total)
+    outside = _outside_torch(used - reserved - parts["driver"], memory_by_process(uuid))
+    return MemorySplit(step, parts | outside, used, total)
 
 
 def _outside_torch(size: int, processes: Mapping[int, int]) -> dict[str, int]:

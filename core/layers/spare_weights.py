@@ -1,6 +1,7 @@
-"""Sound weights, kept on the host, for a run that has no loss scale.
+"""Sound weights, kept on the host, for when the run's own steps can no longer tell where a trouble began.
 
-There the first NaN reaches every weight in one update, and no later step can tell where it came from.
+With no loss scale, the first NaN reaches every weight in one update. With one, the scale may have fallen
+so far that all gradients are 0, or that the huge ones fit and have wrecked the weights.
 """
 
 import io
@@ -22,7 +23,7 @@ from ..purity.subject import Subject
 from .look import Look
 from .values import Arrival, measurable, named_tensors
 
-MOST_BYTES = 512 << 20
+MOST_BYTES = (512 << 20, 128 << 20)  # with no loss scale, and with one: a slow step is looked at in time
 _SECONDS, _SECONDS_A_BYTE = 5.0, 1e-7  # between two copies, which then take under 0.1% of the time
 
 
@@ -39,12 +40,13 @@ class SpareWeights:
         self._copies: deque[WeightsCopy] = deque()
         self.due, self.step = 0.0, -1  # when the next may be made, and the last one's step
 
-    def keep(self, parameters: list[Tensor], step: int) -> None:
+    def keep(self, parameters: list[Tensor], step: int, scaled: bool) -> None:
         weights = [each for each in parameters if each.requires_grad and measurable(each) is each]
         size = sum(each.nbytes for each in weights)
         self.due = time.monotonic() + max(_SECONDS, size * _SECONDS_A_BYTE)
         self.step = step
-        if not 0 < size <= MOST_BYTES:
+        if not 0 < size <= MOST_BYTES[scaled]:
+            self.drop()
             return
         old = self._copies.popleft() if len(self._copies) == 2 else None
         if old is not None and list(map(_form, old.copies)) == list(map(_form, weights)):
@@ -65,7 +67,7 @@ class SpareWeights:
         self._copies.clear()
 
     @staticmethod
-    def is_needed(parameters: list[Tensor]) -> bool:
+    def are_ruined(parameters: list[Tensor]) -> bool:
         """Whether NaN is in more than one module's weights. This waits for the device."""
         weights = [
             plain for each in parameters if each.requires_grad and (plain := measurable(each)) is not None
@@ -74,7 +76,9 @@ class SpareWeights:
         return bool(spoilt > 2 or spoilt == len(weights) > 0)
 
     def before(self, step: int) -> WeightsCopy | None:
-        """The last sound copy from before that step, or else the first. Only after `is_needed`."""
+        """The last sound copy from before that step, or else the first. This waits for the device."""
+        if self._copies:
+            Arrival([self._copies[-1].weights[0].new_zeros(())]).values()
         earlier = [each for each in self._copies if each.step < step]
         sound = [each for each in earlier if not any(copy.isnan().any() for copy in each.copies)]
         return sound[-1] if sound else next(iter(earlier), None)
@@ -90,7 +94,9 @@ class SideRun:
     Give `around` to an Interception. `look` sees the side runs, and `real` the calls themselves.
     """
 
-    def __init__(self, spare: WeightsCopy, real: Look) -> None:
+    def __init__(self, spare: WeightsCopy, real: Look, scale: float) -> None:
+        """Its backward has the loss scale `scale`."""
+        self._scale = scale
         self.spare, self.look, self._real = spare, Look(deep=True), real
         self._aside = self._inside = False
         self._made: dict[int, tuple[Tensor, Tensor]] = {}  # by id: a model's real result, and the one aside
@@ -105,6 +111,7 @@ class SideRun:
             aside = self._run_aside(module, args, kwargs)
         except Exception as error:  # such as a reentrant checkpoint's refusal; the forward still counts
             self.look.failure = error
+            self.look.close()
         finally:
             self._aside = False
         try:
@@ -130,7 +137,8 @@ class SideRun:
         with without_function_modes():
             snapshot = Snapshot(subject)
             undo = Undo(subject.precious(snapshot.inventory))
-        torch.clear_autocast_cache()
+        cached = torch.is_autocast_cache_enabled()
+        torch.set_autocast_cache_enabled(False)
         try:
             with torch.compiler.set_stance("force_eager"), redirect_stdout(io.StringIO()), undo:
                 for weight, copy in zip(self.spare.weights, self.spare.copies, strict=True):
@@ -140,7 +148,7 @@ class SideRun:
                 learning = {name: each for name, each in results.items() if each.grad_fn is not None}
                 losses = [each for name, each in learning.items() if name == "['loss']"]
                 if outputs := losses or list(learning.values()):
-                    seeds = [torch.full_like(each, 1 / max(each.numel(), 1)) for each in outputs]
+                    seeds = [self._seed(each) for each in outputs]
                     weights = self.spare.weights
                     found = torch.autograd.grad(outputs, weights, seeds, retain_graph=True, allow_unused=True)
                     self.look.note_gradients(zip(weights, found, strict=True))
@@ -150,4 +158,12 @@ class SideRun:
             with without_function_modes():
                 undo.restore()
                 snapshot.restore()
-            torch.clear_autocast_cache()
+            torch.set_autocast_cache_enabled(cached)
+
+    def _seed(self, output: Tensor) -> Tensor:
+        """A gradient that is the same everywhere would vanish in a norm layer."""
+        count = output.numel()
+        seed = torch.arange(count, device=output.device).float().cos() * min(
+            self._scale / max(count, 1), 2**15
+        )
+        return seed.view(output.shape).to(output.dtype)

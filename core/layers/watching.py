@@ -86,8 +86,8 @@ class LayerWatch:
         self._done = done
         with self._safely():
             self._detective.spare.drop()
-            if not (scaled or self._troubles.scaled):
-                self._detective.spare.keep(ModuleTree(models, self._run.optimizers()).trained, done)
+            trained = ModuleTree(models, self._run.optimizers()).trained
+            self._detective.spare.keep(trained, done, scaled or self._troubles.scaled)
 
     @property
     def tree(self) -> ModuleTree:
@@ -231,10 +231,8 @@ class LayerWatch:
 
     def _keep_spare(self, done: int, now: float) -> None:
         spare, latest = self._detective.spare, self._troubles.latest
-        if self._troubles.scaled:
-            spare.drop()
-        elif now > spare.due and latest.finite and latest.step > spare.step:
-            spare.keep(self.tree.trained, done)
+        if now > spare.due and latest.step > spare.step and not (latest.lost or self._detective.busy):
+            spare.keep(self.tree.trained, done, self._troubles.scaled)
 
     def _sample_if_due(self, done: int, now: float) -> None:
         sampler = self.sampler
@@ -275,8 +273,9 @@ class LayerWatch:
     def _split(self) -> ev.MemorySplit:
         gradients = [gradient for _, gradient in self.sampler.last_gradients(self.tree)[0]]
         optimizers, staged = self._run.optimizers(), self.batches.staged
+        size = 0 if staged is None else 2 * staged.untyped_storage().nbytes()
         return memory.split_memory(
-            self._done, self._device, self.tree, gradients, optimizers, staged, self._tape
+            self._done, self._device, self.tree, gradients, optimizers, size, self._tape
         )
 
     def _publish_memory(self) -> None:

@@ -49,7 +49,7 @@ class CulpritWords:
             fix += f" {_COMPILED}"
         if copied_at is not None:
             message += f" This was found with the weights of step {copied_at:,}."
-            fix += f" {LOST_WEIGHTS}"
+            fix += "" if self._trouble.scale else f" {LOST_WEIGHTS}"
         event = Overflow(
             step=self._row.step,
             module=path,
@@ -78,10 +78,10 @@ class CulpritWords:
             return self._from_outside()
         if culprit.bad_state:
             return self._bad_state(*culprit.bad_state)
-        value = "its output" if culprit.handed_to is None else "the value"
+        value = "the result" if culprit.op or culprit.handed_to else "its output"
         sizes = f"{self._given('its input')}{value} {_reaches(made)}"
         if culprit.predicted:
-            message = f"{name} most likely overflowed in forward at step {self._trouble.since:,}."
+            message = f"{name} most likely overflowed in forward at step {self._trouble.since:,}{self._op()}."
             message += f" At step {self._row.step:,} {sizes}, close to the limit of {figure(HALF_MAX)}."
         elif culprit.handed_to is not None:
             message = f"The input of {self._name(culprit.handed_to)} is not finite in forward {when}"

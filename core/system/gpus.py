@@ -66,6 +66,16 @@ def gpu_by_uuid(uuid: str) -> tuple[tuple[Gpu, ...], str]:
     return (), problem
 
 
+def driver_reserve(uuid: str) -> int:
+    """Bytes of a reading's `memory_used` that no process holds. 0 if unknown."""
+    nvml, _ = _nvml()
+    if nvml is not None:
+        with suppress(nvml.NVMLError, AttributeError, TypeError):  # an old binding has no second version
+            handle = nvml.nvmlDeviceGetHandleByUUID(uuid)
+            return nvml.nvmlDeviceGetMemoryInfo(handle, version=nvml.nvmlMemory_v2).reserved
+    return 0
+
+
 def memory_by_process(uuid: str) -> dict[int, int]:
     """Bytes on that GPU, by the pids of the host, which inside a container are not ours. Empty if unknown."""
     nvml, _ = _nvml()

@@ -2,20 +2,20 @@
 
     python tests/benchmarks/layers.py [mlp gpt viewer]
 
-Each demo trains once. Watching is off, on, and on with the layers page open, in turns of a second,
-and each ratio is of all those turns. A turn begins with a sample, so it has more than
-its share. Exit status 1 means that a budget was missed.
+Each demo trains once. Watching is off, on, and on with the layers page open, in turns of 0.1 s, and each
+ratio is of all those turns, with its standard error. Exit status 1 means that a budget was missed.
 """
 
 import argparse
 import os
+import random
 import subprocess
 import sys
 import tempfile
 import time
-from itertools import cycle, islice
 from pathlib import Path
 
+import numpy as np
 import psutil
 import torch
 from torch import nn
@@ -32,27 +32,38 @@ from cgtop.core.control.background import Background
 from cgtop.core.control.devices import working_on
 from cgtop.core.launch.assembly import begin
 from cgtop.core.launch.from_config import assembled
+from cgtop.core.layers import sampler
 from cgtop.core.protocol import events as ev
 from cgtop.core.protocol.frames import encode
 from cgtop.core.runs.serving.host import RunHost
 
 DEMOS = Path(__file__).parents[2] / "demo_configs"
-FEW_STEPS = reporter.FEW_STEPS
+TURN, FEW_STEPS = 0.1, reporter.FEW_STEPS
 KEYS = [("t", b"params"), ("s", b"by params"), ("s", b"by gradient"), ("S", b"lowest"), ("\r", b"fold")]
 KEYS += [("+", b"2,001 rows"), ("-", b"501 rows"), ("q", b"findings")]
 
 
-def turn(loop, control, way, seconds):
+def turn(loop, control, way, number, seconds=TURN):
+    """Samples come as often in a way's own time as they would in a run."""
     layers = control.layers
     layers.on = layers.batches.enabled = way != "off"
-    layers.sampler.watched_until = time.monotonic() + seconds if way == "open" else 0
-    layers.sampler.next_step, reporter.FEW_STEPS = 0, 10**6 if way == "off" else FEW_STEPS
-    control.rows.finish()
+    reporter.FEW_STEPS = 10**6 if way == "off" else FEW_STEPS
+    if way != "off" and number % round(sampler.SECONDS[way == "open"] / TURN) == 0:
+        layers.sampler.next_step = 0
     start, first = time.perf_counter(), control.position
     while time.perf_counter() - start < seconds:
         loop.round()
     control.rows.finish()
     return time.perf_counter() - start, control.position - first
+
+
+def slowdown(turns, usual):
+    """In percent, with its standard error."""
+    turns, usual = np.array(turns), np.array(usual)
+    ratios = np.divide(*turns.T) / np.divide(*usual.T)
+    return (np.divide(*turns.sum(0)) / np.divide(*usual.sum(0)) - 1) * 100, ratios.std() / len(
+        ratios
+    ) ** 0.5 * 100
 
 
 def used_memory(state):
@@ -72,24 +83,26 @@ def cost(demo, options):
     config, host = load_config(DEMOS / f"{demo}.yaml", options.set), RunHost.create(demo)
     control = Background(lambda: "finished", host).new_control(wants_graph=True)
     device, model = begin(config, control)
-    totals = {way: [0, 0] for way in ("off", "on", "open")}
+    turns = {"off": [], "on": [], "open": []}
     with working_on(device), assembled(config, model, device, control) as loop:
-        turn(loop, control, "open", 2)
-        for way in islice(cycle([*totals, *reversed(totals)]), 3 * options.turns):
-            seconds, steps = turn(loop, control, way, 1)
-            totals[way] = totals[way][0] + seconds, totals[way][1] + steps
+        turn(loop, control, "on", 0, 2)
+        for number in range(options.turns):
+            for way in random.Random(number).sample(list(turns), 3):
+                turns[way].append(turn(loop, control, way, number))
         control.layers.on = True
         control.layers.show_interest("memory")
         host.flush()
         split, used = host.state.memory, used_memory(host.state)
         loop.close()
     host.close()
-    off, on, opened = (seconds / steps for seconds, steps in totals.values())
-    print({name: size >> 20 for name, size in split.parts.items()}, f"MB of {used >> 20}")
-    print(f"{demo} on {host.state.setup.device_name}: {off * 1e6:.1f} µs a step", flush=True)
-    yield f"{demo}: % more time", (on / off - 1) * 100, 1
-    yield f"{demo}: with the page open", (opened / off - 1) * 100, 3
-    yield f"{demo}: % of NVML's memory missed", abs(sum(split.parts.values()) / used - 1) * 100, 5
+    seconds, steps = np.sum(turns["off"], 0)
+    print(f"{demo} on {host.state.setup.device_name}: {seconds / steps * 1e6:.1f} µs a step")
+    print({name: size >> 20 for name, size in split.parts.items()}, f"MB; nvidia-smi counts {used >> 20}")
+    for way, budget in (("on", 1), ("open", 3)):
+        percent, error = slowdown(turns[way], turns["off"])
+        yield f"{demo}, {way}: % more time, ±{error:.1f}", percent, budget
+    counted = sum(split.parts.values()) - split.parts.get("driver", 0)
+    yield f"{demo}: % off nvidia-smi's memory", abs(counted / used - 1) * 100, 5
 
 
 def viewer(options):
@@ -126,7 +139,7 @@ def viewer(options):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("names", nargs="*", default=["mlp", "gpt", "viewer"])
-    parser.add_argument("--turns", type=int, default=8, help="of each way")
+    parser.add_argument("--turns", type=int, default=100, help="of each way")
     parser.add_argument("--set", nargs="*", default=[], metavar="KEY=VALUE")
     options, missed = parser.parse_args(), False
     with tempfile.TemporaryDirectory() as os.environ["CGTOP_HOME"]:

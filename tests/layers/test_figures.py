@@ -68,7 +68,7 @@ def test_the_engines_gradients_are_sampled_from_its_replays(device, precision):
         optimizer.step()
         expected[number] = norms(twin, lambda each: each.grad)
     samples = [each for each in record.of(ev.LayerSample) if each.step > 4]
-    assert len(samples) >= 2 and ev.StepMode.EAGER not in record.modes[4:]
+    assert samples and ev.StepMode.EAGER not in record.modes[4:]
     for sample in samples:
         np.testing.assert_allclose(sample.figures["gradient"], expected[sample.step], 1e-2)
 

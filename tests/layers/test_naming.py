@@ -9,10 +9,13 @@ import torch
 from planting import START, named, nested_net, plant, small_gpt, token_batches, trained
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from torch.utils.data import TensorDataset
 from training_tools import assert_identical, regression, train
 
-from cgtop.core.config.schema import LossScale
+from cgtop.core.config.schema import Graph, LossScale
+from cgtop.core.layers.watching import LayerWatch
 from cgtop.core.protocol import events as ev
+from cgtop.core.workloads import GPT, token_cross_entropy
 
 PHASES = ["forward", "backward", "gradient"]
 
@@ -54,6 +57,15 @@ def test_an_overflow_in_a_block_of_a_transformers_model(device, steps, phase):
     assert (event.module, event.phase) == (path, phase)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("phase", PHASES)
+def test_a_late_overflow_in_the_demos_gpt_at_its_full_pace(phase):
+    data = [(each[:, :-1].clone(), each[:, 1:].clone()) for each in torch.randint(256, (8, 16, 129))]
+    model = plant(GPT(), "blocks.1.mlp.2", phase, 1e12, 1100)
+    event = named(trained(model, data, "cuda", steps=1200, graph=Graph()).events, 1100)
+    assert (event.module, event.phase) == ("blocks.1.mlp.2", phase)
+
+
 @pytest.mark.parametrize("phase", ["backward", "gradient"])
 def test_a_gradient_that_fits_again_at_the_lower_scale_is_still_named(device, steps, phase):
     record = trained(plant(nested_net(), "1.3", phase, 3e4), regression(), device, steps=steps)
@@ -80,6 +92,39 @@ def test_a_nan_in_one_batch_is_told_with_its_position(device, steps, precision):
     assert f"step {START} of epoch 1" in event.message
     assert "`batch[0]` has NaN in sample 5, at index [5, 3]" in event.message
     assert ev.StepMode.EAGER not in record.modes[START:]
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_a_bad_sample_of_a_shuffled_dataset_is_told_with_its_row(device, accumulate):
+    x = torch.randn(200, 8)
+    x[137, 3] = math.inf
+    options = {"batch_size": 5, "shuffle": True, "accumulate": accumulate}
+    record = trained(
+        nested_net(), TensorDataset(x, torch.zeros(200, 2)), device, steps=40 // accumulate, **options
+    )
+    (event,) = record.of(ev.Overflow)
+    assert "row 137 of the dataset" in event.message and record.rows[event.step - 1, 3]
+
+
+@pytest.mark.parametrize(("phase", "gain"), [("gradient", 1e13), ("backward", 1e9)])
+def test_a_look_that_comes_after_the_scale_has_sunk_goes_back_to_sound_weights(
+    device, monkeypatch, phase, gain
+):
+    def run():
+        model = plant(small_gpt(), "blocks.1.mlp.2", phase, gain)
+        loss = lambda *pair: token_cross_entropy(*pair) / 64  # noqa: E731 (as small gradients as a large batch's)
+        return trained(model, token_batches(), device, steps=START + 52, loss=loss), model.state_dict()
+
+    tend = LayerWatch.tend
+    monkeypatch.setattr(LayerWatch, "tend", lambda self, done: done < START + 36 or tend(self, done))
+    on, state = run()
+    event = on.of(ev.Overflow)[0]
+    assert (event.module, event.phase) == ("blocks.1.mlp.2", phase)
+    assert phase == "backward" or "weights of step 0" in event.message
+    monkeypatch.setenv("CGTOP_LAYERS", "0")
+    off, expected = run()
+    np.testing.assert_array_equal(on.rows, off.rows)
+    assert_identical(state, expected)
 
 
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])
@@ -138,11 +183,27 @@ def test_an_overflow_in_a_modules_own_code_has_its_line_and_op(device):
 
 
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])
-def test_a_hook_that_spoils_one_weights_gradient(device, precision):
+def test_a_hook_that_spoils_one_weights_gradient(device, steps, precision):
     model = nested_net()
     model[1][0].bias.register_hook(lambda gradient: gradient * math.inf)
-    event = named(trained(model, regression(), device, precision, 24).events, 1)
+    event = named(trained(model, regression(), device, precision, steps).events, 1)
     assert (event.module, event.phase) == ("1.0", "gradient") and "`bias`" in event.message
+
+
+def test_an_overflow_that_does_not_come_again_is_traced_to_the_op_nearest_the_limit(device):
+    class Squaring(nn.Module):
+        def forward(self, x):
+            squares = x * x
+            return x * (squares / (squares + 1))
+
+    model = nn.Sequential(nn.Linear(1, 1, bias=False), Squaring(), nn.Linear(1, 1))
+    model[0].weight.data.fill_(1)
+    data = [
+        (torch.full((2, 1), 300.0 if step == START else 200.0), torch.zeros(2, 1)) for step in range(1, 60)
+    ]
+    event = named(trained(model, data, device, steps=59, loss=lambda out, y: out.mean() / 1e6).events)
+    assert (event.module, event.since, event.largest_out) == ("1", START, pytest.approx(40_000, 0.01))
+    assert "most likely" in event.message and "x * x" in linecache.getline(event.file, event.line)
 
 
 def test_a_loss_that_fails_by_itself_blames_no_module(device):
@@ -154,7 +215,9 @@ def test_a_loss_that_fails_by_itself_blames_no_module(device):
 def test_a_run_that_diverges_is_told_to_lower_its_learning_rate(device):
     model = nested_net()
     optimizer = torch.optim.SGD(model.parameters(), lr=50)
-    record = train(model, optimizer, regression(), loss=nn.MSELoss(), steps=40, device=device)
+    record = train(
+        model, optimizer, regression(), loss=nn.MSELoss(), steps=60, device=device, graph=Graph(unroll=1)
+    )
     assert "learning rate" in named(record.events, 1).fix
 
 

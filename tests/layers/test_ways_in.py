@@ -79,7 +79,7 @@ def test_in_a_graphed_step(device, precision, phase):
         for x, y in case.data:
             run.log(loss=step(x.to(device), y.to(device)))
     case.check(state_of("own"))
-    assert invoke("logs", "own").stdout.count(state_of("own").overflow.message) == 1
+    assert invoke("logs", "own").stdout.count(" overflow: ") == 1
 
 
 @pytest.mark.parametrize(("precision", "phase"), FAULTS)
@@ -148,7 +148,13 @@ def test_a_loop_that_only_logs_has_its_model_found(device):
 @pytest.mark.slow
 def test_the_demo_is_named_in_json_and_in_one_alert(tmp_path, capfd):
     heard = tmp_path / "alerts"
-    overrides = ("steps=120", "model.init_args.drift=0.1", "--on-alert", f"cat >> {heard}; echo >> {heard}")
+    overrides = (
+        "steps=120",
+        "device=cpu",
+        "model.init_args.loud_from=40",
+        "--on-alert",
+        f"cat >> {heard}; echo >> {heard}",
+    )
     invoke("demo", "overflow", "--json", *overrides)
     lines = [json.loads(each) for each in capfd.readouterr().out.splitlines()]
     (event,) = (each for each in lines if each["type"] == "overflow")

@@ -26,7 +26,7 @@ _ON_A_CPU = {
     "lightning": (_FP32, "steps=1500", "validate.every=250"),
     "finetune": (_FP32, "steps=10", "validate.batches=2", "scheduler.init_args.num_warmup_steps=2"),
     "fusion_": _PATTERN,
-    "overflow": ("model.init_args.drift=0.004", "steps=null"),
+    "overflow": ("model.init_args.loud_from=1000", "steps=null"),
     "broken": ("steps=null",),  # it waits to be fixed
 }
 

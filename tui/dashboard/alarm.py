@@ -31,7 +31,8 @@ class Alarm:
         new = [(view, alert) for view, alert in new if alert.kind != "finished" or "stop" not in view.awaited]
         for view, alert in new:
             self._unseen.append((alert.kind, view))
-            if alert.kind in ("nan", "overflow"):  # the others have banners
+            named = view.state.overflow is not None and view.state.overflow.message == alert.message
+            if alert.kind in ("nan", "overflow") and not named:  # the others have banners
                 view.say(alert.message, RED)
         if new:
             self._write("\a")

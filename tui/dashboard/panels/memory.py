@@ -6,7 +6,7 @@ from ..drawing import ink
 from ..drawing.ink import BLUE, BOLD, CYAN, DIM, GREEN, RED, Line, line
 from ..view import View
 
-_FOREIGN = ("cuda", "others", "unknown", "process")
+_FOREIGN = ("driver", "cuda", "others", "unknown", "process")
 
 
 def split(view: View, width: int) -> list[Line]:
