@@ -29,6 +29,7 @@ from .launching.sharing import SECOND_ORDER, Sharing
 from .launching.store import GraphStore
 
 LONELY_OPS = 3  # so few take less time than a cut, and those that learn count thrice
+LONELY_OPS_ON_TAPE = 1  # which is there to replay, not to save time
 LONELY_VISITS = 3  # of a call that leads to no more than that; then they all run at once
 
 
@@ -246,11 +247,12 @@ class StretchRunner:
     def _choose(self, live: tuple[int, ...], eager: Any, backward: bool) -> tuple[Plan, Any]:
         """With a segment, or why there is none."""
         stretch, last = self._stretch, self._stretch.call
+        most = LONELY_OPS if stretch.device.type == "cuda" else LONELY_OPS_ON_TAPE
         if (plan := last.plans.get(live)) is None:
             self.plans.append(plan := last.plans.setdefault(live, Plan(last, live)))
         if eager is None and not backward and not plan.views_tried:
             plan.views_tried, eager = True, ""  # to see whether later calls use them
-        if eager is None and last.eager_ops <= LONELY_OPS and _is_lonely(opener := last.path()[0]):
+        if eager is None and last.eager_ops <= most and _is_lonely(opener := last.path()[0], most):
             opener.lonely_visits, eager = opener.lonely_visits + 1, ""
             if opener.lonely_visits == LONELY_VISITS:
                 opener.test = test_for(opener, stretch.device, alone=True)
@@ -263,9 +265,9 @@ class StretchRunner:
             self.costs.eager(why if isinstance(why, Exception) else why.cause, 0.0, "An op in this backward")
 
 
-def _is_lonely(call: RecordedCall) -> bool:
+def _is_lonely(call: RecordedCall, most: int) -> bool:
     later = (child for children in call.children.values() for child in children)
-    return call.eager_ops <= LONELY_OPS and call.depth <= 4 * LONELY_OPS and all(map(_is_lonely, later))
+    return call.eager_ops <= most and call.depth <= 4 * most and all(_is_lonely(each, most) for each in later)
 
 
 def _as_recorded(now: Context, then: Context, device: torch.device) -> Any:

@@ -110,6 +110,29 @@ def test_data_that_is_replaced_before_backward_counts_as_it_does_for_autograd(
     assert len(launches) >= CALLS // 2
 
 
+@pytest.mark.parametrize("which", [0, 2])
+def test_a_late_retained_gradient_is_the_one_after_the_hooks(device, which):
+    def script(wrap):
+        torch.manual_seed(0)
+        layer, seen = nn.Linear(8, 8).to(device), []
+
+        @wrap
+        def step(x, late):
+            results = [hidden := layer(x).tanh(), hidden.sin(), hidden.cos()]
+            results[1].sum().item()
+            if late:
+                results[which].retain_grad()
+                results[which].register_hook(lambda grad: grad * 2)
+            (results[1] * results[2]).mean().backward()
+            seen.append(results[which].grad if late else layer.weight.grad.clone())
+
+        for call in range(CALLS):
+            step(torch.randn(5, 8).to(device), call == LATE)
+        return seen
+
+    assert both_ways(script, device, warmup=1).followed >= 4
+
+
 @pytest.mark.parametrize("register", ["register_hook", "register_post_accumulate_grad_hook"])
 def test_the_weights_hooks_run_in_autograds_order(device, register):
     def script(wrap):

@@ -2,6 +2,7 @@
 
 import re
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -12,7 +13,7 @@ from own_loops import assert_same, batches, both_ways, network, update
 from torch import nn
 
 from cgtop.core import graphed
-from cgtop.core.follow import follower, misses
+from cgtop.core.follow import follower, misses, stretch_runner
 from cgtop.core.follow.calls import recorder, stretch, uploads
 from cgtop.core.follow.launching import backward, direct, early_reads, plans, segment, updates
 from cgtop.core.purity.sealing import Watcher
@@ -181,7 +182,27 @@ def test_pending_calls_keep_the_default_dtype_that_they_were_made_under():
     assert both_ways(script, "cpu", warmup=1).followed > STEPS // 2
 
 
-def test_a_lone_call_between_two_reads_runs_at_once(device, monkeypatch):
+def test_a_result_that_is_only_held_weakly_does_not_come_back():
+    def script(wrap):
+        model, references, seen = network("cpu"), [], []
+
+        @wrap
+        def step(x, y):
+            seen.append(sum(each() is not None for each in references))
+            references.append(weakref.ref(hidden := model(x)))
+            loss = F.mse_loss(hidden, y).detach()
+            del hidden
+            seen.append(loss.item())
+
+        for batch in batches("cpu", STEPS):
+            step(*batch)
+        return seen
+
+    assert both_ways(script, "cpu", warmup=1).followed >= STEPS // 2
+
+
+def test_a_few_calls_between_two_reads_run_at_once(device, monkeypatch):
+    monkeypatch.setattr(stretch_runner, "LONELY_OPS_ON_TAPE", stretch_runner.LONELY_OPS)
     late = counting(monkeypatch, stretch.Stretch, "run_eagerly")
 
     def script(wrap):
@@ -191,7 +212,7 @@ def test_a_lone_call_between_two_reads_runs_at_once(device, monkeypatch):
         @wrap
         def step(x, y):
             seen.append(update(model, optimizer, x, y).item())
-            seen.append(torch.rand_like(y).tolist())
+            seen.append(torch.rand_like(y).mul_(len(seen)).tolist())
 
         for batch in batches(device, 2 * STEPS):
             step(*batch)
@@ -293,6 +314,10 @@ def test_a_fault_in_the_followers_planning_does_not_reach_the_step(monkeypatch, 
 
 @pytest.mark.gpu
 def test_an_upload_does_not_wait_and_takes_the_values_of_that_moment(monkeypatch):
+    with follower.Follower(torch.device("cuda", 0)):  # making the pinned buffers may wait
+        for _ in range(uploads.SLOTS):
+            torch.cuda._sleep(40_000_000)
+            torch.zeros(5, 3).cuda()
     staged = counting(monkeypatch, uploads.Uploads, "_free_slot")
     host, copies, side = torch.zeros(5, 3), [], torch.cuda.Stream()
     torch.cuda.synchronize()

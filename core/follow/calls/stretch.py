@@ -86,10 +86,19 @@ class Stretch:
         self.draws.first = None
 
     def live(self) -> tuple[int, ...]:
-        """The handles that Python still holds, or has given an attribute."""
+        """The handles that Python still holds, even weakly, or has given an attribute."""
         handles = self.handles
-        counted = zip(handles, _references(handles), strict=True)
-        return tuple([slot for slot, count in counted if count > _UNHELD or handles[slot].__dict__])
+        counts = list(_references(handles))
+        counted = zip(
+            handles,
+            counts,
+            map(vars, handles.values()),
+            map(weakref.getweakrefcount, handles.values()),
+            strict=True,
+        )
+        return tuple(
+            [slot for slot, count, attributes, weak in counted if count > _UNHELD or attributes or weak]
+        )
 
     def slot_of(self, tensor: Tensor) -> int | None:
         if self.real:

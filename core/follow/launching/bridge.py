@@ -53,6 +53,7 @@ class Launch:
         self.unspent = history.everything
         self.overwritten = False
         self.hooks: list[tuple[int, Callable[[Tensor], Any]]] = []  # on outputs that are also used inside
+        self.keepers: list[tuple[int, Callable[[Tensor], Any]]] = []  # likewise, for `retain_grad`
         self.wanted: dict[int, Tensor | None] = {}  # likewise, by `autograd.grad`
         self.owners: list[Tensor] = []
         self.sums_apart = False  # later calls use a tensor that it has used more than once
@@ -110,7 +111,14 @@ class Launch:
             raise RuntimeError(TWICE)
         unwritten = self._writes == history.store.events - history.store.reading_events
         in_place = unwritten or self._refresh()
-        if pattern is None or self.hooks or self.wanted or torch.is_grad_enabled() or not in_place:
+        if (
+            pattern is None
+            or self.hooks
+            or self.keepers
+            or self.wanted
+            or torch.is_grad_enabled()
+            or not in_place
+        ):
             found, pattern = self._run_eagerly(group, self._own(grads), key, apart)
         else:
             found = self._replay(partial(run, group), grads, pattern)
@@ -205,7 +213,7 @@ class Launch:
             each.detach().requires_grad_() if again and each is not None and each.requires_grad else each
             for each in grads
         ]
-        hooks = [history.inner[at].register_hook(hook) for at, hook in self.hooks]
+        hooks = [history.inner[at].register_hook(hook) for at, hook in (*self.hooks, *self.keepers)]
         history.saved.unpacked, history.saved.replaced = set(), self._replaced
         try:
             with history.store.on_own_stream(), CallObserver(history.store.device, "") as observer:

@@ -16,6 +16,7 @@ from ...graphs._torch import version
 from .bridge import Launch, launch_of
 from .history import USED_IN_GRAPH
 
+_KEEPER = "cgtop: retains the gradient"  # in a node's metadata
 _VIEW = (
     "cgtop cannot give this view its whole gradient, since a graph has used it already. Call register_hook "
     "or retain_grad right after the view is made, or run this step with mode eager."
@@ -41,23 +42,34 @@ def add_hook(func: Any, tensor: Tensor, *given: Any, **named: Any) -> Any:
     if (place := _place_of(tensor)) is None:
         launched = hasattr(tensor.grad_fn, "launch")
         if func is Tensor.retain_grad and launched and tensor.output_nr:  # torch would crash on a write to it
-            keep = _keeping_grad(tensor)
-            tensor.register_hook(lambda grad: None if grad is None else keep(grad))
-            return None
+            return _keep_last(tensor, _keeping_grad(tensor))
         if func is Tensor.retain_grad or not (tensor.is_leaf or launched):
             return func(tensor, *given, **named)
         # A stretch's node runs for its other results too, and then gives this tensor's hooks None.
         hook = (*given, *named.values())[0]
-        return func(tensor, lambda grad: None if grad is None else hook(grad))
+        added = func(tensor, lambda grad: None if grad is None else hook(grad))
+        if launched:
+            _keep_last(tensor, None)
+        return added
     launch, _, at = place
     if func is Tensor.retain_grad:
-        launch.hooks.append((at, _keeping_grad(tensor)))
+        launch.keepers.append((at, _keeping_grad(tensor)))
         return None
     hooks: OrderedDict[int, Any] = OrderedDict()
     handle = RemovableHandle(hooks)
     hooks[handle.id] = (*given, *named.values())[0]
     launch.hooks.append((at, lambda grad: hooks[handle.id](grad) if hooks else None))
     return handle
+
+
+def _keep_last(tensor: Tensor, keep: Any) -> None:
+    """A retained gradient is the one after all hooks. With None, only moves an earlier `keep` to the end."""
+    node: Any = tensor.grad_fn
+    if earlier := node.metadata.pop(key := (_KEEPER, tensor.output_nr), None):
+        earlier[0].remove()
+        keep = earlier[1]
+    if keep is not None:
+        node.metadata[key] = tensor.register_hook(lambda grad: None if grad is None else keep(grad)), keep
 
 
 def _keeping_grad(tensor: Tensor) -> Callable[[Tensor], None]:
