@@ -188,6 +188,13 @@ def insert_mode(mode: object, under: int) -> None:
     _push_mode(mode)
 
 
+def modes_in_blocks() -> int:
+    """How many function modes a `with` has pushed. That of `set_default_device` lies under them all."""
+    if not (count := _modes()):
+        return 0
+    return count - (_mode_at(0) is getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None))
+
+
 def is_on_stack(mode: object) -> bool:
     """False inside its own `__torch_function__`."""
     return id(mode) in map(id, map(_mode_at, range(_modes())))

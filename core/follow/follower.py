@@ -83,7 +83,7 @@ class Follower(TorchFunctionMode):
         handles.launchers.append(self._launch_for)
         self._outer, active.follower = active.follower, self
         self._misses.recorded_before = self._misses.recorded
-        _torch.insert_mode(self, 0)
+        _torch.insert_mode(self, _torch.modes_in_blocks())  # their Python runs, and their ends pop the top
         return self
 
     def __exit__(self, kind: Any, *_: object) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..control.run_control import RunControl
-from ..follow._torch import compile_entry, insert_mode, is_on_stack, remove_mode
+from ..follow._torch import compile_entry, insert_mode, is_on_stack, modes_in_blocks, remove_mode
 from ..follow.calls import wrappers
 from ..follow.calls.context import UNUSUAL
 from ..follow.followed_step import FollowedStep
@@ -150,7 +150,7 @@ class FollowedScript:
     def following_again(self) -> Iterator[None]:
         """Only while it `is_aside`."""
         follower = active.follower = self._followed.follower
-        insert_mode(follower, 0)
+        insert_mode(follower, modes_in_blocks())
         try:
             yield
         finally:

@@ -49,6 +49,9 @@ class Lead:
         """Not one that tunes an input, as an attack or an inversion does inside a step."""
         if self._made.get(optimizer) != self.updates:
             return False
-        return any(
-            isinstance(each, nn.Parameter) for group in optimizer.param_groups for each in group["params"]
-        )
+        lead = None if self._lead is None else self._lead()
+        return lead is None or _has_weights(optimizer) or not _has_weights(lead)
+
+
+def _has_weights(optimizer: Optimizer) -> bool:
+    return any(isinstance(each, nn.Parameter) for group in optimizer.param_groups for each in group["params"])

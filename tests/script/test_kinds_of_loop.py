@@ -96,3 +96,43 @@ def test_emptying_the_cache_frees_a_model_only_once_it_is_dropped(same_as_plain)
     """)
     assert heard.scope["seen"] == [True]
     assert heard.modes[20:].count("g") >= 36
+
+
+MODE = """
+class Damping(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if func is F.linear:
+            seen.append(len(seen))
+            args = args[0] * 0.9, *args[1:]
+        return func(*args, **kwargs or {})
+model = nn.Sequential(model, *[nn.Linear(4, 4).to(device) for _ in range(6)])
+def step():
+    x, y = batch()
+    opt.zero_grad(); F.mse_loss(model(x) + torch.ones(4).to(device), y).backward(); opt.step()
+"""
+
+
+@pytest.mark.parametrize("block", ["torch.device(device)", "Damping()"])
+@pytest.mark.parametrize(
+    "loop",
+    [
+        "with {}:\n for i in range(45): step()\nfor i in range(5): step()",
+        "for i in range(50):\n with {}: step()",
+        "for i in range(40): step()\nwith {}:\n for i in range(10): step()",
+    ],
+    ids=["first", "each", "late"],
+)
+def test_a_function_mode_round_several_steps(same_as_plain, block, loop):
+    assert same_as_plain(MODE + loop.format(block), replayed=0.5).state.totals.step == 50
+
+
+def test_inputs_that_are_tuned_in_turn_all_count(same_as_plain):
+    heard = same_as_plain("""
+        for _ in range(3):
+            x, y = batch()
+            tuner = torch.optim.Adam([x.requires_grad_()], lr=0.1)
+            for i in range(20):
+                tuner.zero_grad(); loss = F.mse_loss(model(x), y); loss.backward(); tuner.step()
+                seen.append(loss.item())
+    """)
+    assert list(heard.column("loss").values()) == pytest.approx(heard.scope["seen"])
