@@ -62,8 +62,8 @@ def plain_call(module: torch.nn.Module) -> Callable[..., Any]:
     return module._call_impl
 
 
-def in_forward_ad() -> bool:
-    return _FORWARD_AD._current_level >= 0
+# Below 0 outside forward-mode differentiation.
+forward_ad_level: Callable[[], int] = partial(getattr, _FORWARD_AD, "_current_level")
 
 
 def default_device() -> torch.device | None:

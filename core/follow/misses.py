@@ -18,6 +18,7 @@ from .calls.handles import Handle
 from .calls.host_indices import with_device_indices
 from .calls.independence import is_independent, is_used, needs_no_launch
 from .calls.kinds import DATA, NUMBER_READS, READ_ONLY, VIEWS, CallKind, is_slicing, name_of
+from .calls.looping import starts_another_round
 from .calls.matching import MISS
 from .calls.stretch import Stretch
 from .calls.uploads import Uploads
@@ -124,9 +125,9 @@ class Misses:
         stretch = self._stretch
         if stretch.call.depth >= MOST_CALLS or stretch.draws.broken():
             return True
-        return stretch.views is None and self._matcher.rejoining.before_call(
-            stretch.call, new
-        )  # or a door has asked
+        if stretch.views is not None:  # inside a module, whose door has asked
+            return False
+        return starts_another_round(stretch, new) or self._matcher.rejoining.before_call(stretch.call, new)
 
     def _record(self, new: recorder.NewCall, own: bool, listened: bool) -> Any:
         stretch = self._stretch

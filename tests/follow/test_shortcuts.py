@@ -14,7 +14,8 @@ from torch import nn
 
 from cgtop.core import graphed
 from cgtop.core.follow import follower, misses, stretch_runner
-from cgtop.core.follow.calls import recorder, stretch, uploads
+from cgtop.core.follow.calls import looping, recorder, stretch, uploads
+from cgtop.core.follow.followed_step import FollowedStep
 from cgtop.core.follow.launching import backward, direct, early_reads, plans, segment, updates
 from cgtop.core.purity.sealing import Watcher
 
@@ -264,6 +265,25 @@ def test_a_module_that_splits_its_graph_is_never_watched(monkeypatch):
     assert nn.Sequential in modules and Reading not in modules
 
 
+@pytest.mark.parametrize("limit", ["LONG", "HEAVY"])
+@pytest.mark.parametrize("by_module", [True, False])
+def test_a_long_evaluation_is_cut_into_equal_stretches(device, monkeypatch, limit, by_module):
+    monkeypatch.setattr(looping, limit, {"LONG": 20, "HEAVY": 400}[limit])
+    model, place = network(device, dropout=0.0), torch.empty(0, device=device).device
+    data = batches(device, 60)
+    step = FollowedStep(place, None, [model] if by_module else [])
+
+    @torch.no_grad()
+    def evaluate():
+        total = 0
+        for x, y in data:
+            total = total + F.mse_loss(model(x), y)
+        return total
+
+    assert_same(step(evaluate), evaluate(), device)
+    assert step.replayed and step.follower.recorded < 120
+
+
 def test_one_long_call_records_only_so_much(monkeypatch):
     monkeypatch.setattr(misses, "MOST_NEW", 40)
     x, mode = torch.ones(3), follower.Follower(torch.device("cpu"))
@@ -331,7 +351,7 @@ def test_an_upload_does_not_wait_and_takes_the_values_of_that_moment(monkeypatch
         torch.cuda._sleep(40_000_000)
         copies += [host.add_(1).cuda() for _ in range(3)]
     assert last == 15 * uploads.SLOTS
-    assert [each.mean().item() for each in copies] == list(range(1, uploads.SLOTS + 4))
+    assert [each.unique().tolist() for each in copies] == [[n] for n in range(1, uploads.SLOTS + 4)]
 
 
 class Marked(torch.Tensor):

@@ -25,7 +25,7 @@ def context_reader(device: torch.device) -> Callable[[], Context]:
     grad, inference, casts = torch.is_grad_enabled, torch.is_inference_mode_enabled, torch.is_autocast_enabled
     dtype, caches = torch.get_autocast_dtype, torch.is_autocast_cache_enabled
     modes, hooks, transforms = _torch.dispatch_modes, _torch.saved_tensor_hooks, _torch.in_functorch
-    forward_ad, tracing = _torch.in_forward_ad, _torch.is_tracing
+    forward_ad, tracing = _torch.forward_ad_level, _torch.is_tracing
 
     outside_function = _torch.outside_function
 
@@ -35,7 +35,7 @@ def context_reader(device: torch.device) -> Callable[[], Context]:
             casts(kind) and (dtype(kind), caches()),
             inference(),
             stream(),
-            bool(modes() or hooks(False) or transforms() or forward_ad() or tracing())
+            bool(modes() or hooks(False) or transforms() or forward_ad() >= 0 or tracing())
             or not (outside_function() or inference()),
         )
 

@@ -166,6 +166,9 @@ class _Recording:
             call.draw = tuple(observer.draws)
         call.ops, call.depth, call.outside = observer.ops, parent.depth + 1, parent.outside + len(fresh)
         call.eager_ops = parent.eager_ops + call.ops * (3 if call.learns else 1)
+        call.held = parent.held + sum(
+            _bytes_held(stretch, call, each) for each in fresh if type(each) is Tensor
+        )
         call.has_met_weights = self._has_weights()
         call.test = partial(_first_test, call, stretch.device)
         replaced = () if call.formula is None else self._twins
@@ -176,6 +179,14 @@ class _Recording:
         stretch.known.update(map(id, fresh))
         for slot, tensor in enumerate(made, parent.made):
             stretch.note_result(tensor, slot)
+
+
+def _bytes_held(stretch: Stretch, call: RecordedCall, tensor: Tensor) -> int:
+    """A slice keeps all its memory alive. With grad mode on, it does in plain PyTorch too."""
+    whole = tensor.untyped_storage().nbytes()
+    if call.context[GRAD] or whole < tensor.nbytes + (1 << 20):
+        return tensor.nbytes
+    return tensor.nbytes if storage_id(tensor) in map(storage_id, stretch.outside) else whole
 
 
 def _first_test(call: RecordedCall, device: torch.device, *live: Any) -> Any:

@@ -65,6 +65,7 @@ class RecordedCall:
     made: int = 0
     outside: int = 0
     depth: int = 0
+    held: int = 0  # bytes in the tensors from outside that are no weights
     eager_ops: int = 0  # with about two more for each that learns, in its backward
     written_outside: frozenset[int] = frozenset()
 

@@ -22,6 +22,7 @@ from ...stepping.recognizer import Recognizer
 from .. import _torch
 from ..calls import wrappers
 from ..calls.context import INFERENCE, UNUSUAL
+from ..calls.looping import comes_round_to
 from ..calls.matching import MISS
 from ..follower import Follower
 from .skip import FEWEST_CALLS, Outset, Skip, signature_of
@@ -223,6 +224,8 @@ class _Door:
             key, tensors = self._key(args, kwargs)
         if (last := owner.follower.stretch.call).depth and not last.has_met_weights:
             owner.follower.rejoin((self, key))
+        elif last.depth and comes_round_to(owner.follower.stretch, self.module):
+            owner.follower.launch_pending()
         if key != self._asked[0] or self._asked[1] is None:  # quicker than its hash
             self._asked = key, self._signatures.get(key)
         known = self._asked[1]
