@@ -22,7 +22,7 @@ RUN_AHEAD_STEPS = 4096
 # An overflow is looked at only once its row has come. So the host stays within a few steps, where
 # those keep the GPU busy for long enough.
 FEW_STEPS, LEAST_SECONDS = 24, 0.008
-EARLY_STEPS = 1024  # in which it does so in any case
+EARLY_STEPS, EARLY_BLOCK = 1024, 16  # at first it does so in any case, with no more steps than that at a time
 TIMING_SECONDS = 0.25
 _NAP = 0.0005
 

@@ -15,7 +15,7 @@ from ..protocol.events import STEP_COLUMNS, StepMode
 from ..protocol.state import Totals
 from ..stepping._torch import scale_of
 from ..stepping.optimizers import GraphedOptimizer
-from .reporter import EARLY_STEPS, FEW_STEPS, Reporter
+from .reporter import EARLY_BLOCK, EARLY_STEPS, Reporter
 
 # A copy to the host costs more than a small step's launch, so rows share one, within these limits.
 BLOCK_ROWS = 64
@@ -144,7 +144,7 @@ class Rows:
         queued = count * (self.reporter.step_seconds or LONGEST_SECONDS)
         waited = max(queued, time.perf_counter() - self._sent)
         patient = count < FEW_ROWS < self._in_mode
-        most = FEW_STEPS if self.reporter.submitted < EARLY_STEPS else BLOCK_ROWS
+        most = EARLY_BLOCK if self.reporter.submitted < EARLY_STEPS else BLOCK_ROWS
         if count >= most or waited >= (LONGEST_SECONDS if patient else BLOCK_SECONDS):
             self._send()
         elif count == 2:

@@ -11,12 +11,11 @@ from typing import TypeVar
 
 import torch
 from torch import nn
-from torch.optim import Optimizer
 
 from ..checkpoints.saving import CHECKPOINT_SECONDS
 from ..follow.graphed_step import GraphedStep
 from ..layers.diagnosis import Diagnosis
-from ..layers.watching import LayerWatch
+from ..layers.watching import LayerWatch, WatchedRun
 from ..protocol import events as ev
 from ..protocol.commands import Command
 from ..protocol.driver import Sink
@@ -61,7 +60,12 @@ class RunControl:
         self.rows = Rows(self.publish, rank() if peers is None else peers.rank)
         self.steps: list[SteeredStep] = []
         self.health = Health()
-        self.layers = LayerWatch(self, heard=sink is not None)
+        watched = WatchedRun(
+            self.publish, self._hold, self._diagnosed, drain=lambda: self.rows.finish(),
+            summon=lambda: self.commands.append(Command("meet")),
+            optimizers=lambda: [each.optimizer for step in self.steps for each in step.optimizers],
+        )  # fmt: skip
+        self.layers = LayerWatch(watched, heard=sink is not None)
         # What a driver may do in its own way.
         self.step_class = GraphedStep
         self.checkpoint: Callable[[], None] | None = None
@@ -188,27 +192,16 @@ class RunControl:
         finally:
             self.publish(ev.Phase(outer))
 
-    # For the layers
-
-    def hold(self, held: bool) -> None:
+    def _hold(self, held: bool) -> None:
         for step in self.steps:
             step.hold(held)
         if held:
             self.rows.interrupt()
             self.rows.reporter.interrupt()
 
-    def drain(self) -> None:
-        self.rows.finish()
-
-    def diagnosed(self, diagnosis: Diagnosis) -> None:
+    def _diagnosed(self, diagnosis: Diagnosis) -> None:
         self.publish(diagnosis.event)
         self._publish_findings(may_wait=False)
-
-    def summon(self) -> None:
-        self.commands.append(Command("meet"))
-
-    def optimizers(self) -> list[Optimizer]:
-        return [each.optimizer for step in self.steps for each in step.optimizers]
 
     # Between two steps. Ranks call these together.
 

@@ -9,6 +9,7 @@ from ..checkpoints.saving import nothing_left
 from ..checkpoints.settings import Settings
 from ..control.health import Health
 from ..control.learning_rate import LrChange
+from ..control.reporter import EARLY_BLOCK, EARLY_STEPS
 from ..control.run_control import RunControl
 from ..data.feeder import Feeder
 from ..graphs.cuda import CudaBackend
@@ -182,6 +183,9 @@ class Loop:
         measured = reporter.totals.mode == ev.StepMode.GRAPH and not in_step
         unroll = pace.proposal(replayed, reporter.step_seconds) if measured else None
         fetched = pace.round_steps(reporter.step_seconds, replayed, not self._parts.source.runs_user_code)
+        if reporter.submitted < EARLY_STEPS:
+            unroll = min(unroll, EARLY_BLOCK) if unroll and pace.unroll < EARLY_BLOCK else None
+            fetched = min(fetched, max(EARLY_BLOCK // pace.unroll, 1) * pace.unroll)
         own = _Vote(control.health.failure, unroll, fetched, in_step)
         votes = control.meet(self._peers, own)
         if failure := next((vote.failure for vote in votes if vote.failure), ""):

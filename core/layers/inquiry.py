@@ -15,7 +15,7 @@ from .trouble import StepRow, Trouble
 from .wording import CulpritWords
 
 MOST_STEPS = 8
-_SUNK = 1024  # times below the loss scale at which the trouble began
+_SUNK = 64  # times below the loss scale at which the trouble began
 
 
 class Exhibit:

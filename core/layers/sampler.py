@@ -68,6 +68,7 @@ class LayerSampler:
     def take(self, tree: ModuleTree, step: int, sample: NormSample | None = None) -> None:
         """Between two steps. `sample` has its gradients already."""
         start = self._taken = time.monotonic()
+        self._seen_gradients = start if self._first is None else self._seen_gradients
         self._step, self._first = step, step - 1 if self._first is None else self._first
         if step >= self.next_step:
             early = _GROWTH * (step - self._first)

@@ -2,6 +2,7 @@
 
 import math
 import time
+import weakref
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -18,6 +19,9 @@ HALF_MAX, HALF_TINY = 65504.0, 2.0**-14
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 _DEPTH, _WIDTH = 6, 512  # of the containers that are looked into
 _NAP = 0.0002
+
+# Pinned memory is used again and never freed: once a kernel has failed, freeing it aborts the process.
+_free_buffers: dict[object, list[Tensor]] = defaultdict(list)
 
 
 def measurable(tensor: Tensor) -> Tensor | None:
@@ -61,9 +65,20 @@ class Arrival:
         self._events: list[torch.cuda.Event] = []
         for (device, _), places in groups.items():
             stacked = torch.stack([scalars[at] for at in places])
-            self._copies.append((places, stacked.to("cpu", non_blocking=True)))
             if device.type == "cuda":
+                stacked = self._pinned(stacked)[: len(places)].copy_(stacked, non_blocking=True)
                 self._events.append(torch.cuda.current_stream(device).record_event())
+            self._copies.append((places, stacked))
+
+    def _pinned(self, like: Tensor) -> Tensor:
+        size = 1 << max(len(like), 64).bit_length()
+        free = _free_buffers[like.device, like.dtype, size]
+        with torch.inference_mode(False):
+            buffer = (
+                free.pop() if free else torch.empty(size, dtype=like.dtype, device="cpu", pin_memory=True)
+            )
+        weakref.finalize(self, free.append, buffer)
+        return buffer
 
     @property
     def ready(self) -> bool:

@@ -4,9 +4,9 @@ import math
 import os
 import sys
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 from msgspec.structs import replace
@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 
 from ..protocol import events as ev
 from ..protocol.commands import INTEREST_SECONDS, Interest
+from ..protocol.driver import Publish
 from ..purity._torch import without_function_modes
 from ..stepping.failure import describe_failure
 from ..stepping.peers import rank
@@ -33,21 +34,13 @@ _MEMORY_SECONDS, _MEMORY_SHARE = (60.0, 1.0), (0.0005, 0.005)  # with no page op
 _SAME_TROUBLE = 3  # steps between two ranks' first lost ones
 
 
-class WatchedRun(Protocol):
-    def publish(self, event: ev.Event) -> None: ...
-
-    def hold(self, held: bool) -> None:
-        """Have the coming steps run eagerly, and untimed, or let them go."""
-
-    def drain(self) -> None:
-        """Wait for the rows that are on their way."""
-
-    def diagnosed(self, diagnosis: Diagnosis) -> None: ...
-
-    def summon(self) -> None:
-        """Have the ranks meet."""
-
-    def optimizers(self) -> Sequence[Optimizer]: ...
+class WatchedRun(NamedTuple):
+    publish: Publish
+    hold: Callable[[bool], None]  # have the coming steps run eagerly, and untimed, or let them go
+    diagnosed: Callable[[Diagnosis], None]
+    drain: Callable[[], None]  # wait for the rows that are on their way
+    summon: Callable[[], None]  # have the ranks meet
+    optimizers: Callable[[], Sequence[Optimizer]]
 
 
 class LayerBallot(NamedTuple):
@@ -73,6 +66,7 @@ class LayerWatch:
         self._unsent: Diagnosis | None = None  # to the other ranks
         self._device, self._models = torch.device("cpu"), list[nn.Module]()
         self._tree: ModuleTree | None = None
+        self._fault: Exception | None = None  # its frames may hold pinned tensors
         self._sample: NormSample | None = None  # of the step that is looked at
         self._done = self._tape = self._rank = self._optimizers = 0
         self._due = self._memory_due = self._memory_until = 0.0
@@ -175,6 +169,8 @@ class LayerWatch:
         """Once the last rows have come."""
         if self.on:
             with self._safely():
+                if self._device.type == "cuda":
+                    torch.cuda.current_stream(self._device).query()  # raises if the device is lost
                 self.holder.leave(self._troubles.latest.step)
                 self.holder.leave(None)
                 self._detective.give_up(self.tree)
@@ -183,20 +179,26 @@ class LayerWatch:
                     self.sampler.finish(self.tree)
                     self._publish_memory()
         self.turn_off()
+        if self._fault is None:
+            self.forget()
+            self.batches.close()
 
     def forget(self) -> None:
         """The models, until the next `show`: their memory may be wanted."""
-        self.on = False
-        self.holder.leave(None)
-        self.holder.apply()
+        self._stop()
         self._models, self._tree, self._sample = [], None, None
         self.sampler.forget()
         self._detective.forget()
 
     def turn_off(self) -> None:
+        """It frees nothing: the device may be lost, and then freeing a pinned tensor aborts the process."""
         self.enabled = self.batches.enabled = False
-        self.forget()
-        self.batches.close()
+        self._stop()
+
+    def _stop(self) -> None:
+        self.on = False
+        self.holder.leave(None)
+        self.holder.apply()
 
     @contextmanager
     def _safely(self) -> Iterator[None]:
@@ -204,6 +206,7 @@ class LayerWatch:
             with without_function_modes():
                 yield
         except Exception as error:
+            self._fault = error
             self.turn_off()
             self._run.publish(
                 ev.Message(f"The layers are no longer watched: {describe_failure(error)}", "warning")

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 from training_tools import train
 
-from cgtop.core.config.schema import Graph, LossScale
+from cgtop.core.config.schema import LossScale
 from cgtop.core.protocol import events as ev
 from cgtop.core.workloads import GPT, token_cross_entropy
 
@@ -62,9 +62,6 @@ def nested_net():
 
 def trained(model, data, device, precision="fp16", steps=START + 24, **options):
     options.setdefault("loss", token_cross_entropy if isinstance(model, GPT) else nn.functional.mse_loss)
-    options.setdefault(
-        "graph", Graph(unroll=4 if device == "cuda" else 1)
-    )  # or one launch would hold the run
     if precision == "fp16":
         options.setdefault("loss_scale", LossScale(init=1024))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)

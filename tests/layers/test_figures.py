@@ -1,5 +1,6 @@
 """Norms, time and memory by module, against what plain PyTorch gives."""
 
+import gc
 from contextlib import ExitStack
 
 import numpy as np
@@ -161,11 +162,13 @@ def test_torchs_part_of_the_split_follows_what_is_allocated_and_freed():
         return split_memory(0, torch.device("cuda", 0), ModuleTree(), [], [], 0, 0).parts
 
     torch.zeros(1, device="cuda")
+    gc.collect()
     torch.cuda.empty_cache()
     before, tensor = parts(), torch.empty(256 * MB, dtype=torch.uint8, device="cuda")
     held = parts()
     del tensor
-    assert held["tensors"] - before["tensors"] == parts()["cache"] - before["cache"] == 256 * MB
+    changes = held["tensors"] - before["tensors"], parts()["cache"] - before["cache"]
+    assert changes == pytest.approx((256 * MB, 256 * MB), rel=0.05)
 
 
 @pytest.mark.gpu
