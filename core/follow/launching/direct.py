@@ -17,7 +17,7 @@ from ...graphs.buffers import is_packed
 from .. import _torch
 from ..calls.matching import PLAIN
 from .backward import BackwardGraph
-from .history import PartialBackward, SegmentHistory
+from .history import Leaf, PartialBackward, SegmentHistory
 
 _GRAD, _SET_GRAD = attrgetter("grad"), Tensor.grad.__set__  # type: ignore[union-attr]
 
@@ -32,11 +32,10 @@ def direct_backward(
     key = owner, seed is None or seed.stride()
     if key in history.directs:
         return history.directs[key]
-    places = [leaf.place for leaf in history.leaves]
     if (
         len(history.groups) == 1
         and (seed is not None or loss.numel() == 1)
-        and all(outside[at].is_leaf and is_packed(outside[at]) for at in places)
+        and all(_is_weight(leaf, outside[leaf.place]) for leaf in history.leaves)
         and not torch.is_anomaly_enabled()
     ):
         group, stride = history.groups[0], (loss if seed is None else seed).stride()
@@ -91,6 +90,11 @@ class DirectBackward:
                 if grads[at] is None:
                     weight = weights[at]
                     weight.grad = torch.empty_like(weight).copy_(grad) if at in self._misfits else grad
+
+
+def _is_weight(leaf: Leaf, real: Tensor) -> bool:
+    """A view that was made without grad mode counts as a leaf, but raises if it is asked after a write."""
+    return leaf.stand_in is leaf.tensor and _torch.base_of(real) is real and is_packed(real)
 
 
 def _fits_as_seed(seed: Any, loss: Tensor) -> bool:
