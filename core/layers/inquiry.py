@@ -39,7 +39,7 @@ class Inquiry:
         self.trouble, self.spare, self._ruined = trouble, spare, ruined
         self._goes_aside = ruined
         self._found: Diagnosis | None = None
-        self._steps = self._lost = 0
+        self._steps = self._lost = self._steps_aside = 0
         self.done = False
 
     def exhibit(self, on_gradients: Callable[[list[Tensor]], None]) -> Exhibit:
@@ -50,6 +50,7 @@ class Inquiry:
         """This waits for the device."""
         self._steps, self._lost = self._steps + 1, self._lost + row.lost
         if exhibit.aside is not None:
+            self._steps_aside += bool(exhibit.aside.look.calls)
             found = self._from_aside(exhibit.aside, row, tree)
             enough = found is not None or self._found is not None
         elif self._ruined:
@@ -68,7 +69,7 @@ class Inquiry:
         if self._found is not None:
             return self._found
         if self._ruined:
-            return of_spread(self.trouble, self.spare and self.spare.step, self._steps)
+            return of_spread(self.trouble, self.spare and self.spare.step, self._steps_aside)
         return of_passing(self.trouble, self._steps, self._lost)
 
     def _from_aside(self, aside: SideRun, row: StepRow, tree: ModuleTree) -> Diagnosis | None:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 from torch.nn.parallel import DistributedDataParallel
 
 from ..graphs._torch import copy_all, tree_map_only
@@ -20,6 +21,7 @@ from ..graphs.undo import Undo
 from ..purity._torch import without_function_modes
 from ..purity.snapshot import Snapshot
 from ..purity.subject import Subject
+from ._torch import in_backward
 from .look import Look
 from .values import Arrival, measurable, named_tensors
 
@@ -104,11 +106,20 @@ class SideRun:
     def around(self, module: nn.Module, run: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         if self._aside:
             return self.look.around(module, run, args, kwargs)
-        if self._inside or isinstance(module, DistributedDataParallel) or not torch.is_grad_enabled():
+        recomputed = in_backward()  # for activation checkpointing
+        if (
+            self._inside
+            or recomputed
+            or isinstance(module, DistributedDataParallel)
+            or not torch.is_grad_enabled()
+        ):
             return self._real.around(module, run, args, kwargs)
         self._aside, self._inside, aside = True, True, []
         try:
-            aside = self._run_aside(module, args, kwargs)
+            with saved_tensors_hooks(
+                Tensor.detach, lambda saved: saved
+            ):  # hidden from any checkpoint around it
+                aside = self._run_aside(module, args, kwargs)
         except Exception as error:  # such as a reentrant checkpoint's refusal; the forward still counts
             self.look.failure = error
             self.look.close()

@@ -113,7 +113,9 @@ def test_a_look_that_comes_after_the_scale_has_sunk_goes_back_to_sound_weights(
     def run():
         model = plant(small_gpt(), "blocks.1.mlp.2", phase, gain)
         loss = lambda *pair: token_cross_entropy(*pair) / 64  # noqa: E731 (as small gradients as a large batch's)
-        return trained(model, token_batches(), device, steps=START + 52, loss=loss), model.state_dict()
+        return trained(
+            model, token_batches(), device, steps=START + 44, loss=loss, graph=Graph(unroll=1)
+        ), model.state_dict()
 
     tend = LayerWatch.tend
     monkeypatch.setattr(LayerWatch, "tend", lambda self, done: done < START + 36 or tend(self, done))

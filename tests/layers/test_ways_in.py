@@ -11,6 +11,7 @@ from own_loops import assert_same, state_of
 from planting import START, named, nested_net, plant
 from run_helpers import invoke
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from training_tools import regression
 
 from cgtop.core import graphed, watch
@@ -161,3 +162,18 @@ def test_the_demo_is_named_in_json_and_in_one_alert(tmp_path, capfd):
     assert (event["module"], event["phase"]) == ("blocks.1.norm", "forward")
     alerts = [json.loads(each) for each in heard.read_text().splitlines() if each]
     assert [each["message"] for each in alerts if each["kind"] == "overflow"] == [event["message"]]
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_side_run_leaves_activation_checkpointing_alone(reentrant):
+    model = plant(nested_net(), "3", "backward", math.nan, 1 + 2 * START)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    with watch("recomputed") as run:
+        for x, y in regression(2 * START + 8):
+            loss = nn.functional.mse_loss(checkpoint(model, x.requires_grad_(), use_reentrant=reentrant), y)
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            run.log(loss=loss)
+    event = named(state_of("recomputed").log)
+    assert (event.module, event.cause) == (("", "weights") if reentrant else ("3", "overflow"))
