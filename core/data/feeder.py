@@ -13,6 +13,7 @@ from ..graphs.pinned import PinnedPool
 from ..stepping.failure import TrainingError
 from . import randomness
 from .blocks import Block, Fetched, Layout, LooseBatch
+from .gathering import Gatherer
 from .overlap import copies_that_overlap, overlap
 from .source import Source
 
@@ -52,7 +53,7 @@ class Feeder:
         self._epochs, self._accumulate, self._channels_last = epochs, accumulate, channels_last
         self._stop_at_epochs = stop_at_epochs
         self._layouts: dict[Hashable, Layout] = {}
-        self._pinned = PinnedPool()
+        self._pinned, self._gatherer = PinnedPool(), Gatherer()
         self._open = False
         self._taken = 0  # batches of this epoch
         self._bookmark: Any = None
@@ -106,6 +107,7 @@ class Feeder:
 
     def close(self) -> None:
         self._source.close()
+        self._gatherer.close()
 
     @torch.no_grad()
     def _fill(self, blocks: list[Fetched], room: int) -> None:
@@ -175,8 +177,7 @@ class Feeder:
             micro, field = divmod(number, len(tensors))
             tensor, target, rows = tensors[field], view[block.count : block.count + steps], indices[:, micro]
             if target[0].nbytes >= _GATHER_IN_PLACE_BYTES and target[0].is_contiguous() and target.is_cpu:
-                for slot, chosen in zip(target, rows, strict=True):
-                    torch.index_select(tensor, 0, chosen, out=slot)
+                self._gatherer(tensor, rows, target)
             else:
                 target.copy_(tensor.index_select(0, rows.reshape(-1)).view(target.shape))
         block.count, block.picks = block.count + steps, (*block.picks, (tensors, indices))
