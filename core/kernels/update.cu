@@ -182,7 +182,7 @@ extern "C" __global__ void update_weights(const __grid_constant__ Update u) {
         const float momentum = beta1;
         EACH_ELEMENT {
             if (s.first && momentum != 0.f) {
-                m[k] = fmaf(momentum, m[k], u.undamped * g[k]);
+                m[k] = fmaf(u.undamped, g[k], momentum * m[k]);  // rounds as torch's does
                 g[k] = u.flags & NESTEROV ? fmaf(momentum, m[k], g[k]) : m[k];
             }
             w[k] = fmaf(-lr, g[k], w[k]);

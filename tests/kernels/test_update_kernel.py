@@ -83,6 +83,22 @@ def test_every_option_agrees_with_torch_through_scaling_clipping_and_a_skip(make
     assert gaps.quantile(0.999) < 1e-6 and gaps.max() < 1e-3
 
 
+@pytest.mark.parametrize(
+    "make", list(every(optim.SGD, momentum=(0, 0.9), dampening=(0,), nesterov=(False, True), **COMMON))
+)
+def test_sgd_has_the_bits_of_torchs_default(make):
+    ours, theirs = weights(), weights()
+    optimizer, reference = two_groups(make, ours), two_groups(make, theirs)
+    kernel = UpdateKernel(optimizer, CUDA)
+    for _ in range(4):
+        for one, other in zip(ours, theirs, strict=True):
+            other.grad = torch.randn_like(other)
+            one.grad = other.grad.clone()
+        kernel.apply(kernel.work(), [scalar(0.03), scalar(0.01)])
+        reference.step()
+    assert_identical(ours, theirs)
+
+
 @pytest.mark.parametrize("skipped", [0, 1])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_half_precision_gradients_and_copies_have_the_bits_of_torchs_casts(dtype, skipped):
