@@ -106,6 +106,7 @@ def cost(demo, options):
 
 
 def viewer(options):
+    torch.set_num_threads(1)  # more would only wait for each other
     blocks = (nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4), nn.Linear(4, 4)) for _ in range(500))
     model, host, sent = nn.Sequential(*blocks), RunHost.create("huge"), []
     publish = host.publish
