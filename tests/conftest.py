@@ -33,4 +33,5 @@ def no_timed_spot_checks(monkeypatch):
 def cgtop_home(tmp_path, monkeypatch):
     home = tmp_path / "cgtop-home"
     monkeypatch.setenv("CGTOP_HOME", str(home))
+    monkeypatch.delenv("CGTOP_INVOCATION", raising=False)  # a command that ran in this process leaves it
     return home

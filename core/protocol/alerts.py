@@ -142,7 +142,7 @@ class AlertRule:
         skips = self._skips + np.cumsum(records["count"], dtype="i8")
         skips -= np.maximum.accumulate(np.where(worked, skips, 0))
         self._best_scale, self._skips = float(best[-1]), int(skips[-1])
-        fallen = (scales * COLLAPSE <= best) | (scales < 1) | (skips >= SKIPS_IN_A_ROW)
+        fallen = (scales <= best / COLLAPSE) | (scales < 1) | (skips >= SKIPS_IN_A_ROW)
         at = self._begins("overflow", series, fallen & (records["high"][:, skipped] > 0), time)
         if at is None:
             return []
