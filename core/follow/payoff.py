@@ -5,6 +5,7 @@ from statistics import mean, median
 from time import perf_counter
 
 SLACK = 1.03
+DOUBTFUL = 1.5  # a busy host can make a smaller loss up, so following is then timed once more
 SETTLING = 48  # followed calls before the first trial
 TIMED = 16  # calls each way
 MOST_TIMED = 256  # eager calls, while a long one is awaited
@@ -54,6 +55,7 @@ class Payoff:
         self._stage, self._left, self._fruitless, self._untimed = "follow", follow, 0, 0
         self._times: list[float] | None = None
         self._followed: list[float] = []
+        self._eager: list[float] = []  # while following is timed again
         self._began = None
 
     def _next_stage(self) -> None:
@@ -65,11 +67,19 @@ class Payoff:
             self._stage, self._left, self._times = "time following", TIMED, []
         elif self._stage == "time following" and _long_share(times) > 0.5 and _lacks_long(times, 2):
             self._left = 1
+        elif self._stage == "time following" and self._eager:
+            self._judge(_ratio(times, self._eager))
         elif self._stage == "time following":
             self._stage, self._left, self._followed, self._times = "time eager", TIMED, times, []
         elif _has_period(self._followed) and _lacks_long(times, 1):
             self._left = 1
-        elif (ratio := _ratio(self._followed, times)) > SLACK:
+        elif SLACK < (ratio := _ratio(self._followed, times)) < DOUBTFUL:
+            self._stage, self._left, self._eager, self._times = "time following", TIMED, times, []
+        else:
+            self._judge(ratio)
+
+    def _judge(self, ratio: float) -> None:
+        if ratio > SLACK:
             self._step_aside(ratio)
         else:  # the clearer the gain, the dearer a trial, and the less need of one
             self._plan(follow=self._longer_rest() if ratio > 0.7 else LONGEST_REST)

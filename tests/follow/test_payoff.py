@@ -37,6 +37,15 @@ def test_a_loss_steps_aside_and_later_trials_cost_under_three_percent():
     assert calls.now < 1.03 * (20_000 + TRIAL)
 
 
+@pytest.mark.parametrize(("lasts", "aside"), [(False, False), (True, True)])
+def test_a_small_loss_counts_only_if_it_shows_twice(lasts, aside):
+    calls = Calls(followed=1.2, eager=1)
+    calls.make(TRIAL)
+    calls.seconds[True] = 1.2 if lasts else 0.8
+    assert all(calls.make(TIMED))
+    assert (calls.make(1), calls.payoff.aside) == ([not aside], aside)
+
+
 def test_following_comes_back_when_it_pays_again():
     calls = Calls(followed=2, eager=1)
     calls.make(TRIAL + 1)
