@@ -1,4 +1,4 @@
-"""The private torch names that a script's run needs. Checked against torch 2.11 to 2.16."""
+"""The private torch names that a script's run needs. Checked against torch 2.11, 2.13, 2.14 and 2.16."""
 
 from collections.abc import Callable
 from typing import Any

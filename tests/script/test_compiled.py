@@ -114,3 +114,11 @@ def test_a_step_that_is_compiled_whole_is_counted_and_can_be_stopped(script, dev
     assert len(heard.scope["seen"]) == 20
     assert heard.scope["seen"] == pytest.approx(want[:20], rel=0 if device == "cpu" else 1e-4, abs=0)
     assert list(heard.column("loss").values())[:20] == pytest.approx(want[:20], rel=1e-4)
+
+
+def test_a_part_that_cannot_be_laid_out_runs_as_it_is(same_as_plain):
+    body = "out, bits = fast(x); F.mse_loss(out, y).backward(); seen.append(bits.clone())"
+    compiled = "lambda x: ((out := model(x)), out.detach().view(torch.int32))"
+    text = "model.insert(3, nn.BatchNorm1d(16).to(device))\n" + loop(body, "aot_eager", compiled)
+    heard = same_as_plain(text.replace("bits.clone()", "bits.view(torch.float32).clone()"), replayed=None)
+    assert any("could not be captured" in each.message for each in heard.state.findings)

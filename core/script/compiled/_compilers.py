@@ -1,4 +1,4 @@
-"""The private names of Dynamo, AOTAutograd and Inductor. Checked against torch 2.11 to 2.14."""
+"""The private names of Dynamo, AOTAutograd and Inductor. Checked against torch 2.11, 2.13, 2.14 and 2.16."""
 
 import operator
 import re
@@ -33,7 +33,7 @@ class Piece(NamedTuple):
 
 def inductor_piece(graph: Any, device: torch.device) -> Piece:
     source = graph.source_code
-    if graph.cudagraph_info is not None:
+    if graph.cudagraph_info is not None or graph.fx_kwargs.get("cudagraphs"):
         return Piece("makes CUDA graphs of its own")
     if set(graph.device_types) - {device.type} or len(graph.device_idxs) > 1:
         return Piece(_ELSEWHERE)

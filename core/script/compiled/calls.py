@@ -9,10 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from ...doctor.explain import summary
 from ...follow.calls.context import INFERENCE, STREAM
 from ...follow.follower import Follower
 from ...graphs._torch import dispatch_mode
-from ._compilers import Piece
+from ._compilers import Piece, reinterpreter
 from .piece_graph import Compiled, PieceGraph, Unreplayable, address
 
 MOST_SHAPES = 8  # of one piece, that get a graph
@@ -59,7 +60,7 @@ class CompiledCalls:
         if self._generation != store.generation:
             self.release()
         if (known := self._known.get(id(code))) is None:
-            known = self._known[id(code)] = _SeenPiece(code, describe(store.device))
+            known = self._known[id(code)] = _SeenPiece(code, _described(describe, store.device))
         if dispatch_mode() is not None:  # as in its first call, which torch checks
             store.eager_ops += ops
             return run(inputs)
@@ -146,12 +147,9 @@ class CompiledCalls:
         graph = PieceGraph(inputs, shape.fixed or ())
         try:
             results = graph.capture(known.piece, run, inputs, shape.kept, self._store)
-        except (RuntimeError, Unreplayable) as error:
-            if self._store.device.type != "cuda":  # the call itself has been made
-                raise
-            cause = str(error) if isinstance(error, Unreplayable) else "could not be captured"
-            known.piece = Piece(cause)
-            return None
+        except Unreplayable as failed:
+            known.piece = Piece(f"could not be captured ({summary(failed.__cause__ or failed)})")
+            return None if failed.results is None else list(failed.results)
         shape.graph, shape.inputs, shape.results = graph, {}, {}
         self._lent |= graph.lent
         self._store.events += 1
@@ -161,3 +159,11 @@ class CompiledCalls:
 
 def _weak(tensor: Tensor) -> StorageWeakRef:
     return StorageWeakRef(tensor.untyped_storage())
+
+
+def _described(describe: Callable[[torch.device], Piece], device: torch.device) -> Piece:
+    try:
+        reinterpreter()
+        return describe(device)
+    except Exception as error:
+        return Piece(f"is of a form that cgtop does not know ({summary(error)})")

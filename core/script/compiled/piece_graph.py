@@ -18,12 +18,15 @@ _OWN_USERS = 2  # of a result's memory: the flat tensor, and the storage object
 
 
 class Unreplayable(Exception):
-    """Its text goes on from "The compiled function"."""
+    """With the call's results, if the call has been made all the same."""
+
+    def __init__(self, results: Sequence[Any] | None) -> None:
+        self.results = results
 
 
 class _Place(NamedTuple):
     owner: int  # a memory of the graph's, or ~input
-    size: torch.Size | None  # None for the input itself
+    size: tuple[int, ...] | None  # None for the input itself
     stride: tuple[int, ...]
     offset: int
 
@@ -42,29 +45,37 @@ class PieceGraph:
         self._reinterpret = reinterpreter()
         self._now: list[Any] = []
         self._flat: list[Tensor] = []
+        self._copied: list[int] = []
         self._places: list[Any] = []  # a `_Place` for each tensor among the results
 
     def capture(
         self, piece: Piece, run: Compiled, inputs: list[Any], kept: Collection[int], store: GraphStore
     ) -> list[Any]:
         """And make this call. The `kept` results are to be copied out."""
-        self._take(inputs)
+        cuda, made = store.device.type == "cuda", None
         try:
-            if store.device.type == "cuda":
-                self.graph, results = store.capture(lambda: run(self._now[:]), draws=True)
-            else:  # the tape cannot record compiled kernels, so it calls them again
+            if not cuda:  # the tape cannot record compiled kernels, so it calls them again
                 self.graph, _ = store.capture(lambda: opaque(lambda: self._refill(run)))
-                results = run(self._now[:])
-            self._lay_out(results, piece)
-            del results
+            self._take(inputs)
+        except Exception as error:
+            raise Unreplayable(None) from error
+        if not cuda:
+            made = run(self._now[:])
+        try:
+            if made is None:
+                self.graph, results = store.capture(lambda: run(self._now[:]), draws=True)
+            self._lay_out(results if made is None else made, piece)
+            self._results(inputs)  # a trial, while the graph has yet to run
+        except Exception as error:
+            raise Unreplayable(made) from error
         finally:
-            self._now = []
+            self._now, results, made = [], (), None
         self._memories = [each.untyped_storage() for each in self._flat]
         held = {self._places[at].owner for at in kept if isinstance(self._places[at], _Place)}
         free = [users_of(each) <= _OWN_USERS and at not in held for at, each in enumerate(self._memories)]
         self._lent = [at for at, each in enumerate(free) if each]
         self._copied = [at for at, each in enumerate(free) if not each]
-        if store.device.type == "cuda":
+        if cuda:
             self.graph.replay()
         return self._results(inputs)
 
@@ -120,9 +131,9 @@ class PieceGraph:
                 self._flat.append(result.new_empty(0).set_(result.untyped_storage()))
             base = self._flat[owner] if owner >= 0 else self._now[~owner]
             if base.dtype != result.dtype or result.is_conj() or result.is_neg():
-                raise Unreplayable("gives a tensor's memory as another type")
+                raise TypeError("a result is a tensor's memory as another type")
             offset = int(result.storage_offset() - base.storage_offset())
-            self._places.append(_Place(owner, result.shape, result.stride(), offset))
+            self._places.append(_Place(owner, tuple(result.shape), result.stride(), offset))
 
     def _results(self, inputs: list[Any]) -> list[Any]:
         flat, reinterpret = self._flat[:], self._reinterpret
