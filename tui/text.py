@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Iterable
 
 from ..core.protocol import events as ev
 from ..core.protocol.findings import Finding
@@ -204,6 +205,16 @@ def _describe(event: ev.Event, on_tape: bool, advice: bool) -> str | None:
         case ev.Output():
             return event.text
     return None
+
+
+def warnings_in(log: Iterable[ev.Event]) -> list[str]:
+    """All that cgtop itself has warned of."""
+    warned = (
+        each
+        for each in log
+        if isinstance(each, ev.GpuUnusable) or (isinstance(each, ev.Message) and each.level != "info")
+    )
+    return list(filter(None, map(describe, warned)))
 
 
 def memory_in_use(split: ev.MemorySplit) -> str:

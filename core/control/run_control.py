@@ -1,7 +1,6 @@
 """What every driver's run has: commands, the ranks' votes, findings, health, phases and profiles."""
 
 import math
-import sys
 import time
 import traceback
 from collections import deque
@@ -19,10 +18,10 @@ from ..layers.watching import LayerWatch, WatchedRun
 from ..protocol import events as ev
 from ..protocol.commands import Command
 from ..protocol.driver import Sink
-from ..protocol.findings import Finding, dearest_first, errors_first
 from ..protocol.state import Totals
 from ..stepping.failure import describe_failure
 from ..stepping.peers import Peers, rank, world_size
+from .announcer import Announcer
 from .edit_timing import EditTimer
 from .gpu_problem import gpu_problem
 from .health import Health
@@ -37,7 +36,6 @@ T = TypeVar("T")
 
 _REST_SECONDS = 0.05  # between two meetings of a paused run's ranks
 _NAP = 0.005
-_MEASURING_STEPS = 32  # the longest that a finding waits for its cost, so as to be told once and whole
 _NO_STEP = "no graphed step has run yet"
 _NO_CHECKPOINT = "the script saves its own. Pass `checkpoint=` to `watch` to have it called"
 
@@ -75,11 +73,7 @@ class RunControl:
         self.paused = self.stopping = False
         self.summoned = False  # all ranks know that one of them has commands
         self._profiler = Profiler(self.phase, sink, self.layers)
-        self._findings: tuple[Finding, ...] = ()
-        self._findings_due: int | None = None  # the step at which those that wait are published
-        self._edit_timer = EditTimer()
-        self._mode: tuple[object, ...] = ()
-        self._told: set[str] = set()
+        self._announcer, self._edit_timer = Announcer(self.publish), EditTimer()
         self._phase = ""
         self._checkpoint_due = time.monotonic() + CHECKPOINT_SECONDS
 
@@ -143,7 +137,7 @@ class RunControl:
         if isinstance(event, ev.Steps):
             if warning := self.health.watch(event, self.layers.diagnosis and self.layers.diagnosis.event):
                 self.sink.publish(warning)
-            if self._findings_due is not None and event.last >= self._findings_due:
+            if self._announcer.due is not None and event.last >= self._announcer.due:
                 self._publish_findings(may_wait=False)
         elif isinstance(event, ev.Timing) and not event.rank:
             if timed := self._edit_timer.see(event, self.rows.totals.way):
@@ -157,29 +151,14 @@ class RunControl:
         """Publish the steps' findings and the mode, if they have changed."""
         fallbacks = [step.fallback for step in self.steps if step.fallback and self.wants_graph]
         self._publish_findings(may_wait=self.wants_graph and not fallbacks)
-        if (mode := (self.wants_graph, *fallbacks[:1])) != self._mode:
-            self._mode = mode
-            self.publish(
-                ev.ModeChanged(self.position, "graph" if self.wants_graph else "eager", *fallbacks[:1])
-            )
-        for fallback in fallbacks:
-            self._tell(fallback)
+        self._announcer.mode(self.position, self.wants_graph, fallbacks)
+        for fallback in fallbacks if self._peers is None and rank() == 0 else ():
+            self._announcer.print_once(fallback)
 
     def _publish_findings(self, may_wait: bool) -> None:
-        overflows = [self.layers.diagnosis.finding] if self.layers.diagnosis else []
-        distinct = {each: each for each in overflows}
-        for each in dearest_first(each for step in self.steps for each in step.findings):
-            distinct.setdefault(each.unmeasured, each)
-        told = {each.unmeasured for each in self._findings}
-        if may_wait and any(
-            each.effect and each.seconds is None for each in distinct.values() if each not in told
-        ):
-            self._findings_due = self._findings_due or self.position + _MEASURING_STEPS
-            return
-        self._findings_due = None
-        if (findings := errors_first(distinct.values())) != self._findings:
-            self._findings = findings
-            self.publish(ev.Findings(self.position, findings))
+        overflow = self.layers.diagnosis.finding if self.layers.diagnosis else None
+        found = (each for step in self.steps for each in step.findings)
+        self._announcer.findings(self.position, overflow, found, may_wait)
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
@@ -311,7 +290,7 @@ class RunControl:
         self._profiler.abandon()
         self.rows.finish()
         self.layers.finish()
-        if self._findings_due is not None:
+        if self._announcer.due is not None:
             self._publish_findings(may_wait=False)
         for step in self.steps:
             step.release()
@@ -394,9 +373,3 @@ class RunControl:
 
     def _decline(self, action: str, why: str) -> None:
         self.publish(ev.Message(f"`{action}` did nothing: {why}.", "warning"))
-
-    def _tell(self, fallback: str) -> None:
-        if self._peers is None and fallback not in self._told and rank() == 0:
-            self._told.add(fallback)
-            fix = next((each.fix for each in self._findings if each.fix and each.message in fallback), "")
-            print(f"cgtop: running eagerly. {fallback}", *filter(None, [fix]), sep="\n  ", file=sys.stderr)

@@ -18,6 +18,7 @@ from ..protocol.events import STEP_COLUMNS
 from ..purity._torch import without_function_modes
 from ..stepping.failure import TrainingError
 from ..stepping.following import active, unfollowed
+from ..stepping.memory import backward_on_this_thread
 from ..stepping.op_log import OpLog
 from .lr_table import LrTable
 from .optimizing import EngineOptimizer
@@ -95,7 +96,7 @@ class Update:
                     scalars = trained(batch)
                 # Another thread would need its own cuBLAS workspace for each branch.
                 followed = active.follower is not None
-                with nullcontext() if followed else torch.autograd.set_multithreading_enabled(False):
+                with nullcontext() if followed else backward_on_this_thread():
                     scalars["loss"].backward(weight)
             for parameter in self._scalars:  # one that is simply added to the loss is given `weight` itself
                 if parameter.grad is not None and storage_id(local_part(parameter.grad)) == storage_id(

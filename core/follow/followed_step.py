@@ -86,7 +86,7 @@ class FollowedStep:
         return result
 
     @contextmanager
-    def call(self, may_watch: bool = True, resumes: bool = False) -> Iterator[None]:
+    def call(self, resumes: bool = False) -> Iterator[None]:
         """One step. A script enters and leaves it from inside its own loop.
 
         It `resumes` if none of the script has run since the last one.
@@ -94,7 +94,7 @@ class FollowedStep:
         if resumes and self._was_followed:
             self.follower.keep_early_reads()
         self._was_followed = False
-        if may_watch and self.modules.due(self.replayed):
+        if self.modules.due(self.replayed):
             with self._watched():
                 yield
             return

@@ -12,7 +12,6 @@ import msgspec
 from ...core.config.hydra import all_remarks
 from ...core.config.loader import load_config
 from ...core.launch.script.target import BootPlan, Script
-from ...core.protocol import events as ev
 from ...core.protocol.findings import Finding, dearest_first, errors_first
 from ...core.runs.errors import RunError
 from .. import text
@@ -81,9 +80,8 @@ def _check_script(script: Script, steps: int, as_json: bool) -> int:
     unwind_on_signals()
     plan = BootPlan(all_ranks=own_rank() is not None, most_steps=steps)
     state = run_trial(script, plan, 2, has_input=True)
-    for event in state.log:
-        if isinstance(event, ev.GpuUnusable) or (isinstance(event, ev.Message) and event.level != "info"):
-            click.echo(text.describe(event), err=True)
+    for warning in text.warnings_in(state.log):
+        click.echo(warning, err=True)
     totals, status = state.totals, state.status
     if status.status != "finished" or not totals.step:
         raise RunError(NO_STEP if status.status == "finished" else status.cause or "The script was stopped.")

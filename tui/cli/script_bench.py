@@ -9,7 +9,6 @@ import click
 from ...core.bench.script import ScriptReport, bench_script
 from ...core.launch.script.target import Script
 from ...core.launch.script.trial import SIDE_EFFECTS
-from ...core.protocol import events as ev
 from .. import text
 from . import stdout
 
@@ -88,11 +87,7 @@ def to_lines(script: Script, report: ScriptReport) -> list[str]:
 
 def _notes(report: ScriptReport) -> list[str]:
     state = report.ours.state
-    notes = [
-        text.describe(each) or ""
-        for each in state.log
-        if isinstance(each, ev.GpuUnusable) or (isinstance(each, ev.Message) and each.level != "info")
-    ]
+    notes = text.warnings_in(state.log)
     if report.plain.name != "eager":
         notes.append("The script uses cgtop itself, so its eager mode stands for plain.")
     return [*filter(None, [*notes, state.mode.fallback]), _losses(report)]

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, UntypedStorage, fx
+from torch import Tensor, fx
 
 from ...graphs._torch import private
 
@@ -69,10 +69,6 @@ def boxed(function: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
     """AOTAutograd then gives it a list, which it empties."""
     function._boxed_call = True  # type: ignore[attr-defined]
     return function
-
-
-def users_of(memory: UntypedStorage) -> int:
-    return torch._C._storage_Use_Count(memory._cdata)
 
 
 def reinterpreter() -> Callable[[Tensor, Any, Any, int], Tensor]:

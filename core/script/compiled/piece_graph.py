@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from ...follow.launching.store import GraphStore
-from ...graphs._torch import copy_all
+from ...graphs._torch import copy_all, identity, storage_users
 from ...graphs.buffers import StaticBuffer, copy_in
 from ...graphs.opaque import opaque
-from ._compilers import Piece, reinterpreter, users_of
+from ._compilers import Piece, reinterpreter
 
 Compiled = Callable[[list[Any]], Sequence[Any]]
 
@@ -33,6 +33,10 @@ class _Place(NamedTuple):
 
 def address(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
+
+
+def _users(memory: torch.UntypedStorage) -> int:
+    return storage_users(identity(memory))
 
 
 class PieceGraph:
@@ -72,7 +76,7 @@ class PieceGraph:
             self._now, results, made = [], (), None
         self._memories = [each.untyped_storage() for each in self._flat]
         held = {self._places[at].owner for at in kept if isinstance(self._places[at], _Place)}
-        free = [users_of(each) <= _OWN_USERS and at not in held for at, each in enumerate(self._memories)]
+        free = [_users(each) <= _OWN_USERS and at not in held for at, each in enumerate(self._memories)]
         self._lent = [at for at, each in enumerate(free) if each]
         self._copied = [at for at, each in enumerate(free) if not each]
         if cuda:
@@ -89,7 +93,7 @@ class PieceGraph:
 
     def still_used(self) -> set[int]:
         """The last call's results that another would overwrite."""
-        used = {at for at in self._lent if users_of(self._memories[at]) > _OWN_USERS}
+        used = {at for at in self._lent if _users(self._memories[at]) > _OWN_USERS}
         places = enumerate(self._places) if used else ()
         return {at for at, each in places if isinstance(each, _Place) and each.owner in used}
 

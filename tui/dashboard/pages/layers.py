@@ -12,17 +12,12 @@ from ..prompt import Prompt
 from ..reading.layer_table import LayerTable
 from ..terminal import key
 from .frame import Keys
-from .page import Page
+from .page import SCROLLING, Page
 
 
 class LayersPage(Page):
     BINDINGS: ClassVar[list[BindingType]] = [
-        key("up,k", "move(-1)"),
-        key("down,j", "move(1)"),
-        key("pageup", "turn(-1)"),
-        key("pagedown", "turn(1)"),
-        key("home", "turn(-1000000)"),
-        key("end", "turn(1000000)"),
+        *SCROLLING,
         key("left", "fold"),
         key("right", "unfold"),
         key("enter", "open"),

@@ -18,6 +18,15 @@ from ..prompt import Prompt
 from ..terminal import key
 from .frame import Frame, Keys
 
+SCROLLING = (
+    key("up,k", "move(-1)"),
+    key("down,j", "move(1)"),
+    key("pageup", "turn(-1)"),
+    key("pagedown", "turn(1)"),
+    key("home", "turn(-1000000)"),
+    key("end", "turn(1000000)"),
+)
+
 
 class Page(Frame):
     BINDINGS: ClassVar[list[BindingType]] = [

@@ -14,19 +14,14 @@ from ..panels.about import about
 from ..panels.help import manual
 from ..terminal import key
 from .frame import Keys
-from .page import Page
+from .page import SCROLLING, Page
 
 
 class Sheet(Page):
     """A page of text that scrolls."""
 
     BINDINGS: ClassVar[list[BindingType]] = [
-        key("up,k", "move(-1)"),
-        key("down,j", "move(1)"),
-        key("pageup", "turn(-1)"),
-        key("pagedown", "turn(1)"),
-        key("home", "turn(-1000000)"),
-        key("end", "turn(1000000)"),
+        *SCROLLING,
         key("q", "back"),
     ]
     top = 0  # the first row on screen
