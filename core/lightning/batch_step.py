@@ -27,6 +27,11 @@ from .watching import prepare_watch, unwatched
 UNCAPTURED_HOOK = "non_cuda_graph_capturable"
 
 
+def counts_updates(module: Any) -> bool:
+    """Under manual optimization a script counts its steps as ever. Outside one, a step is a batch."""
+    return Enclosing.script is not None and not module.automatic_optimization
+
+
 class BatchStep:
     def __init__(self, trainer: Any, internals: Internals, settings: Graph, run: RunControl) -> None:
         self._trainer, self._internals, self._settings, self._run = trainer, internals, settings, run
@@ -74,14 +79,17 @@ class BatchStep:
         rows, self._batch_idx, self._counted_from = self._run.rows, batch_idx, []
         if (hooks := self._internals.hooks()) != self._hooks:
             self._hooks, self._hook_changes = hooks, self._hook_changes + 1
-        guest = self.current_guest()
+        guest, steps_before = self.current_guest(), rows.steps
         with nullcontext() if Enclosing.script is None else Enclosing.script.calling(guest):
             result = guest((batch,), {}, (kind, self._hook_changes))
-        if isinstance(loss := result.get("loss"), Tensor) and loss.numel() == 1:
-            self._losses.append(loss)
         if self._uncaptured is not None:
             with self._internals.in_hook("training_step"):
                 self._uncaptured()
+        if counts_updates(self._module):
+            self.between_steps = rows.steps > steps_before or not rows.steps
+            return result
+        if isinstance(loss := result.get("loss"), Tensor) and loss.numel() == 1:
+            self._losses.append(loss)
         self.between_steps = not accumulating
         if not accumulating:
             if self._losses:

@@ -17,7 +17,7 @@ from ..stepping.failure import TrainingError
 from . import checkpoints
 from ._evaluation import Evaluation
 from ._lightning import Internals
-from .batch_step import BatchStep
+from .batch_step import BatchStep, counts_updates
 from .hyperparameters import config_of
 from .shortcuts import take_shortcuts
 from .validation import Validations
@@ -75,6 +75,9 @@ def validation_metrics(trainer: Any, evaluation: Evaluation, watched: str) -> di
 
 
 def total_steps(trainer: Any) -> int | None:
+    if counts_updates(trainer.lightning_module):  # only the module knows how many a batch holds
+        ends_by_updates = trainer.max_steps > 0 and trainer.max_epochs in (None, -1)
+        return trainer.max_steps if ends_by_updates and len(trainer.optimizers) == 1 else None
     if trainer.num_training_batches == float("inf") or trainer.max_epochs in (None, -1):
         total = trainer.max_steps if trainer.max_steps > 0 else None
     else:
@@ -85,9 +88,11 @@ def total_steps(trainer: Any) -> int | None:
 
 
 def steps_done(trainer: Any) -> int:
-    """Under manual optimization a step is a batch, and `global_step` counts each optimizer's update."""
+    """Under manual optimization `global_step` counts each optimizer's update."""
     if trainer.lightning_module.automatic_optimization:
         return int(trainer.global_step)
+    if counts_updates(trainer.lightning_module):
+        return int(trainer.global_step) if len(trainer.optimizers) == 1 else 0
     return int(trainer.fit_loop.total_batch_idx) + 1
 
 
@@ -137,7 +142,7 @@ class GraphCallback(lightning.pytorch.Callback):
     ) -> None:
         fit = self._fit
         if fit is not None and fit.batch_step.between_steps and fit.batch_step.guest is not None:
-            if Enclosing.script is not None:
+            if Enclosing.script is not None and fit.run.position:
                 Enclosing.script.stepped()
             fit.run.attend(fit.batch_step.guest.peers)
             if fit.run.stopping:

@@ -33,6 +33,16 @@ class Fits:
     def _tap(self, package: ModuleType) -> None:
         self._stand_ins.put(package.Trainer, "fit", partial(self._fit, package))
         self._loggers.tap(package.LightningModule, "log", self._logged)
+        self._stand_ins.put(package.core.optimizer.LightningOptimizer, "step", self._update)
+        self._stand_ins.put(package.strategies.Strategy, "post_training_step", self._after_training_step)
+
+    def _update(self, original: Original, *args: Any, **kwargs: Any) -> Any:
+        with self._guests.updating():
+            return original(*args, **kwargs)
+
+    def _after_training_step(self, original: Original, strategy: Any) -> None:
+        original(strategy)
+        self._guests.training_step_done()
 
     def _logged(
         self, module: Any, name: Any = "", value: Any = None, *_: Any, **__: Any

@@ -1,16 +1,16 @@
 """A script that graphs steps of its own, by `graphed` or in Lightning's loop. They are part of its run."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 from torch import Tensor
 
 from ..control.guest import GuestStep
-from ..control.rows import Value
 from ..protocol.events import Message
 from ..stepping.following import unfollowed
 from .boundaries import Boundaries
+from .manual_fit import ManualFit
 
 
 class Guests:
@@ -20,9 +20,8 @@ class Guests:
         self._at, self._control = boundaries, boundaries.control
         self._guest: GuestStep | None = None  # that is being called
         self._known = 0  # steps of the run's, when its setup was last shown
-        self._summed: Value = 0.0  # in the open row
-        self.in_fit = False  # Lightning's loop counts the steps
-        self.wants_loss = True
+        self._manual: ManualFit | None = None
+        self.in_fit = False  # Lightning's loop has the steps
 
     @property
     def has_the_steps(self) -> bool:
@@ -32,11 +31,12 @@ class Guests:
     def fitting(self, wants_loss: bool) -> Iterator[None]:
         self._at.dismiss()
         self._at.steps.finish()
-        self.in_fit, self.wants_loss = True, wants_loss
+        self.in_fit = True
+        self._manual = ManualFit(self._at.steps, self._control.rows) if wants_loss else None
         try:
             yield
         finally:
-            self.in_fit, self.wants_loss = False, True
+            self.in_fit, self._manual = False, None
 
     @contextmanager
     def calling(self, guest: GuestStep) -> Iterator[None]:
@@ -53,27 +53,39 @@ class Guests:
             self._guest, self._at.in_guest = None, False
         if not self.in_fit:
             self._after(guest)
+        elif self._manual is not None:
+            with self._at.safely:
+                self._manual.report(guest)
 
     def backward_done(self, loss: Tensor, scale: Tensor | None) -> None:
         guest = self._guest
-        if guest is None or not self.wants_loss or loss.numel() != 1 or loss.is_complex():
+        if guest is None:
             return
-        if not any(each.attempts for each in guest.optimizers):  # a later loss is another optimizer's
-            guest.defer(self._note_loss, loss.detach() * 1 if scale is None else loss.detach() / scale)
+        if self._manual is not None:
+            self._manual.backward_done(guest, _unscaled(loss, scale))
+        elif self.in_fit or any(each.attempts for each in guest.optimizers):
+            pass  # Lightning's step returns its loss, and one after an update is another optimizer's
+        elif (value := _unscaled(loss, scale)) is not None:
+            guest.defer(self._note_loss, value)
 
     def clipped(self, norm: Tensor) -> None:
-        if self._guest is not None:
+        if self._guest is not None and self._manual is not None:
+            self._manual.clipped(self._guest, norm)
+        elif self._guest is not None:
             self._guest.defer(self._note_norm, norm)
 
+    def updating(self) -> AbstractContextManager[None]:
+        """Around an update through Lightning's wrapper of an optimizer."""
+        if self._guest is None or self._manual is None:
+            return nullcontext()
+        return self._manual.updating(self._guest)
+
+    def training_step_done(self) -> None:
+        if self._guest is not None and self._manual is not None:
+            self._manual.defer_updates(self._guest)
+
     def _note_loss(self, loss: Tensor) -> None:
-        rows = self._control.rows
-        if self.in_fit:
-            value = rows.owned(loss)
-            rows.row["loss"] = self._summed = (
-                self._summed + value if rows.row.get("loss") is self._summed else value
-            )
-        else:
-            self._at.backward_done(rows.owned(loss), loss.device)
+        self._at.backward_done(self._control.rows.owned(loss), loss.device)
 
     def _note_norm(self, norm: Tensor) -> None:
         rows = self._control.rows
@@ -109,3 +121,9 @@ class Guests:
             for each in [each for each in guest.optimizers if id(each.optimizer) in updated]:
                 at.update_done(each.optimizer, {})
         at.pass_if_due()
+
+
+def _unscaled(loss: Tensor, scale: Tensor | None) -> Tensor | None:
+    if loss.numel() != 1 or loss.is_complex():
+        return None
+    return loss.detach() * 1 if scale is None else loss.detach() / scale

@@ -106,3 +106,63 @@ def test_stop_in_a_fit_is_lightnings_ctrl_c(script):
     heard = under_cgtop(script(FIT.format("")), at={12: ["stop"]}, device="cpu")
     assert isinstance(heard.error, SystemExit | KeyboardInterrupt)
     assert heard.state.totals.step == 12
+
+
+MANUAL = """
+import lightning as L
+from torch.utils.data import DataLoader, TensorDataset
+
+class Net(L.LightningModule):
+    automatic_optimization = False
+    def __init__(self):
+        super().__init__()
+        self.net, self.other = model, net()
+    def training_step(self, batch, i):
+        first, second = self.optimizers({wrapped})
+        def backward(part=self.net):
+            loss = F.mse_loss(part(batch[0]), batch[1])
+            self.manual_backward(loss)
+            return loss
+        def update(optimizer):
+            optimizer.step(); optimizer.zero_grad()
+        {step}
+        self.log("loss", batch[1].sum())
+    def configure_optimizers(self):
+        return opt, torch.optim.SGD(self.other.parameters(), lr=0.5)
+
+data = DataLoader(TensorDataset(torch.randn(288, 8), torch.randn(288, 4)), batch_size=8)
+L.Trainer(
+    max_epochs=1, accelerator=device, devices=1, logger=False, enable_checkpointing=False,
+    enable_progress_bar=False, enable_model_summary=False,
+).fit(Net(), data)
+"""
+BY_HAND = {
+    "in turn": ("backward(); update(first); backward(self.other); update(second)", 36, True),
+    "accumulating": ("backward(); i % 3 == 2 and update(first)", 12, False),
+    "twice": ("backward(); update(first); backward(); update(first)", 72, True),
+    "the second leads": (
+        "backward(self.other); backward(); update(second); i % 2 or update(first)",
+        36,
+        False,
+    ),
+    "the lead is seldom": (
+        "backward(); i % 4 or update(first); backward(self.other); update(second)",
+        9,
+        False,
+    ),
+    "a closure": ("first.zero_grad(); first.step(closure=backward)", 36, True),
+    "unwrapped": ("backward(); update(first); backward(); update(first)", 72, True),
+}
+
+
+@pytest.mark.parametrize("kind", BY_HAND)
+def test_manual_optimization_counts_the_updates_of_the_first_optimizer(same_as_plain, script, device, kind):
+    step, steps, sealed = BY_HAND[kind]
+    text = MANUAL.format(step=step, wrapped=kind != "unwrapped")
+    heard = same_as_plain(text, replayed=0.5)
+    watched = under_cgtop(script(text), wants_graph=False, device=device)  # as any loop, with no callback
+    for each in (heard, watched):
+        assert (each.state.totals.step, each.state.setup.total_steps) == (steps, None)
+    for name in ("loss", "lr"):
+        assert heard.column(name) == pytest.approx(watched.column(name), rel=2e-3)
+    assert not sealed or heard.state.totals.followed_steps < steps / 3

@@ -173,7 +173,7 @@ class Module(lightning.LightningModule):
         if batch_idx % 2:
             self.optimizers().step()
             self.optimizers().zero_grad()
-        return loss if sys.argv[1] == "returned" else None
+        return loss
 
 module = Module()
 module.model, module.automatic_optimization = model, sys.argv[1] == "automatic"
@@ -184,7 +184,7 @@ trainer.fit(module, torch.utils.data.DataLoader(torch.randn(40, 4), 4))
 
 
 @slow
-@pytest.mark.parametrize("kind", ["automatic", "manual", "returned"])
+@pytest.mark.parametrize("kind", ["automatic", "manual"])
 def test_bench_on_lightning_with_accumulation(shell, kind):
     pytest.importorskip("lightning")
     result = shell.run("bench", "--json", "--steps", "42", trainer(shell, FIT), kind)

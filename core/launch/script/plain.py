@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Callable
 from functools import partial
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -15,7 +14,6 @@ from ...script import _torch
 from ...script.lead import Lead
 from ...script.standins import StandIns
 from ...script.steps import MOST_WAITING
-from ...system.imports import AfterImports
 
 Original = Callable[..., Any]
 _OWN_WAYS_IN = [f"{__name__.rsplit('.', 3)[0]}.{name}" for name in ("own_loop", "lightning")]
@@ -31,8 +29,6 @@ class PlainCounter:
         self._losses: list[Tensor] = []  # since the last update
         self._scaler: GradScaler | None = None
         self._updating = self._in_backward = self._by_backward = False
-        self._by_batch = False  # in Lightning's manual optimization
-        self._first_losses: list[Tensor] | None = None  # of that batch's first update
         self._stand_ins = stand_ins = StandIns()
         stand_ins.put(torch.autograd, "backward", self._backward)
         stand_ins.put(Optimizer, _torch.OPTIMIZER_MADE, self._optimizer_made)
@@ -40,14 +36,8 @@ class PlainCounter:
         stand_ins.put(
             GradScaler, "step", lambda step, scaler, *a, **k: self._update(partial(step, scaler), *a, **k)
         )
-        self._imports = AfterImports()
-        for name in ("lightning.pytorch", "pytorch_lightning"):
-            self._imports.when(
-                name, lambda each: stand_ins.put(each.Trainer, "fit", partial(self._fit, each))
-            )
 
     def finish(self) -> list[float | None]:
-        self._imports.cancel()
         self._stand_ins.remove()
         steps = self._steps or [[each] for each in self._losses]
         # Where an epoch cuts Lightning's accumulation short, a run charts the batches' mean, not their sum.
@@ -72,7 +62,7 @@ class PlainCounter:
             scale = None if scaler is None else _torch.loss_scale(scaler)
             kept = loss.detach().to(torch.float32, copy=True)
             self._losses.append(kept if scale is None else kept / scale)
-        if not self._lead.updates and not self._by_batch:
+        if not self._lead.updates:
             self._by_backward |= not self._lead.any_made or len(self._losses) > MOST_WAITING
             if self._by_backward:
                 self._steps += [[each] for each in self._losses] or [[]]
@@ -104,33 +94,7 @@ class PlainCounter:
 
     def _updated(self, optimizer: Optimizer) -> None:
         losses, self._losses = self._losses, []
-        if self._by_batch:
-            self._first_losses = losses if self._first_losses is None else self._first_losses
-        elif not self._lead.takes_turn(optimizer):
+        if not self._lead.takes_turn(optimizer):
             self._steps += [*([] for _ in range(self._lead.missed)), losses]
             self._lead.missed = 0
             self._after_step(len(self._steps))
-
-    def _fit(
-        self, package: ModuleType, original: Original, trainer: Any, model: Any, *args: Any, **kwargs: Any
-    ) -> Any:
-        if getattr(model, "automatic_optimization", True):
-            return original(trainer, model, *args, **kwargs)
-        trainer.callbacks.append(
-            callback := package.callbacks.LambdaCallback(on_train_batch_end=self._batch_ended)
-        )
-        self._by_batch = True
-        try:
-            return original(trainer, model, *args, **kwargs)
-        finally:
-            self._by_batch = False
-            trainer.callbacks.remove(callback)
-
-    def _batch_ended(self, trainer: Any, module: Any, outputs: Any, *_: Any, **__: Any) -> None:
-        losses = self._losses if self._first_losses is None else self._first_losses
-        self._losses, self._first_losses = [], None
-        returned = outputs.get("loss") if isinstance(outputs, dict) else outputs
-        if isinstance(returned, Tensor) and returned.numel() == 1:
-            losses = [returned.detach().to(torch.float32, copy=True)]
-        self._steps.append([sum(losses[1:], losses[0])] if losses else [])
-        self._after_step(len(self._steps))
