@@ -20,10 +20,12 @@ from ..layers.memory import eager_step_fits
 from ..layers.tree import ModuleTree
 from ..layers.watching import LayerWatch
 from ..protocol.driver import Sink
-from ..protocol.events import Kernel, Profiled, StepMode, Timing
+from ..protocol.events import Kernel, Message, Profiled, StepMode, Timing
 
 STEPS = 8  # at least; a launch is never split
 TOP = 20
+TRIES = 3  # of each trace: on a busy machine, CUDA's tracer now and then gives no kernels
+_TEARDOWN = "TEARDOWN_CUPTI"
 
 
 def _busy(spans: list[tuple[float, float]]) -> float:
@@ -43,13 +45,20 @@ def _wait(device: torch.device) -> None:
         torch.cuda.synchronize(device)
 
 
-def _stop(profiler: torch.profiler.profile, device: torch.device) -> None:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        profiler.stop()
+def _stop(profiler: torch.profiler.profile, device: torch.device, last: bool = True) -> None:
+    """CUDA's tracer stays unless this is the `last` trace: it leaves late, and would end the next one."""
+    wanted = None if last else os.environ.get(_TEARDOWN)
+    if wanted is not None:
+        os.environ[_TEARDOWN] = "0"
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            profiler.stop()
+    finally:
+        if wanted is not None:
+            os.environ[_TEARDOWN] = wanted
     # The tracer leaves during some later CUDA call. That must not be one in a capture, and the
     # process cannot end before it.
-    for _ in range(10 if device.type == "cuda" else 0):
+    for _ in range(10 if last and device.type == "cuda" else 0):
         time.sleep(0.01)
         _wait(device)
 
@@ -59,10 +68,10 @@ class KernelProfile:
 
     def __init__(self, device: torch.device, step: int, usual: Timing | None = None) -> None:
         """`usual` is the latest timing. Tracing slows launches, so the idle share is taken from that."""
-        self._usual = usual
+        self.usual = usual
         os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it prints a line at each start and stop
         if device.type == "cuda" and _cuda_version() >= (12, 6):  # earlier ones crash on graphs after it
-            os.environ.setdefault("TEARDOWN_CUPTI", "1")  # or the tracer would slow the rest of the run
+            os.environ.setdefault(_TEARDOWN, "1")  # or the tracer would slow the rest of the run
         self.device, self._first, self._replayed = device, step, False
         # Tracing host ops as well would slow an eager step, and overstate how long the GPU idles.
         activity = ProfilerActivity.CUDA if device.type == "cuda" else ProfilerActivity.CPU
@@ -79,10 +88,11 @@ class KernelProfile:
     def abandon(self) -> None:
         _stop(self._profiler, self.device)
 
-    def finish(self, step: int, folder: Path | None) -> Profiled:
+    def finish(self, step: int, folder: Path | None, last: bool = True) -> Profiled:
+        """Unless it is the `last`, another trace must follow."""
         _wait(self.device)
         seconds = time.perf_counter() - self._start
-        _stop(self._profiler, self.device)
+        _stop(self._profiler, self.device, last)
         cuda, steps = self.device.type == "cuda", step - self._first
         events = [
             event
@@ -101,7 +111,7 @@ class KernelProfile:
         if cuda and events:
             spans = [(event.time_range.start, event.time_range.end) for event in events]
             whole = max(end for _, end in spans) - min(start for start, _ in spans)
-            usual = self._usual
+            usual = self.usual
             seconds = usual.wall * steps if usual and usual.mode == label else whole / 1e6
             idle = max(0.0, 1 - _busy(spans) / 1e6 / seconds)
         top = tuple(sorted(kernels, key=lambda kernel: -kernel.seconds)[:TOP])
@@ -131,6 +141,11 @@ class MarkedStep:
         _wait(self._device)
         _stop(self._profiler, self._device)
 
+    @property
+    def is_empty(self) -> bool:
+        events = self._profiler.events()
+        return not (any(each.kernels for each in events) if self._device.type == "cuda" else events)
+
     def explain(self, profiled: Profiled, kernels: list[Kernel], tree: ModuleTree) -> Profiled:
         tree = tree.with_models(self.marks.outermost, ())
         modules, rest = self.marks.times(self._profiler.events(), kernels, tree, self._device.type == "cuda")
@@ -147,7 +162,8 @@ class Profiler:
         self._running: KernelProfile | None = None
         self._unsent: tuple[Profiled, KernelProfile] | None = None  # until its marked step has run
         self._marked: MarkedStep | None = None
-        self._wanted = False
+        self._wanted = self._marks_again = False
+        self._tries = 0  # of the trace that is under way
         self.active = False  # one is wanted or running
 
     def ask(self) -> None:
@@ -160,19 +176,15 @@ class Profiler:
     def start(self, device: torch.device, step: int, usual: Timing | None) -> None:
         with self._phase("profiling"):
             self._wanted, self._running = False, KernelProfile(device, step, usual)
+        self._tries = 1
         self._layers.resting = True
 
     def finish_if_due(self, step: int, mode: StepMode, done: int) -> None:
         """Call after each launch, with how it ran. `done` takes in a step whose row is still open."""
         if self._running is not None and self._running.due(step, mode):
-            profile, self._running, self._layers.resting = self._running, None, False
-            with self._phase("profiling"):
-                self._unsent = profile.finish(step, self._sink.folder if self._sink else None), profile
-            layers = self._layers
-            if layers.on and not layers.holder.wanted and eager_step_fits(profile.device):
-                self._marked = MarkedStep(profile.device)
-                layers.holder.visit(done, self._marked.marks.around, partial(self._marked_step_ended, done))
-                layers.holder.apply()
+            self._finish(self._running, step, done)
+        elif self._marks_again:
+            self._mark(done)
         if self._marked is None:
             self._send()
 
@@ -184,17 +196,66 @@ class Profiler:
             self._layers.holder.leave(None)
         self._send()
 
+    def _finish(self, profile: KernelProfile, step: int, done: int) -> None:
+        self._running = None
+        with self._phase("profiling"):
+            obstacle = self._obstacle(profile.device)
+            profiled = profile.finish(step, self._sink.folder if self._sink else None, last=bool(obstacle))
+            if not profile.kernels and self._tries < TRIES:
+                self._running, self._tries = (
+                    KernelProfile(profile.device, step, profile.usual),
+                    self._tries + 1,
+                )
+                return
+        self._unsent, self._tries, self._layers.resting = (profiled, profile), 0, False
+        self._mark(done, obstacle)
+
+    def _obstacle(self, device: torch.device) -> str:
+        """To a marked step."""
+        if not self._layers.on:
+            return "no model's layers are being watched"
+        if self._layers.holder.wanted:
+            return "a step was being looked at for another reason. Profile again"
+        return "" if eager_step_fits(device) else "an eager step would not fit beside the graphs"
+
+    def _mark(self, done: int, obstacle: str | None = None) -> None:
+        assert self._unsent is not None
+        device, holder = self._unsent[1].device, self._layers.holder
+        self._marks_again, self._tries = False, self._tries + 1
+        if obstacle := self._obstacle(device) if obstacle is None else obstacle:
+            self._no_modules(obstacle)
+            return
+        self._marked = MarkedStep(device)
+        holder.visit(done, self._marked.marks.around, partial(self._marked_step_ended, done))
+        holder.apply()
+
     def _marked_step_ended(self, before: int, step: int, seconds: float) -> None:
         marked, self._marked = self._marked, None
         assert marked is not None and self._unsent is not None
         with self._phase("profiling") if step > before else nullcontext():
             marked.stop()
-            if step > before:
-                profiled, profile = self._unsent
+            if step <= before:
+                self._no_modules("the run ended first")
+                return
+            profiled, profile = self._unsent
+            if profile.kernels and not marked.is_empty:
                 self._unsent = marked.explain(profiled, profile.kernels, self._layers.tree), profile
+                if not self._unsent[0].modules:
+                    self._no_modules("no module's call launched any of its kernels")
+            elif profile.kernels and self._tries < TRIES:
+                self._marks_again = True
+            else:
+                self._no_modules("the tracer gave no kernels. Another profiler may be using it")
+
+    def _no_modules(self, why: str) -> None:
+        if self._sink is not None:
+            self._sink.publish(Message(f"The profile has no time by module: {why}.", "warning"))
 
     def _send(self) -> None:
         unsent, self._unsent = self._unsent, None
+        if self._marks_again:
+            self._marks_again = False
+            self._no_modules("the run ended first")
         self.active = self._wanted or self._running is not None
         if unsent is not None and self._sink is not None:
             self._sink.publish(unsent[0])
