@@ -2,11 +2,18 @@
 
 import sys
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from ..graphs._torch import compilations, private
+from ..graphs._torch import compilations, private, schema
+
+_DISPATCH = "torch.utils._python_dispatch"
+_CHEAPER_WITHOUT_GRADIENTS = frozenset(
+    ("embedding_bag", "linalg_svdvals", "linalg_eigvalsh", "linalg_cond", "linalg_matrix_norm")
+)
 
 
 def foreach(name: str) -> Any:
@@ -20,6 +27,47 @@ def in_backward() -> bool:
 def after_backward(fn: Callable[[], None]) -> None:
     """From inside a backward."""
     private("torch.autograd", "Variable")._execution_engine.queue_callback(fn)
+
+
+def add_dispatch_mode(mode: object) -> None:
+    """On this thread, and below any others, so that their blocks may end before it does."""
+    _restack(lambda modes: [mode, *modes])
+
+
+def remove_dispatch_mode(mode: object) -> None:
+    _restack(lambda modes: [each for each in modes if each is not mode])
+
+
+def _restack(change: Callable[[list[object]], list[object]]) -> None:
+    count, pop = private("torch._C", "_len_torch_dispatch_stack")(), private(_DISPATCH, "_pop_mode")
+    for mode in change([pop() for _ in range(count)][::-1]):
+        private(_DISPATCH, "_push_mode")(mode)
+
+
+def rounds_otherwise(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether this call of a torch function takes another path under any dispatch mode."""
+    tensors = [each for each in args if isinstance(each, Tensor)]
+    if name in ("matmul", "__matmul__"):
+        batches = {each.shape[0]: each for each in tensors if each.dim() == 3 and not each.is_nested}
+        return len(batches) == 2 and 1 in batches and not batches[1].requires_grad
+    if name == "cross_entropy":
+        return kwargs.get("weight") is not None and bool(kwargs.get("label_smoothing"))
+    nuclear = name.endswith("norm") and "nuc" in (
+        each for each in (*args, *kwargs.values()) if type(each) is str
+    )
+    if nuclear or name in _CHEAPER_WITHOUT_GRADIENTS:
+        return not (torch.is_grad_enabled() and any(each.requires_grad for each in tensors))
+    return False
+
+
+def backward_rounds_otherwise(name: str, args: Any) -> bool:
+    """Likewise for the backward of an ATen op."""
+    return name in ("prod", "cumprod") or (name == "masked_fill" and getattr(args[2], "requires_grad", False))
+
+
+@cache
+def gives_tensors(op: Any) -> bool:
+    return any("Tensor" in str(each.type) for each in schema(op).returns)
 
 
 def is_transformed(tensor: Tensor) -> bool:

@@ -15,7 +15,7 @@ from .values import Arrival, measurable, named_tensors
 
 _SMALL = 1 << 20  # bytes. Keeping such a batch costs less than measuring it.
 _ROOM, _HOST_ROOM = 64 << 20, 512 << 20  # bytes of batches that are kept
-_MOST_SHARED = 16
+_MOST_SHARED = 128  # tensors in shared memory, each of which holds a file open
 _SURVEY_EVERY = 64  # batches
 _MOST_WAITING, _MOST_SUSPECTS = 4096, 16
 
@@ -200,8 +200,8 @@ class BatchLog:
             self._versions, self._last_surveyed = versions, tensors  # so that no other gets their memory
             size = sum(each.nbytes * (1 if each.is_cpu else _HOST_ROOM // _ROOM) for each in tensors)
             self._room = 0 if self._refilled or self._count == 1 else _HOST_ROOM // max(size, 1)
-            if any(each.is_cpu and each.is_shared() for each in tensors):  # each holds a file open
-                self._room = min(self._room, _MOST_SHARED)
+            if any(each.is_cpu and each.is_shared() for each in tensors):
+                self._room = min(self._room, _MOST_SHARED // len(list(named_tensors(batch))))
             return fields if len(self._waiting) < self._room else _reduced(fields)
 
 

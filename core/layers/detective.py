@@ -10,7 +10,8 @@ from ..protocol.events import Steps
 from .batches import BatchLog
 from .diagnosis import Diagnosis, of_batch
 from .holding import Holder
-from .inquiry import MOST_STEPS, Exhibit, Inquiry
+from .inquiry import MOST_STEPS, Inquiry
+from .look import Look
 from .spare_weights import SpareWeights
 from .tree import ModuleTree
 from .trouble import Trouble, TroubleWatch
@@ -26,7 +27,7 @@ class Detective:
         self._holder, self._report = holder, report
         self.troubles, self.batches, self.spare = TroubleWatch(), BatchLog(), SpareWeights()
         self.inquiry: Inquiry | None = None
-        self.exhibits: deque[tuple[int, Exhibit]] = deque()  # with their steps, whose rows have yet to come
+        self.looks: deque[tuple[int, Look]] = deque()  # with their steps, whose rows have yet to come
         self._last_answer: object = None
         self._gap = 0
         self._told: Diagnosis | None = None  # the last
@@ -48,31 +49,31 @@ class Detective:
                 return
             ruined = not self.troubles.scaled and self.spare.are_ruined(tree.trained)
             self.inquiry = Inquiry(trouble, self.spare.before(trouble.since), ruined)
-        inquiry, exhibits = self.inquiry, self.exhibits
-        while exhibits and not inquiry.done:
-            step, exhibit = exhibits[0]
+        inquiry, looks = self.inquiry, self.looks
+        while looks and not inquiry.done:
+            step, look = looks[0]
             row = self.troubles.row(step)
-            if row is None and step > self.troubles.latest.step and len(exhibits) < MOST_STEPS:
+            if row is None and step > self.troubles.latest.step and len(looks) < MOST_STEPS:
                 return
-            exhibits.popleft()
-            inquiry.judge(exhibit, row or self.troubles.latest._replace(step=step, has_loss=False), tree)
+            looks.popleft()
+            inquiry.judge(look, row or self.troubles.latest._replace(step=step, has_loss=False), tree)
         if inquiry.done:
             self._conclude(inquiry.diagnosis())
 
     def look(
-        self, done: int, on_gradients: Callable[[list[Tensor]], None], ended: Callable[[Exhibit, int], None]
+        self, done: int, on_gradients: Callable[[list[Tensor]], None], ended: Callable[[Look, int], None]
     ) -> None:
         """At the next step."""
         assert self.inquiry is not None
-        exhibit = self.inquiry.exhibit(on_gradients)
+        look = self.inquiry.look(self.troubles.latest, on_gradients)
 
         def keep(step: int, seconds: float) -> None:
-            exhibit.close()
+            look.close()
             if step > done:
-                self.exhibits.append((step, exhibit))
-                ended(exhibit, step)
+                self.looks.append((step, look))
+                ended(look, step)
 
-        self._holder.visit(done, exhibit.around, keep)
+        self._holder.visit(done, look.around, keep)
 
     def give_up(self, tree: ModuleTree) -> None:
         """No more steps will come."""
@@ -96,7 +97,7 @@ class Detective:
     def forget(self) -> None:
         """All that refers to the model."""
         self.inquiry = None
-        self.exhibits.clear()
+        self.looks.clear()
         self.spare.drop()
 
     def start_afresh(self) -> None:
@@ -107,7 +108,7 @@ class Detective:
 
     def _close(self) -> None:
         self.inquiry = None
-        self.exhibits.clear()
+        self.looks.clear()
         self.batches.forget()
 
     def _bad_batch(self, trouble: Trouble) -> Diagnosis | None:

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from ..protocol.events import Overflow
 from ..protocol.findings import Finding, StackFrame
 from ..purity.places import Site
+from ._torch import has_compiled
 from .batches import BadValue
 from .look import ModuleCall
 from .trouble import StepRow, Trouble
@@ -70,6 +71,9 @@ def of_spread(trouble: Trouble, copied_at: int | None, steps: int) -> Diagnosis:
         fix = (
             "That hides where it began. Resume from a checkpoint with a loss scale, which skips such a step."
         )
+    elif has_compiled():
+        fix = "Check that step's batch and the learning rate. Compiled code may hide the layer: run without "
+        fix += f"torch.compile to find it. {LOST_WEIGHTS}"
     else:
         message += f" With those of step {copied_at:,}, every module was finite on {steps} later batches."
         fix = f"Check that step's batch, the learning rate, and the loss's own code. {LOST_WEIGHTS}"

@@ -3,7 +3,7 @@
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
@@ -14,10 +14,12 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from ..graphs._torch import without_dispatch_modes
 from ..purity._torch import without_function_modes
 from ..purity.places import author_of_file
-from ._torch import after_backward, has_compiled, hook_count
+from ._torch import after_backward, has_compiled, hook_count, rounds_otherwise
 from .intercepting import intercepted_frame, is_interception
+from .shadowing import Shadowing
 from .values import Extents, named_tensors
 
 MOST_EXTENTS = 200_000
@@ -79,13 +81,16 @@ def _calling_line(frame: FrameType | None, outermost: bool) -> CodeLine | None:
 
 
 class _OpListener(TorchFunctionMode):
-    def __init__(self, heard: Callable[[str, object, FrameType], None]) -> None:
+    def __init__(self, heard: Callable[[str, object, FrameType], None], shadowed: bool) -> None:
         super().__init__()
-        self._heard = heard
+        self._heard, self._shadowed = heard, shadowed
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if isinstance(result, Tensor | tuple) and (name := getattr(func, "__name__", "")) != "__get__":
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        unseen = self._shadowed and rounds_otherwise(name, args, kwargs)
+        with without_dispatch_modes() if unseen else nullcontext():
+            result = func(*args, **kwargs)
+        if isinstance(result, Tensor | tuple) and name != "__get__":
             self._heard(name, result, sys._getframe(1))
         return result
 
@@ -94,17 +99,19 @@ class Look:
     """Give `around` to an Interception. Unless it is `deep`, it only finds the weights that get gradients."""
 
     def __init__(
-        self, deep: bool, on_gradients: Callable[[list[Tensor]], None] = lambda leaves: None
+        self, deep: bool, on_gradients: Callable[[list[Tensor]], None], shadowing: Shadowing | None = None
     ) -> None:
-        """`on_gradients` is called at the end of each backward, with the leaves that it has reached."""
-        self._deep, self._on_gradients = deep, on_gradients
-        self.extents = Extents()
+        """`on_gradients` is called at the end of each backward, with the leaves that it has reached.
+
+        With `shadowing`, it measures each tensor's shadow.
+        """
+        self._deep, self._on_gradients, self.shadowing = deep, on_gradients, shadowing
+        self.extents = Extents() if shadowing is None else Extents(shadowing.of)
         self.calls: list[ModuleCall] = []  # in the order in which they returned
         self.passes: list[GradientPass] = []
         self.failure: Exception | None = None  # which has ended the look, and not the step
         self._inside: dict[int, ModuleCall | None] = {}  # by thread
         self._handles: list[Any] = []
-        self._leaves: dict[int, GradientStep] = {}  # by the tensor's id
         self._reached: list[Tensor] = []
         self._mark = object()  # its key in a node's metadata
 
@@ -119,6 +126,9 @@ class Look:
             return run(*args, **kwargs)
         line = _calling_line(intercepted_frame(), parent is None) if self._deep else None
         call = ModuleCall(module, parent, line)
+        shadowing = self.shadowing if parent is None else None
+        if shadowing is not None:
+            shadowing.before_model()
         with self._reading():
             self._enter(call, (args, kwargs))
         listens = self._deep and parent is None and not has_compiled()
@@ -127,33 +137,31 @@ class Look:
         )
         self._inside[thread] = call
         try:
-            with _OpListener(self._op) if listens else nullcontext():
+            with _OpListener(self._op, self.shadowing is not None) if listens else nullcontext():
                 result = run(*args, **kwargs)
         finally:
             self._inside[thread] = parent
         with self._reading():
             self._leave(call, (args, kwargs), result)
+            if shadowing is not None:
+                shadowing.after_model(result)
         return result
 
     @property
     def outermost(self) -> list[nn.Module]:
         return list(dict.fromkeys(each.module for each in self.calls if each.parent is None))
 
-    def note_gradients(self, pairs: Iterable[tuple[Tensor, Tensor | None]]) -> None:
-        """Leaves' gradients from `torch.autograd.grad`, which runs no leaf's node."""
-        for leaf, gradient in pairs:
-            if (step := self._leaves.get(id(leaf))) is not None:
-                self._passes(step, (), gradient)
-
     def close(self) -> None:
         for handle in self._handles:
             handle.remove()
         self._handles = []
+        if self.shadowing is not None:
+            self.shadowing.close()
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
         try:
-            with without_function_modes():
+            with without_function_modes(), without_dispatch_modes() if self.shadowing else nullcontext():
                 yield
         except Exception as error:
             self.failure = self.failure or error
@@ -218,7 +226,6 @@ class Look:
         node.metadata[__name__] = self._mark, step
         waiting.append((node, step))
         if is_leaf:  # its hook comes first, since DDP's changes the gradient
-            self._leaves[id(step.leaf)] = step
             self._handles += [node.register_prehook(partial(self._accumulates, step)), _Unmarker(node)]
         elif self._deep:
             self._handles.append(node.register_hook(partial(self._passes, step)))

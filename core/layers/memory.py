@@ -1,7 +1,8 @@
 """Where the memory is."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 
 import psutil
 import torch
@@ -65,7 +66,7 @@ def eager_step_fits(device: torch.device) -> bool:
     return torch.cuda.mem_get_info(device)[0] + cached > 1.5 * sum(end - start for start, end in pools)
 
 
-def split_memory(
+def count_memory(
     step: int,
     device: torch.device,
     tree: ModuleTree,
@@ -73,8 +74,11 @@ def split_memory(
     optimizers: Iterable[Optimizer],
     staged: int,
     tape: int,
-) -> MemorySplit:
-    """`staged` and `tape` are the bytes of the batches on the device, and of the CPU tape."""
+) -> Callable[[], MemorySplit]:
+    """`staged` and `tape` are the bytes of the batches on the device, and of the CPU tape.
+
+    What it gives adds the driver's figures, on any thread.
+    """
     buffers = (each for model in tree.models for each in model.buffers())
     states = (
         each
@@ -92,7 +96,7 @@ def split_memory(
         used = psutil.Process().memory_info().rss
         parts["graphs"] = max(tape - parts["gradients"], 0)
         parts["process"] = max(used - sum(parts.values()), 0)
-        return MemorySplit(step, parts, used, psutil.virtual_memory().total)
+        return partial(MemorySplit, step, parts, used, psutil.virtual_memory().total)
 
     pools, cached = _graph_pools(device)
     sizes = (pair for each in held.values() for pair in each.items())
@@ -103,11 +107,18 @@ def split_memory(
     parts["tensors"] = max(reserved - cached - sum(parts.values()), 0)
     parts["cache"] = cached
     uuid = f"GPU-{torch.cuda.get_device_properties(device).uuid}"
+    return partial(_with_drivers_figures, step, parts, reserved, uuid, torch.cuda.mem_get_info(device))
+
+
+def _with_drivers_figures(
+    step: int, parts: dict[str, int], reserved: int, uuid: str, by_cuda: tuple[int, int]
+) -> MemorySplit:
+    """`by_cuda`, the bytes that are free and in all, serves where NVML is silent."""
     gpus, _ = gpu_by_uuid(uuid)
     used, total = (gpus[0].memory_used or 0, gpus[0].memory_total or 0) if gpus else (0, 0)
     parts["driver"] = min(driver_reserve(uuid), max(used - reserved, 0))
     if not (used and total):
-        free, total = torch.cuda.mem_get_info(device)
+        free, total = by_cuda
         used = total - free
     outside = _outside_torch(used - reserved - parts["driver"], memory_by_process(uuid))
     return MemorySplit(step, parts | outside, used, total)

@@ -60,6 +60,11 @@ def _counts(gradients: list[Tensor], tiny: float) -> tuple[list[Tensor], list[Te
     return nonzero, normal
 
 
+def _arrived(norms: Arrival) -> NDArray[np.float64]:
+    """NaN becomes inf, since it stands for a figure that was not measured."""
+    return np.fmin(norms.values(), np.inf)
+
+
 @dataclass
 class NormSample:
     tree: ModuleTree
@@ -77,7 +82,7 @@ class NormSample:
     @torch.no_grad()
     def measure_weights(self) -> None:
         for places, tensors in _alike(enumerate(self.tree.parameters)):
-            self._weights.append((places, Arrival(_norms(tensors, 2))))
+            self._weights.append((places, Arrival(_norms(tensors, 2), alike=True)))
 
     @torch.no_grad()
     def measure_gradients(self, pairs: Iterable[tuple[Tensor, Tensor | None]], scale: float) -> None:
@@ -89,7 +94,7 @@ class NormSample:
         ):
             nonzero, normal = _counts(tensors, HALF_TINY / scale)
             figures = [*_norms(tensors, 2), *_norms(tensors, torch.inf), *nonzero, *normal]
-            self._gradients.append((places, Arrival(figures)))
+            self._gradients.append((places, Arrival(figures, alike=True)))
             self.device_seconds += sum(map(Tensor.numel, tensors)) * _SECONDS_AN_ELEMENT
 
     def figures(self, row: StepRow) -> NDArray[np.void]:
@@ -97,9 +102,9 @@ class NormSample:
         count = len(self.tree.parameters)
         weights, gradients = np.full(count, np.nan), np.full((4, count), np.nan)
         for places, arrival in self._weights:
-            weights[places] = np.nan_to_num(arrival.values(), nan=np.inf, posinf=np.inf)
+            weights[places] = _arrived(arrival)
         for places, arrival in self._gradients:
-            gradients[:, places] = np.nan_to_num(arrival.values(), nan=np.inf, posinf=np.inf).reshape(4, -1)
+            gradients[:, places] = _arrived(arrival).reshape(4, -1)
         if row.skipped and not self.scaled:  # they may be scaled or not, and clipping spreads one NaN to all
             overflowed = np.isinf(gradients[0])
             telling = np.isfinite(gradients[0]).any()
@@ -110,21 +115,19 @@ class NormSample:
         if not self.scaled and not 0.5 <= self.scale / (row.scale or 1) <= 2:
             nonzero[:] = np.nan
         norm, peak = (norm / row.scale, peak) if self.scaled else (norm, peak * row.scale)
-        sizes = self.tree.sizes[: max(self.tree.owners) + 1]
-        owners = np.flatnonzero(sizes)
-
-        def total(values: NDArray[np.float64], how: np.ufunc = np.add) -> NDArray[np.float64]:
-            known, whole = ~np.isnan(values), np.zeros(len(sizes))
-            how.at(whole, np.array(self.tree.owners)[known], values[known])
-            return np.where(np.bincount(self.tree.owners, known) > 0, whole, np.nan)[owners]
-
-        figures = np.zeros(len(owners), LAYER_FIGURES)
+        # A module's own parameters stand together.
+        owners = np.array(self.tree.owners)
+        starts = np.flatnonzero(np.diff(owners, prepend=-1))
+        has_elements = np.array(self.tree.sizes)[owners[starts]] > 0
+        figures = np.zeros(has_elements.sum(), LAYER_FIGURES)
         with np.errstate(all="ignore"):
-            figures["weight"], figures["gradient"] = np.sqrt(total(weights**2)), np.sqrt(total(norm**2))
-            figures["peak"] = total(peak, np.maximum) / HALF_MAX
-            figures["overflows"] = np.isinf(total(norm))
-            underflow = np.where(
-                (total(nonzero) == 0) & (row.scale != 1), 1, 1 - total(normal) / total(nonzero)
-            )
+            parts = np.array([weights**2, norm**2, nonzero, normal])
+            sums = np.add.reduceat(np.fmax(parts, 0), starts, 1)
+            sums[np.isnan(np.fmax.reduceat(parts, starts, 1))] = np.nan
+            weights, norm, nonzero, normal = sums[:, has_elements]
+            figures["weight"], figures["gradient"] = np.sqrt(weights), np.sqrt(norm)
+            figures["peak"] = np.fmax.reduceat(peak, starts)[has_elements] / HALF_MAX
+            figures["overflows"] = np.isinf(norm)
+            underflow = np.where((nonzero == 0) & (row.scale != 1), 1, 1 - normal / nonzero)
             figures["underflow"] = np.where(figures["overflows"], np.nan, underflow)
         return figures

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from torch import Tensor
 
+from ..protocol.commands import INTEREST_SECONDS
 from ..protocol.driver import Publish
 from ..protocol.events import LAYER_FIGURES, LayerSample
 from ..stepping import sealed_step
@@ -18,8 +19,8 @@ from .trouble import StepRow, TroubleWatch
 SECONDS = (2.0, 0.5)
 SHARE = (0.002, 0.012)
 BYTES_A_SECOND = (400, 7000)
-_GROWTH = 4  # samples also fall on steps 1, 4, 16 and so on, so that a short run has a course
-_LAST_EARLY_STEP, _EARLY_BYTES = 1024, 40_000
+_GROWTH = 4  # samples also fall on steps 1, 4 and 16, so that a short run has a course
+_LAST_EARLY_STEP, _EARLY_BYTES = 16, 40_000
 
 # The last step's gradients, each with its parameter, and whether they are as backward left them.
 Gradients = Callable[[], tuple[Sequence[tuple[Tensor, Tensor | None]], bool] | None]
@@ -46,15 +47,27 @@ class LayerSampler:
             step >= self.next_step or now > self._taken + self._pause(self._seconds, now)
         )
 
-    def wants_held_step(self, now: float, graphed: bool) -> bool:
+    def show_interest(self) -> None:
+        now = time.monotonic()
+        if now >= self.watched_until:  # the page has just been opened
+            self._taken = -math.inf
+        self.watched_until = now + INTEREST_SECONDS
+
+    def due(self, now: float, graphed: bool) -> float:
+        """When it next has work, unless `next_step` comes first."""
+        if self._pending:
+            return now
+        return min(self._taken + self._pause(self._seconds, now), self.held_step_due(now, graphed))
+
+    def held_step_due(self, now: float, graphed: bool) -> float:
         """Gradients that are gone between two steps can be seen only inside an eager one."""
         if not self._blind:
-            return False
+            return math.inf
         if now < self.watched_until or not graphed:
             least = SECONDS[now < self.watched_until] * self._has_held
         else:
             least = sealed_step.SPOT_CHECK_SECONDS[self._has_held]
-        return now >= self._seen_gradients + least and now >= self._held_again(now)
+        return max(self._seen_gradients + least, self._held_again(now))
 
     def held(self, seconds: float) -> None:
         self._has_held, self._held_seconds, self._seen_gradients = True, seconds, time.monotonic()

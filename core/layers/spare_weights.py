@@ -4,29 +4,19 @@ With no loss scale, the first NaN reaches every weight in one update. With one, 
 so far that all gradients are 0, or that the huge ones fit and have wrecked the weights.
 """
 
-import io
 import time
 from collections import deque
-from collections.abc import Callable
-from contextlib import redirect_stdout
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
-from torch.autograd.graph import saved_tensors_hooks
-from torch.nn.parallel import DistributedDataParallel
+from torch import Tensor
 
-from ..graphs._torch import copy_all, tree_map_only
-from ..graphs.undo import Undo
-from ..purity._torch import without_function_modes
-from ..purity.snapshot import Snapshot
-from ..purity.subject import Subject
-from ._torch import in_backward
-from .look import Look
-from .values import Arrival, measurable, named_tensors
+from ..graphs._torch import copy_all
+from .values import Arrival, measurable
 
 MOST_BYTES = (512 << 20, 128 << 20)  # with no loss scale, and with one: a slow step is looked at in time
 _SECONDS, _SECONDS_A_BYTE = 5.0, 1e-7  # between two copies, which then take under 0.1% of the time
+_SMALL_BYTES, _ALIGNMENT = 32 << 20, 64
 
 
 class WeightsCopy(NamedTuple):
@@ -40,6 +30,7 @@ class SpareWeights:
 
     def __init__(self) -> None:
         self._copies: deque[WeightsCopy] = deque()
+        self._unused: list[Tensor] = []  # room for the second
         self.due, self.step = 0.0, -1  # when the next may be made, and the last one's step
 
     def keep(self, parameters: list[Tensor], step: int, scaled: bool) -> None:
@@ -50,11 +41,14 @@ class SpareWeights:
         if not 0 < size <= MOST_BYTES[scaled]:
             self.drop()
             return
-        old = self._copies.popleft() if len(self._copies) == 2 else None
-        if old is not None and list(map(_form, old.copies)) == list(map(_form, weights)):
-            copies = old.copies
+        old = self._copies.popleft().copies if len(self._copies) == 2 else self._unused
+        if list(map(_form, old)) == list(map(_form, weights)):
+            copies, self._unused = old, []
+        elif size <= _SMALL_BYTES and not self._copies:  # pinning stalls the steps, so it is done once
+            both = _on_host(weights * 2)
+            copies, self._unused = both[: len(weights)], both[len(weights) :]
         else:
-            copies = [torch.empty_like(each, device="cpu", pin_memory=each.is_cuda) for each in weights]
+            copies = _on_host(weights)
         with torch.no_grad():
             copy_all(copies, weights)
         self._copies.append(WeightsCopy(step, weights, copies))
@@ -63,10 +57,11 @@ class SpareWeights:
         """If some of them are new, a copy is due."""
         kept = {id(each) for each in self._copies[-1].weights} if self._copies else set()
         if any(each.requires_grad and id(each) not in kept for each in parameters):
-            self.due = 0.0
+            self.due, self.step = 0.0, -1
 
     def drop(self) -> None:
         self._copies.clear()
+        self._unused = []
 
     @staticmethod
     def are_ruined(parameters: list[Tensor]) -> bool:
@@ -90,91 +85,12 @@ def _form(tensor: Tensor) -> object:
     return tensor.shape, tensor.dtype
 
 
-class SideRun:
-    """Before each model's real call, runs it forward and backward with spare weights, and takes that back.
-
-    Give `around` to an Interception. `look` sees the side runs, and `real` the calls themselves.
-    """
-
-    def __init__(self, spare: WeightsCopy, real: Look, scale: float) -> None:
-        """Its backward has the loss scale `scale`."""
-        self._scale = scale
-        self.spare, self.look, self._real = spare, Look(deep=True), real
-        self._aside = self._inside = False
-        self._made: dict[int, tuple[Tensor, Tensor]] = {}  # by id: a model's real result, and the one aside
-
-    def around(self, module: nn.Module, run: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        if self._aside:
-            return self.look.around(module, run, args, kwargs)
-        recomputed = in_backward()  # for activation checkpointing
-        if (
-            self._inside
-            or recomputed
-            or isinstance(module, DistributedDataParallel)
-            or not torch.is_grad_enabled()
-        ):
-            return self._real.around(module, run, args, kwargs)
-        self._aside, self._inside, aside = True, True, []
-        try:
-            with saved_tensors_hooks(
-                Tensor.detach, lambda saved: saved
-            ):  # hidden from any checkpoint around it
-                aside = self._run_aside(module, args, kwargs)
-        except Exception as error:  # such as a reentrant checkpoint's refusal; the forward still counts
-            self.look.failure = error
-            self.look.close()
-        finally:
-            self._aside = False
-        try:
-            result = self._real.around(module, run, args, kwargs)
-        finally:
-            self._inside = False
-        for (_, real), other in zip(named_tensors(result), aside, strict=False):
-            self._made[id(real)] = real, other
-        return result
-
-    def _run_aside(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
-        def detached(tensor: Tensor) -> Tensor:
-            tensor = self._made.get(id(tensor), (tensor, tensor))[1]
-            if not tensor.requires_grad:
-                return tensor
-            # The ruined weights have made it, in code outside any module: a harmless value stands in.
-            filler = torch.linspace(0.25, 0.75, tensor.numel(), device=tensor.device).view(tensor.shape)
-            return (
-                torch.where(tensor.isnan(), filler.to(tensor.dtype), tensor.detach()).requires_grad_().clone()
-            )
-
-        subject = Subject(self.spare.weights[0].device, (module, args, kwargs))
-        with without_function_modes():
-            snapshot = Snapshot(subject)
-            undo = Undo(subject.precious(snapshot.inventory))
-        cached = torch.is_autocast_cache_enabled()
-        torch.set_autocast_cache_enabled(False)
-        try:
-            with torch.compiler.set_stance("force_eager"), redirect_stdout(io.StringIO()), undo:
-                for weight, copy in zip(self.spare.weights, self.spare.copies, strict=True):
-                    weight.data.copy_(copy, non_blocking=True)
-                args, kwargs = tree_map_only(Tensor, detached, (args, kwargs))
-                results = dict(named_tensors(module(*args, **kwargs)))
-                learning = {name: each for name, each in results.items() if each.grad_fn is not None}
-                losses = [each for name, each in learning.items() if name == "['loss']"]
-                if outputs := losses or list(learning.values()):
-                    seeds = [self._seed(each) for each in outputs]
-                    weights = self.spare.weights
-                    found = torch.autograd.grad(outputs, weights, seeds, retain_graph=True, allow_unused=True)
-                    self.look.note_gradients(zip(weights, found, strict=True))
-                return [each.detach().requires_grad_(each.requires_grad) for each in results.values()]
-        finally:
-            self.look.close()  # the real backward shares the weights' nodes
-            with without_function_modes():
-                undo.restore()
-                snapshot.restore()
-            torch.set_autocast_cache_enabled(cached)
-
-    def _seed(self, output: Tensor) -> Tensor:
-        """A gradient that is the same everywhere would vanish in a norm layer."""
-        count = output.numel()
-        seed = torch.arange(count, device=output.device).float().cos() * min(
-            self._scale / max(count, 1), 2**15
-        )
-        return seed.view(output.shape).to(output.dtype)
+def _on_host(weights: list[Tensor]) -> list[Tensor]:
+    """Room for each, in one block: every pinning is a slow call of the driver."""
+    sizes = [-(-each.nbytes // _ALIGNMENT) * _ALIGNMENT for each in weights]
+    pinned = any(each.is_cuda for each in weights)
+    block = torch.empty(sum(sizes), dtype=torch.uint8, device="cpu", pin_memory=pinned)
+    return [
+        part.view(each.dtype).as_strided(each.shape, torch.empty_like(each, device="cpu").stride())
+        for part, each in zip(block.split(sizes), weights, strict=True)
+    ]

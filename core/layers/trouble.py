@@ -68,8 +68,10 @@ class TroubleWatch:
         values, width = memoryview(steps.values).cast("f"), len(steps.names)
         if not self.scaled and scale is not None:
             self.scaled = values[scale] != 1 or (skipped is not None and any(values[skipped::width]))
-        sound = all(math.isfinite(sum(values[at::width])) for at in losses)
-        if sound and (skipped is None or not any(values[skipped::width])):
+        total = 0.0
+        for at in losses:
+            total += sum(values[at::width])
+        if math.isfinite(total) and (skipped is None or not any(values[skipped::width])):
             return []
         lost = [row for step in range(steps.first, steps.last + 1) if (row := _row(steps, step)).lost]
         for row in lost:

@@ -4,7 +4,7 @@ import math
 import time
 import weakref
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -56,9 +56,12 @@ def named_tensors(thing: object, name: str = "", room: int = _DEPTH) -> Iterator
 class Arrival:
     """Scalars on their way to the host."""
 
-    def __init__(self, scalars: Sequence[Tensor]) -> None:
+    def __init__(self, scalars: Sequence[Tensor], alike: bool = False) -> None:
+        """`alike` says that they share a device and a dtype."""
         groups = defaultdict(list)
-        for at, each in enumerate(scalars):
+        if alike:
+            groups[scalars[0].device, scalars[0].dtype] = list(range(len(scalars)))
+        for at, each in enumerate(() if alike else scalars):
             groups[each.device, each.dtype].append(at)
         self._size = len(scalars)
         self._copies: list[tuple[list[int], Tensor]] = []
@@ -125,7 +128,9 @@ class Extent(NamedTuple):
 class Extents:
     """Measures now, and is read later."""
 
-    def __init__(self) -> None:
+    def __init__(self, stand_in: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> None:
+        """`stand_in` gives what to measure in a tensor's place."""
+        self._stand_in = stand_in
         self._ends: list[Tensor] = []
         self._kinds: list[tuple[torch.dtype, bool]] = []
 
@@ -136,7 +141,7 @@ class Extents:
         """Its index in what `read` gives."""
         if tensor is None or (plain := measurable(tensor)) is None:
             return None
-        self._ends += torch.aminmax(plain.detach())
+        self._ends += torch.aminmax(self._stand_in(plain).detach())
         self._kinds.append((plain.dtype, tensor.requires_grad))
         return len(self._kinds) - 1
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..protocol import events as ev
-from ..protocol.commands import INTEREST_SECONDS, Interest
+from ..protocol.commands import Interest
 from ..protocol.driver import Publish
 from ..purity._torch import without_function_modes
 from ..stepping.failure import describe_failure
@@ -23,14 +23,13 @@ from . import memory
 from .detective import Detective
 from .diagnosis import Diagnosis, on_rank
 from .holding import Holder
-from .inquiry import Exhibit
 from .look import Look
+from .memory_reports import MemoryReports
 from .norms import NormSample
 from .sampler import LayerSampler
 from .tree import ModuleTree
 
-_GLANCE_SECONDS = 0.02  # between two looks at what is due, once the first steps are past
-_MEMORY_SECONDS, _MEMORY_SHARE = (60.0, 1.0), (0.0005, 0.005)  # with no page open, and with one
+_GLANCE_SECONDS = 0.02  # at least, between two looks at what is due
 _SAME_TROUBLE = 3  # steps between two ranks' first lost ones
 
 
@@ -69,7 +68,8 @@ class LayerWatch:
         self._fault: Exception | None = None  # its frames may hold pinned tensors
         self._sample: NormSample | None = None  # of the step that is looked at
         self._done = self._tape = self._rank = self._optimizers = 0
-        self._due = self._memory_due = self._memory_until = 0.0
+        self._memory = MemoryReports(run.publish)
+        self._due = 0.0  # before which only a step's number, or trouble, makes work
 
     def show(self, device: torch.device, models: Iterable[nn.Module], scaled: bool, done: int) -> None:
         models = list(models)
@@ -93,45 +93,30 @@ class LayerWatch:
 
     def see(self, event: ev.Steps | ev.Captured) -> None:
         if isinstance(event, ev.Captured):
-            self._tape, self._memory_due = event.memory, min(self._memory_due, time.monotonic() + 1)
+            self._tape = event.memory
+            self._memory.changed()
+            self._due = min(self._due, self._memory.due)
         elif self.batches.enabled:
             self._detective.see(event)
+            if self._troubles.found is not None:
+                self._due = 0.0
 
     def tend(self, done: int) -> None:
         """Between two steps, with the last one's gradients still in place."""
-        if not self.on:
-            return
-        self._done, now = done, time.monotonic()
-        if (
-            now < self._due
-            and done < self.sampler.next_step
-            and not (self.holder.wanted or self._detective.busy)
+        self._done = done
+        if self.on and (
+            time.monotonic() >= self._due or done >= self.sampler.next_step or self.holder.wanted
         ):
-            return
-        self._due = now + _GLANCE_SECONDS
-        with self._safely():
-            self.holder.leave(done)
-            if self._detective.busy:
-                self._run.drain()
-                self._detective.go_on(self.tree)
-            if self._detective.inquiry is not None and not self.holder.wanted:
-                self._detective.look(done, self._measure, self._exhibit_ended)
-            if not self.resting:
-                self._keep_spare(done, now)
-            if not (self._rank or self.resting):
-                self._sample_if_due(done, now)
-                if now > self._memory_due:
-                    self._publish_memory()
-        self.holder.apply()
+            self._do_what_is_due(done)
 
     def show_interest(self, page: Interest) -> None:
-        now = time.monotonic()
+        self._due = 0.0
         if page == "layers":
-            self.sampler.watched_until, self._due = now + INTEREST_SECONDS, 0.0
+            self.sampler.show_interest()
         elif self.on and not self._rank:
-            self._memory_until = now + INTEREST_SECONDS
+            self._memory.show_interest()
             with self._safely():
-                self._publish_memory()
+                self._memory.publish_now(self._count_memory)
 
     def edited(self) -> None:
         self.diagnosis = None
@@ -161,7 +146,7 @@ class LayerWatch:
             with self._safely():
                 if not self.on and torch.cuda.is_initialized():
                     self._device = torch.device("cuda", torch.cuda.current_device())
-                split = self._split()
+                split = self._count_memory()()
                 self._run.publish(replace(split, exhausted=True, advice=memory.what_to_lower(split)))
             self.turn_off()
 
@@ -177,7 +162,7 @@ class LayerWatch:
                 if not self._rank and self._troubles.latest.step:
                     self._done = self._troubles.latest.step
                     self.sampler.finish(self.tree)
-                    self._publish_memory()
+                    self._memory.publish_now(self._count_memory)
         self.turn_off()
         if self._fault is None:
             self.forget()
@@ -232,9 +217,31 @@ class LayerWatch:
         self.diagnosis = diagnosis
         self._run.diagnosed(diagnosis)
 
-    def _keep_spare(self, done: int, now: float) -> None:
+    def _do_what_is_due(self, done: int) -> None:
+        now, detective, sampler = time.monotonic(), self._detective, self.sampler
+        with self._safely():
+            self.holder.leave(done)
+            if detective.busy:
+                self._run.drain()
+                detective.go_on(self.tree)
+            if detective.inquiry is not None and not self.holder.wanted:
+                detective.look(done, self._measure, self._look_ended)
+            if not self.resting and now > detective.spare.due:
+                self._keep_spare(done)
+            due = math.inf
+            if self._rank:
+                sampler.next_step = math.inf
+            elif not self.resting:
+                self._sample_if_due(done, now)
+                self._memory.tend(self._count_memory, now, in_background=self._device.type == "cuda")
+                due = min(sampler.due(now, self.graphed), self._memory.due)
+            due = max(min(due, detective.spare.due), now + _GLANCE_SECONDS)
+            self._due = 0.0 if detective.busy or self.resting else due
+        self.holder.apply()
+
+    def _keep_spare(self, done: int) -> None:
         spare, latest = self._detective.spare, self._troubles.latest
-        if now > spare.due and latest.step > spare.step and not (latest.lost or self._detective.busy):
+        if latest.step > spare.step and not (latest.lost or self._detective.busy):
             spare.keep(self.tree.trained, done, self._troubles.scaled)
 
     def _sample_if_due(self, done: int, now: float) -> None:
@@ -242,7 +249,7 @@ class LayerWatch:
         if sampler.is_due(done, now):
             sampler.take(self.tree, done)
         sampler.publish_ready()
-        if not self.holder.wanted and sampler.wants_held_step(now, self.graphed):
+        if not self.holder.wanted and now >= sampler.held_step_due(now, self.graphed):
             if not memory.eager_step_fits(self._device):
                 sampler.held(math.inf)
                 return
@@ -262,9 +269,6 @@ class LayerWatch:
             self._sample = self._sample or NormSample(self.tree, scaled=True)
             self._sample.measure_gradients(((each, each.grad) for each in leaves), 1.0)
 
-    def _exhibit_ended(self, exhibit: Exhibit, step: int) -> None:
-        self._look_ended(exhibit.look, step)
-
     def _look_ended(self, look: Look, step: int) -> None:
         sample, self._sample = self._sample, None
         if (tree := self.tree.with_models(look.outermost, self._run.optimizers())) is not self._tree:
@@ -273,19 +277,10 @@ class LayerWatch:
         if not self._rank:
             self.sampler.take(tree, step, sample if sample and sample.tree is tree else None)
 
-    def _split(self) -> ev.MemorySplit:
+    def _count_memory(self) -> Callable[[], ev.MemorySplit]:
         gradients = [gradient for _, gradient in self.sampler.last_gradients(self.tree)[0]]
         optimizers, staged = self._run.optimizers(), self.batches.staged
         size = 0 if staged is None else 2 * staged.untyped_storage().nbytes()
-        return memory.split_memory(
+        return memory.count_memory(
             self._done, self._device, self.tree, gradients, optimizers, size, self._tape
-        )
-
-    def _publish_memory(self) -> None:
-        start = time.monotonic()
-        self._run.publish(self._split())
-        now = time.monotonic()
-        watched = now < self._memory_until
-        self._memory_due = now + max(
-            _MEMORY_SECONDS[watched], min(now - start, 0.05) / _MEMORY_SHARE[watched]
         )

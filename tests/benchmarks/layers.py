@@ -98,6 +98,9 @@ def cost(demo, options):
     seconds, steps = np.sum(turns["off"], 0)
     print(f"{demo} on {host.state.setup.device_name}: {seconds / steps * 1e6:.1f} µs a step")
     print({name: size >> 20 for name, size in split.parts.items()}, f"MB; nvidia-smi counts {used >> 20}")
+    for way, each in turns.items():
+        paces = np.divide(*np.transpose(each)) * 1e6
+        print(f"{way}: median {np.median(paces):.1f} µs; slowest {paces.max():.1f}, in turn {paces.argmax()}")
     for way, budget in (("on", 1), ("open", 3)):
         percent, error = slowdown(turns[way], turns["off"])
         yield f"{demo}, {way}: % more time, ±{error:.1f}", percent, budget

@@ -1,6 +1,9 @@
 """Norms, time and memory by module, against what plain PyTorch gives."""
 
 import gc
+import os
+import threading
+import time
 from contextlib import ExitStack
 
 import numpy as np
@@ -14,10 +17,14 @@ from training_tools import regression, train
 
 from cgtop.core import graphed, watch
 from cgtop.core.config.schema import Graph
-from cgtop.core.layers.memory import split_memory
+from cgtop.core.control import profile as profiling
+from cgtop.core.control.profile import TRIES, MarkedStep
+from cgtop.core.layers.memory import count_memory
+from cgtop.core.layers.memory_reports import MemoryReports
 from cgtop.core.layers.norms import NormSample
 from cgtop.core.layers.tree import ModuleTree
 from cgtop.core.layers.trouble import StepRow
+from cgtop.core.layers.watching import LayerWatch
 from cgtop.core.protocol import events as ev
 from cgtop.core.protocol.commands import Command
 from cgtop.core.protocol.frames import encode
@@ -120,13 +127,86 @@ def test_a_profile_of_replays_gives_each_module_its_time(device):
     width = 384 if device == "cpu" else 4096
     model = nn.Sequential(nn.Linear(8, width), nn.Sequential(nn.Linear(width, width)), nn.Linear(width, 2))
     data = [(torch.randn(width, 8), torch.randn(width, 2))]
-    record = trained(model, data, device, "fp32", 24 if device == "cpu" else 100, script={7: ["profile"]})
+    record = trained(model, data, device, "fp32", 24 if device == "cpu" else 200, script={7: ["profile"]})
     (profile,) = record.of(ev.Profiled)
     times = {each.path: each for each in profile.modules}
-    assert profile.mode == "graph" and record.modes[7:].count(ev.StepMode.EAGER) == 1
-    assert {"0", "1.0", "2"} <= times.keys() and profile.elsewhere > 0
+    marked = record.modes[7:].count(ev.StepMode.EAGER)
+    assert profile.mode == "graph" and 1 <= marked <= (1 if device == "cpu" else TRIES), record.messages
+    assert {"0", "1.0", "2"} <= times.keys() and profile.elsewhere > 0, record.messages
     assert max(times, key=lambda path: times[path].backward) == "1.0"
     assert max(times, key=lambda path: times[path].forward) == "1.0"
+
+
+def profiled_run(device):
+    return trained(
+        nested_net(), regression(), device, "fp32", 40 if device == "cpu" else 300, script={7: ["profile"]}
+    )
+
+
+@pytest.mark.parametrize("empty", [1, TRIES])
+def test_a_marked_step_with_no_kernels_is_traced_again_or_else_told(device, monkeypatch, empty):
+    answers, usual = [True] * empty, MarkedStep.is_empty.fget
+    monkeypatch.setattr(
+        MarkedStep, "is_empty", property(lambda self: answers.pop() if answers else usual(self))
+    )
+    record = profiled_run(device)
+    (profile,) = record.of(ev.Profiled)
+    assert profile.top and not answers and bool(profile.modules) == (empty < TRIES)
+    assert ("no time by module: the tracer gave no kernels" in record.messages) == (empty == TRIES)
+
+
+def test_a_profile_with_no_kernels_is_taken_again(device, monkeypatch):
+    answers, usual = [[]], torch.profiler.profile.events
+    monkeypatch.setattr(
+        torch.profiler.profile, "events", lambda self: answers.pop() if answers else usual(self)
+    )
+    (profile,) = profiled_run(device).of(ev.Profiled)
+    assert profile.top and profile.modules and not answers
+
+
+def test_a_profile_says_why_no_step_could_be_marked(device, monkeypatch):
+    monkeypatch.setattr(profiling, "eager_step_fits", lambda device: False)
+    record = profiled_run(device)
+    assert (
+        record.of(ev.Profiled)[0].top and "no time by module: an eager step would not fit" in record.messages
+    )
+
+
+def test_the_tracer_is_shut_down_only_after_the_last_trace(monkeypatch):
+    heard, stop = [], torch.profiler.profile.stop
+    monkeypatch.setenv("TEARDOWN_CUPTI", "as given")  # with 1, the tracer would wait for a CUDA call
+    monkeypatch.setattr(
+        torch.profiler.profile, "stop", lambda self: (heard.append(os.environ["TEARDOWN_CUPTI"]), stop(self))
+    )
+    profiled_run("cpu")
+    assert heard == ["0", "as given"]
+
+
+def test_a_healthy_run_leaves_the_layers_alone_until_something_is_due(monkeypatch):
+    glances, usual = [], LayerWatch._do_what_is_due
+    monkeypatch.setattr(
+        LayerWatch, "_do_what_is_due", lambda self, done: (glances.append(done), usual(self, done))
+    )
+    slow = lambda *pair: (time.sleep(0.02), nn.functional.mse_loss(*pair))[1]  # noqa: E731
+    start = time.monotonic()
+    trained(nested_net(), regression(), "cpu", "fp32", 70, loss=slow)
+    assert len([each for each in glances if each > 20]) <= 2 + 2 * (time.monotonic() - start)
+
+
+def test_no_step_waits_for_the_drivers_part_of_the_memory_split():
+    answered, published = threading.Event(), []
+    reports, split = MemoryReports(published.append), ev.MemorySplit(1, {}, 2, 3)
+
+    def tend():
+        reports.tend(lambda: lambda: answered.wait(60) and split, time.monotonic(), in_background=True)
+
+    tend()
+    tend()
+    assert not published
+    answered.set()
+    while reports.due < time.monotonic():
+        tend()
+    assert published == [split]
 
 
 def test_memory_is_split_into_parts_that_add_up(device):
@@ -159,7 +239,7 @@ def test_a_huge_model_sends_little():
 @pytest.mark.gpu
 def test_torchs_part_of_the_split_follows_what_is_allocated_and_freed():
     def parts():
-        return split_memory(0, torch.device("cuda", 0), ModuleTree(), [], [], 0, 0).parts
+        return count_memory(0, torch.device("cuda", 0), ModuleTree(), [], [], 0, 0)().parts
 
     torch.zeros(1, device="cuda")
     gc.collect()

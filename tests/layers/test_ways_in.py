@@ -165,7 +165,7 @@ def test_the_demo_is_named_in_json_and_in_one_alert(tmp_path, capfd):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_a_side_run_leaves_activation_checkpointing_alone(reentrant):
+def test_ruined_weights_are_traced_through_activation_checkpointing(reentrant):
     model = plant(nested_net(), "3", "backward", math.nan, 1 + 2 * START)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     with watch("recomputed") as run:
@@ -176,4 +176,4 @@ def test_a_side_run_leaves_activation_checkpointing_alone(reentrant):
             optimizer.zero_grad()
             run.log(loss=loss)
     event = named(state_of("recomputed").log)
-    assert (event.module, event.cause) == (("", "weights") if reentrant else ("3", "overflow"))
+    assert (event.module, event.cause) == ("3", "overflow")
