@@ -7,6 +7,7 @@ from typing import Any, Literal, Self
 
 import numpy as np
 from msgspec import Struct, field
+from msgspec.structs import replace
 from numpy.typing import ArrayLike, NDArray
 
 from .findings import Finding
@@ -73,6 +74,12 @@ class Setup(Event, frozen=True):
     @property
     def on_tape(self) -> bool:
         return self.backend == "cpu tape"
+
+    def only_retotals(self, earlier: "Setup | None") -> bool:
+        """A script's total is found while it trains. That is worth no line in a log."""
+        if earlier is None or earlier.total_steps == self.total_steps:
+            return False
+        return replace(earlier, total_steps=self.total_steps, time=self.time) == self
 
 
 class GpuUnusable(Event, frozen=True):

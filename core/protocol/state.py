@@ -233,6 +233,8 @@ class RunState:
                 self.layer_samples = [*self.layer_samples, event][-kept:]
             case ev.MemorySplit(exhausted=False):
                 self.memory = event
+            case ev.Setup() if event.only_retotals(self.setup):
+                self.setup = event
             case ev.Findings(remeasured=True):
                 self.findings = event.findings
             case _:

@@ -32,7 +32,7 @@ class Fits:
 
     def _tap(self, package: ModuleType) -> None:
         self._stand_ins.put(package.Trainer, "fit", partial(self._fit, package))
-        self._loggers.tap(package.LightningModule, "log", self._logged)
+        self._loggers.tap(package.LightningModule, "log", self._logged, in_guests=False)
         self._stand_ins.put(package.core.optimizer.LightningOptimizer, "step", self._update)
         self._stand_ins.put(package.strategies.Strategy, "post_training_step", self._after_training_step)
 
@@ -48,7 +48,10 @@ class Fits:
         self, module: Any, name: Any = "", value: Any = None, *_: Any, **__: Any
     ) -> Mapping[Any, Any]:
         trainer = trainer_of(module)
-        return {name: value} if trainer is not None and trainer.training else {}
+        if trainer is not None and trainer.training:
+            return {name: value}
+        self._loggers.reported.add(str(name))
+        return {}
 
     def _fit(self, package: ModuleType, original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
         added: list[Any] = []

@@ -1,6 +1,6 @@
 """A script that graphs steps of its own, by `graphed` or in Lightning's loop. They are part of its run."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
@@ -73,6 +73,11 @@ class Guests:
             self._manual.clipped(self._guest, norm)
         elif self._guest is not None:
             self._guest.defer(self._note_norm, norm)
+
+    def after_call(self, fn: Callable[..., object], *args: object) -> None:
+        """From inside a guest's step, and again after each call that skips its Python."""
+        if self._guest is not None:
+            self._guest.defer(fn, *args)
 
     def updating(self) -> AbstractContextManager[None]:
         """Around an update through Lightning's wrapper of an optimizer."""

@@ -44,6 +44,7 @@ class Loggers:
     def __init__(self, boundaries: Boundaries, guests: Guests, stand_ins: StandIns) -> None:
         self._at, self._guests, self._stand_ins = boundaries, guests, stand_ins
         self._inside = False  # of a logger, which may hand its values on to another
+        self.reported: set[str] = set()  # a fit's validation metrics, which its logger is given too
 
     def install(self, imports: AfterImports) -> None:
         for name in ("torch.utils.tensorboard.writer", "tensorboardX.writer"):
@@ -51,31 +52,38 @@ class Loggers:
         imports.when("wandb", self._tap_wandb)
         imports.when("transformers.trainer_callback", self._tap_trainer)
 
-    def tap(self, owner: Any, name: str, values: Values) -> None:
+    def tap(self, owner: Any, name: str, values: Values, *, in_guests: bool = True) -> None:
+        """Not `in_guests` if a graphed step charts what it gives this logger by itself."""
+
         def call(original: Original, *args: Any, **kwargs: Any) -> Any:
-            if self._inside or not self._at.is_here() or self._at.in_guest:
+            if self._inside or not self._at.is_here() or (self._at.in_guest and not in_guests):
                 return original(*args, **kwargs)
             self._inside = True
             try:
                 result = original(*args, **kwargs)
             finally:
                 self._inside = False
-            with unfollowed(ops=0), self._at.safely:
-                self.chart(values(*args, **kwargs))
+            with self._at.safely:
+                if self._at.in_guest:
+                    self._guests.after_call(self._chart, dict(_numbers(values(*args, **kwargs), "", 0)))
+                else:
+                    with unfollowed(ops=0):
+                        self._chart(dict(_numbers(values(*args, **kwargs), "", 0)))
             return result
 
         self._stand_ins.put(owner, name, call)
 
-    def chart(self, given: Mapping[Any, Any]) -> None:
-        """All that is one number. Call it with no follower on."""
+    def _chart(self, numbers: Mapping[str, Any]) -> None:
+        """Call it with no follower on."""
         steps, rows = self._at.steps, self._at.control.rows
         training: dict[str, Value] = {}
-        for name, value in _numbers(given, "", 0):
+        for name, value in numbers.items():
             if (short := validation_name(name)) is None:
                 training[name] = rows.scalar(value) if isinstance(value, Tensor) else float(value)
-            elif not self._guests.in_fit:  # which reports its own
+            elif not (self._guests.in_fit and name.startswith(tuple(self.reported))):  # as `NAME_epoch` too
                 steps.log_validation({short: float(value.detach() if isinstance(value, Tensor) else value)})
         if self._guests.in_fit:
+            steps.close()  # sends the validation, ahead of the fit's own
             rows.row |= {
                 name: value for name, value in steps.with_room(training).items() if name not in rows.row
             }

@@ -1,5 +1,6 @@
 """The total of a script's steps, worked out from how its tqdm bars advance."""
 
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import ModuleType
@@ -8,6 +9,7 @@ from weakref import ref
 
 from ..system.imports import AfterImports
 from .boundaries import Boundaries
+from .enclosing_loops import Place, is_in_a_loop, places
 from .standins import StandIns
 
 Original = Callable[..., Any]
@@ -20,6 +22,7 @@ class _Bar:
     bar: "ref[Any]"
     first_step: int  # the count of steps when it was opened
     initial: float
+    opened_at: list[Place]
     ticks: float = 0
     last_step: int = 0
     estimated_at: float = 0  # ticks
@@ -27,7 +30,10 @@ class _Bar:
 
 
 class ProgressBars:
-    """A bar that holds others counts epochs. Until it has ticked, each is taken to be like the first."""
+    """A bar that holds others counts epochs. Until it has ticked, each is taken to be like the first.
+
+    One that is opened inside a loop with no bar is one of any number, and gives no total.
+    """
 
     def __init__(self, boundaries: Boundaries, stand_ins: StandIns) -> None:
         self._at, self._stand_ins = boundaries, stand_ins
@@ -47,7 +53,9 @@ class ProgressBars:
             self._open = {key: each for key, each in self._open.items() if each.bar() is not None}
             if len(self._open) < _MOST_OPEN:
                 step = self._at.steps.count
-                self._open[id(bar)] = _Bar(ref(bar), step, getattr(bar, "n", 0), last_step=step)
+                self._open[id(bar)] = _Bar(
+                    ref(bar), step, getattr(bar, "n", 0), places(sys._getframe(1)), last_step=step
+                )
 
     def _iter(self, original: Original, bar: Any) -> Iterator[Any]:
         # tqdm's own loop calls `update` only now and then, so those calls are not counted.
@@ -87,12 +95,13 @@ class ProgressBars:
         if known.ticks <= 0 or known not in bars or (length := _length(known)) is None:
             return
         outer = [each for each in bars[: bars.index(known)] if _length(each) is not None]
-        if any(each.estimated_at for each in outer):
+        first = (outer or [known])[0]
+        if any(each.estimated_at for each in outer) or is_in_a_loop(first.opened_at):
             return
         steps = (known.last_step - known.first_step) / known.ticks * length
         for each in outer:
             steps *= _length(each) or 1
-        self._at.set_total((outer or [known])[0].first_step + round(steps))
+        self._at.set_total(first.first_step + round(steps))
 
 
 def _length(known: _Bar) -> float | None:

@@ -31,3 +31,10 @@ def test_the_last_word_is_true(monkeypatch, capsys, status, link, stopping, exit
     output = "".join(capsys.readouterr())
     assert ("checkpoint is of step 1,200" in output) == (status is FAILED)
     assert said in output and ("goes on" in output) == ("ctl" in said)
+
+
+def test_a_far_run_that_has_not_been_heard_is_not_said_to_go_on(monkeypatch, capsys):
+    departure = app.Departure(RunState(), Link(host="box"), False)
+    monkeypatch.setattr(app, "run_dashboard", lambda feed: departure)
+    assert show_dashboard(scripted_run.Script(), "box:a") == 0
+    assert capsys.readouterr().out == "Nothing has come from box yet.\n  Watch it: cgtop attach box:a\n"

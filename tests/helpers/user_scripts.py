@@ -24,6 +24,9 @@ def step():
     losses.append(loss.item())
 """
 
+# A gloo thread that still waits for the GIL when Python exits aborts the process, with or without cgtop.
+LEAVE_GROUP = "import time; time.sleep(0.3); torch.distributed.destroy_process_group()"
+
 
 def write(shell, source, name="train.py"):
     path = shell.folder / name

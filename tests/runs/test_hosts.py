@@ -224,6 +224,8 @@ def test_the_hosts_screen_prompts_for_nothing_and_overlays_what_is_marked(server
         terminal.expect("2 marked")
         terminal.type("\r")
         terminal.expect(r"\? help")
+        for name in ("gpu1:it's", "local"):  # a run's history comes after the first frame
+            terminal.expect(f"{name}.* finished")
         terminal.type("q")
         assert terminal.wait() == 0 and terminal.restored
         assert (

@@ -14,6 +14,7 @@ import numpy as np
 import psutil
 import pytest
 from run_helpers import Viewer, entry, finish, invoke, steps, strict_json, wait_for, wait_for_steps
+from user_scripts import trainer
 
 from cgtop.core.protocol import events as ev
 from cgtop.core.protocol.commands import Command
@@ -113,6 +114,37 @@ def test_the_command_line_attaches_and_controls(shell, ssh, remote_command):
     summary = strict_json(result.stdout)[-1]
     assert (result.returncode, summary["status"]) == (0, "stopped")
     assert summary["steps"] == entry("it's $(a) run").step
+
+
+@pytest.mark.slow
+def test_a_script_is_watched_steered_and_stopped(shell, ssh, remote_command):
+    terminals = pytest.importorskip("terminal")
+    loop = """
+    try:
+        while True:
+            step()
+            time.sleep(0.01)
+            if len(losses) == 5:
+                print("five are done")
+    except KeyboardInterrupt:
+        open("saved", "w").write(str(len(losses)))
+    """
+    shell.run("--detach", trainer(shell, loop))
+    options = ["--ssh", ssh, "--remote-command", remote_command]
+    with terminals.Terminal(terminals.CGTOP, "attach", "box:train", *options) as terminal:
+        terminal.expect(r"(?s)GRAPH.*followed.*─ loss \d")
+        for key, shown in (
+            ("o", "(?s)five are done.*tab output or events"),
+            (" ", "PAUSED"),
+            (" m", "EAGER"),
+            ("qq", "Stop the run"),  # the first leaves the page
+        ):
+            terminal.type(key)
+            terminal.expect(shown)
+        terminal.type("s")
+        assert terminal.wait() == 0
+        assert f"stopped after {int((shell.folder / 'saved').read_text()):,} steps" in terminal.text
+    shell.assert_no_process_left()
 
 
 def test_a_passphrase_goes_to_ssh_and_then_keys_go_to_the_run(shell, ssh, remote_command):

@@ -164,3 +164,18 @@ def test_the_total_comes_from_tqdm(script, loops):
     step = "x, y = batch(); opt.zero_grad(); F.mse_loss(model(x), y).backward(); opt.step()"
     heard = under_cgtop(script(f"from tqdm import tqdm\n{loops}\n  {step}"), device="cpu", wants_graph=False)
     assert (heard.state.setup.total_steps, heard.state.totals.step) == (24, 24)
+    assert sum(isinstance(each, ev.Setup) for each in heard.state.log) == 1
+
+
+@pytest.mark.parametrize("loop", ["for epoch in range(3):", "while len(seen) < 3:"])
+def test_a_bar_for_each_epoch_alone_gives_no_total(script, loop):
+    text = f"""
+from tqdm import tqdm
+def train():
+    for i in tqdm(range(8)):
+        x, y = batch(); opt.zero_grad(); F.mse_loss(model(x), y).backward(); opt.step()
+{loop}
+    seen.append(train())
+"""
+    heard = under_cgtop(script(text), device="cpu", wants_graph=False)
+    assert (heard.state.totals.step, {each.total_steps for each in heard.of(ev.Setup)}) == (24, {None})

@@ -102,6 +102,24 @@ def test_the_callback_joins_the_scripts_run(script, device, cgtop_home):
     assert (heard.state.totals.graph_steps > 30, runs_in(cgtop_home)) == (True, [])
 
 
+@pytest.mark.parametrize("inside", ["a fit", "graphed"])
+def test_a_logger_that_is_called_inside_a_graphed_step_is_charted(same_as_plain, tmp_path, inside):
+    pytest.importorskip("tensorboard")
+    start = f"from torch.utils.tensorboard import SummaryWriter\nwriter = SummaryWriter({str(tmp_path)!r})\n"
+    log = 'writer.add_scalar("thrice", loss * 3); return loss'
+    if inside == "a fit":
+        text = FIT.format("").replace("return loss", log)
+        text = text.replace('self.log("val_loss"', 'writer.add_scalar("val/own", 7); self.log("val_loss"')
+    else:
+        text = STEP.replace("return loss", log)
+        text += "step = graphed(step)\nfor i in range(30): seen.append(step(*batch()).item())\n"
+    heard = same_as_plain(f"{start}{text}writer.close()")
+    assert heard.column("thrice") == pytest.approx({k: 3 * v for k, v in enumerate(heard.scope["seen"], 1)})
+    if inside == "a fit":
+        check_fit(heard)
+        assert next(each.metrics for each in heard.of(ev.Validated) if each.step == 40) == {"own": 7}
+
+
 def test_stop_in_a_fit_is_lightnings_ctrl_c(script):
     heard = under_cgtop(script(FIT.format("")), at={12: ["stop"]}, device="cpu")
     assert isinstance(heard.error, SystemExit | KeyboardInterrupt)

@@ -6,8 +6,10 @@ import sys
 
 import pytest
 from own_loops import state_of
+from user_scripts import LEAVE_GROUP
 
-SCRIPT = """
+SCRIPT = (
+    """
 import contextlib, json, os, subprocess, sys, time
 import torch, torch.distributed as dist
 from torch import nn
@@ -35,8 +37,9 @@ except KeyboardInterrupt:
     pass
 with open(f"rank{rank}.json", "w") as file:
     json.dump(losses + [each.sum().item() for each in net.parameters()], file)
-dist.destroy_process_group()
 """
+    + LEAVE_GROUP
+)
 
 
 def run(folder, *command):

@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import signal
+import textwrap
 
 import psutil
 import pytest
@@ -121,6 +122,19 @@ def test_a_progress_bar_is_shown_while_it_moves_and_kept_once(shell):
     assert printed(finish(process), "stderr") == ["7/9"]
     assert viewer.until(lambda state: state.ended).unfinished is None
     viewer.feed.close()
+
+
+@pytest.mark.slow
+def test_cgtops_lines_do_not_cut_an_unbuffered_print_in_two(shell):
+    loop = """
+    for _ in range(20):
+        os.write(2, b"one")
+        step()
+        os.write(2, b" line\\n")
+        time.sleep(0.002)
+    """
+    lines = shell.run(trainer(shell, "step()" + textwrap.dedent(loop))).stderr.splitlines()
+    assert lines.count("one line") >= 19  # a step that captures may outlast the patience
 
 
 @pytest.mark.parametrize("piece", [1, 7, 10_000])

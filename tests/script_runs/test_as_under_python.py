@@ -7,7 +7,7 @@ import sys
 import pytest
 from run_helpers import entry, finish, invoke, wait_for
 from terminal import CGTOP, Terminal
-from user_scripts import PYTHON, both_ways, printed, summary, trainer, write
+from user_scripts import LEAVE_GROUP, PYTHON, both_ways, printed, summary, trainer, write
 
 LOOKS_AROUND = """
 import atexit, os, signal, sys, threading, time
@@ -220,8 +220,8 @@ def test_ranks_under_torchrun(shell):
         for _ in range(30):
             step()
         sys.stdout.write(f"{rank} {losses[-3:]} {sys.argv}\\n")
-        torch.distributed.destroy_process_group()
-        """,
+        """
+        + LEAVE_GROUP,
     )
     plain = shell.run("--nproc-per-node=2", "train.py", "x", command=TORCHRUN)
     ours = shell.run("--nproc-per-node=2", "-m", "cgtop.tui", "--json", "train.py", "x", command=TORCHRUN)
@@ -244,8 +244,8 @@ def test_stop_ends_every_rank_at_the_same_step(shell):
         except KeyboardInterrupt:
             torch.distributed.barrier()
             sys.stdout.write(f"{len(losses)}\\n")
-        torch.distributed.destroy_process_group()
-        """,
+        """
+        + LEAVE_GROUP,
     )
     process = shell.start("--nproc-per-node=2", "-m", "cgtop.tui", "train.py", command=TORCHRUN)
     wait_for(lambda: entry("train") and entry("train").step > 30)

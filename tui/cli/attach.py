@@ -78,6 +78,8 @@ def _say_farewell(outcome: "Departure", target: str, alone: bool) -> int:
         status = 1
     elif outcome.stopping:
         click.echo(f"{subject} is stopping.\n  Watch it: cgtop attach {target}")
+    elif link.host and state.started is None:
+        click.echo(f"Nothing has come from {link.host} yet.\n  Watch it: cgtop attach {target}")
     else:
         click.echo(
             f"{subject} goes on.\n  Watch it: cgtop attach {target}\n  Stop it:  cgtop ctl {target} stop"

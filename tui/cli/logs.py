@@ -48,10 +48,14 @@ def _print_log(folder: Path, follow: bool) -> int:
     reader_gone = select.poll()
     reader_gone.register(1, 0)  # as when ssh hangs up: a quiet run would keep this process for days
     reader, status, on_tape = JournalReader(folder), "starting", False
+    setup: Setup | None = None
     while True:
         over = is_over(folder)
         for event in reader.read():
-            on_tape = event.on_tape if isinstance(event, Setup) else on_tape
+            if isinstance(event, Setup):
+                earlier, setup, on_tape = setup, event, event.on_tape
+                if event.only_retotals(earlier):
+                    continue
             _print_event(event, on_tape)
             if isinstance(event, Started | StatusChanged):
                 status = event.status if isinstance(event, StatusChanged) else "starting"

@@ -43,10 +43,14 @@ class RunPrinter:
         for event in events:
             if isinstance(event, ev.StatusChanged) and event.status in ev.ENDED and not self._in_history:
                 self._show_progress()
+            is_news = self._as_json or not (
+                isinstance(event, ev.Setup) and event.only_retotals(self.state.setup)
+            )
             self.state.apply(event)
             if isinstance(event, Reset | Standing):
                 self._in_history = isinstance(event, Reset)
-            if not self._in_history or event.time > self._shown_until:  # a reconnection repeats the history
+            # A reconnection repeats the history.
+            if is_news and (not self._in_history or event.time > self._shown_until):
                 self._show_event(event)
             if not self._in_history:
                 self._shown_until = self.state.updated

@@ -75,8 +75,9 @@ def _origin(view: View) -> Iterator[tuple[str, str]]:
 def _hardware(view: View) -> Iterator[tuple[str, str]]:
     setup, provenance = view.state.setup, view.state.provenance
     if setup:
-        ranks = f", {counted(setup.ranks, 'rank')}" if setup.ranks > 1 else ""
-        yield "trained on", f"{setup.device_name} ({setup.device}), {setup.precision}{ranks}"
+        ranks = counted(setup.ranks, "rank") if setup.ranks > 1 else ""
+        parts = f"{setup.device_name} ({setup.device})", setup.precision, ranks
+        yield "trained on", ", ".join(filter(None, parts))
     for name, value in provenance.hardware.items() if provenance else ():
         match name, value:
             case "gpus", list(gpus):

@@ -49,7 +49,8 @@ class RunKeeper:
         host.on_command = listener.send
         while not _has_ended(listener, self._pid):
             output.pump(_TICK)
-            output.show_own(self._heard.take())
+            if not output.is_mid_line:
+                output.show_own(self._heard.take())
             for report in self._alerts.command.take_reports() if self._alerts else ():
                 host.publish(report)
         output.drain()

@@ -18,6 +18,7 @@ from .channels import PIPE_BYTES, Channel, Channels
 
 _CHUNK = 1 << 16
 _REDRAW_SECONDS = 0.5
+_LINE_SECONDS = 0.2  # for an unbuffered `print` to write the rest of its line
 _LAST_LINES = 200
 _ERASE_LINE = b"\r\x1b[K"
 
@@ -32,6 +33,7 @@ class ScriptOutput(RunPrinter):
         self._open = {each.outlet: each for each in channels.all}
         self._splitters = {each.outlet: BarSplitter(each.name) for each in channels.all}
         self._unfinished = b""  # the script's last line on standard error, so far
+        self._line_begun = 0.0
         self._closed = False
         self._redrawn, self._redraw_due = "", 0.0
 
@@ -63,6 +65,11 @@ class ScriptOutput(RunPrinter):
         while self._open:
             self.pump(60)
 
+    @property
+    def is_mid_line(self) -> bool:
+        """A line of cgtop's would cut one of the script's in two."""
+        return bool(self._unfinished) and time.monotonic() < self._line_begun + _LINE_SECONDS
+
     def show_own(self, events: list[ev.Event]) -> None:
         if self._channels.shown:
             self.show(events)
@@ -71,6 +78,8 @@ class ScriptOutput(RunPrinter):
         if self._channels.raw:
             _write_all(channel.real, data)
             if channel is self._channels.all[-1]:
+                if not self._unfinished or b"\n" in data:
+                    self._line_begun = time.monotonic()
                 self._unfinished = (self._unfinished + data).rpartition(b"\n")[2][-MAX_LINE:]
         if self._closed:
             if self._channels.as_json:
