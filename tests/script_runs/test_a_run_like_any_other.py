@@ -82,6 +82,7 @@ def test_a_detached_script_is_steered_stopped_and_exported(shell):
     losses = json.loads((shell.folder / "saved").read_text())
     rows = list(csv.DictReader(io.StringIO(invoke("export", "a").stdout)))
     assert len(rows) == shown["step"] and len(rows) - len(losses) in (0, 1)
+    assert "where the script has put it" in invoke("export", "a", "-o", str(shell.folder / "a.pt")).stderr
     assert "cleaned up" in invoke("logs", "a").stdout
     assert json.loads((shell.folder / "alert").read_text())["kind"] == "finished"
 

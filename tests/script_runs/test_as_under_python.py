@@ -62,6 +62,15 @@ ENDINGS = [
     ("import sys; sys.exit(3)", "failed", "status 3"),
     ("def f(): 1 / 0\ntry: f()\nexcept Exception as e: raise KeyError(1) from e", "failed", "train.py:3"),
     ("raise KeyboardInterrupt", "stopped", ""),
+    ("try: raise KeyboardInterrupt\nexcept KeyboardInterrupt: exit(1)", "stopped", ""),
+    pytest.param(
+        "import click, signal, torch\nclick.command('a')(lambda: signal.raise_signal(2))()",
+        *("stopped", "status 1"), marks=slow,
+    ),
+    pytest.param(
+        "try: raise KeyboardInterrupt\nexcept KeyboardInterrupt:\n try: 1 / 0\n except Exception: exit(1)",
+        *("failed", "status 1"), marks=slow,
+    ),
     ("import os; print(1, flush=True); os._exit(0)", "finished", ""),
     ("import os; os.kill(os.getpid(), 15)", "stopped", "by SIGTERM"),
     ("import os; os.kill(os.getpid(), 9)", "failed", "was killed"),
@@ -146,6 +155,25 @@ def test_training_and_its_traceback_are_pythons(shell):
     path.write_text("import os; os.environ['OMP_NUM_THREADS'] = '2'" + path.read_text())
     result = both_ways(shell, name)
     assert (summary(result)["status"], summary(result)["steps"]) == ("failed", 30)
+
+
+@slow
+def test_its_warnings_and_the_tracebacks_that_it_prints_itself_are_pythons(shell):
+    rest = """
+        import logging, traceback
+        for _ in range(20):
+            step()
+            torch.nn.functional.softmax(model(torch.ones(16, 4)))
+            torch.nn.functional.mse_loss(model(torch.ones(16, 4)), torch.ones(16))
+        for mistake in (lambda: model(torch.ones(3, 3)), lambda: torch.ones(1).backward()):
+            try:
+                mistake()
+            except RuntimeError:
+                logging.exception("no")
+        traceback.print_stack()
+        """
+    said = printed(both_ways(shell, trainer(shell, rest)), "stderr")
+    assert sum("UserWarning" in each for each in said) == 2
 
 
 @slow

@@ -150,9 +150,17 @@ def write_weights(folder: Path, output: Path, best: bool) -> int:
     except OSError as error:
         if error.errno:  # the system's refusal; without a number, it says why there are no weights
             raise
-        raise RunError(str(error)) from None
+        raise RunError(f"{error}{_whose_saving(folder)}") from None
     except RuntimeError as error:
         raise RunError(f"cannot export the weights to {output}: {error}") from None
+
+
+def _whose_saving(folder: Path) -> str:
+    from ...core.runs.journal_reader import read_state
+
+    started = read_state(folder)[0].started
+    is_config = started is None or Path(started.source).suffix.lower() in ("", ".yaml", ".yml", ".json")
+    return "" if is_config else " What its script saves is where the script has put it."
 
 
 def _say(line: str) -> None:

@@ -20,6 +20,7 @@ from .endings import Ending, ending_of, ending_of_exit, show_as_python
 from .interrupts import Interrupts
 from .link import ScriptLink
 from .no_input import ADVICE, NoInput
+from .own_frames import hide_own_frames
 from .target import BootPlan, booted
 
 if TYPE_CHECKING:
@@ -80,7 +81,7 @@ class ScriptSession(FatalSignals):
     def script_ended(self, error: BaseException | None) -> None:
         if os.getpid() != self._pid:
             return
-        self._error, self._ending = error, ending_of(error)
+        self._error, self._ending = error, ending_of(error, self._interrupts.interrupted)
         if error is None:  # its other threads may still be training
             atexit.register(self._finish_training)
         else:
@@ -112,6 +113,7 @@ class ScriptSession(FatalSignals):
                 "Nothing is replayed or charted: torch was first imported by another thread.", "warning"
             )
             return
+        hide_own_frames()
         if self._plan.timings:
             from .plain import PlainCounter
             from .stopwatch import Stopwatch

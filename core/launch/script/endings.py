@@ -6,8 +6,9 @@ import traceback
 from types import TracebackType
 from typing import NamedTuple
 
+from .own_frames import drop_own_frames
+
 _OWN_CODE = __name__.rsplit(".", 3)[0] + "."
-_DEMOS = f"{_OWN_CODE}workloads."
 
 
 class Ending(NamedTuple):
@@ -17,13 +18,16 @@ class Ending(NamedTuple):
     exit_status: int | None = 0
 
 
-def ending_of(error: BaseException | None) -> Ending:
+def ending_of(error: BaseException | None, interrupted: bool) -> Ending:
+    """`interrupted` says that the script has had Ctrl-C or `stop`."""
     if error is None:
         return Ending("finished")
     if isinstance(error, KeyboardInterrupt):
         return Ending("stopped", exit_status=128 + signal.SIGINT)
     if isinstance(error, SystemExit):
-        return ending_of_exit(error.code)
+        ending = ending_of_exit(error.code)
+        is_answer = ending.status == "failed" and _answers_interrupt(error, interrupted)
+        return ending._replace(status="stopped") if is_answer else ending
     drop_own_frames(error)
     return Ending("failed", _cause(error), "".join(traceback.format_exception(error)), 1)
 
@@ -33,6 +37,13 @@ def ending_of_exit(code: object) -> Ending:
         return Ending("finished")
     said = f": {code}" if isinstance(code, str) else ""
     return Ending("failed", f"the script exited with status {status}{said}", exit_status=status)
+
+
+def _answers_interrupt(error: SystemExit, interrupted: bool) -> bool:
+    """Lightning and click exit with status 1 on a KeyboardInterrupt. A clean-up that fails is no answer."""
+    if (handled := error.__context__) is None:
+        return interrupted
+    return isinstance(handled.__cause__ or handled, KeyboardInterrupt)
 
 
 def _cause(error: BaseException) -> str:
@@ -60,28 +71,3 @@ def show_as_python(error: BaseException) -> None:
         hook(kind, value, first)
 
     sys.excepthook = show
-
-
-def drop_own_frames(error: BaseException) -> None:
-    seen, waiting = set(), [error]
-    while waiting:
-        if id(each := waiting.pop()) not in seen:
-            seen.add(id(each))
-            each.__traceback__ = _without_own(each.__traceback__)
-            waiting += [other for other in (each.__cause__, each.__context__) if other is not None]
-            waiting += each.exceptions if isinstance(each, BaseExceptionGroup) else ()
-
-
-def _without_own(entry: TracebackType | None) -> TracebackType | None:
-    kept: list[TracebackType] = []
-    while entry is not None:
-        module = str(entry.tb_frame.f_globals.get("__name__"))
-        if not module.startswith(_OWN_CODE) or module.startswith(_DEMOS):
-            kept.append(entry)
-        elif len(kept) > 1 and kept[-1].tb_frame.f_code.co_name == "handle_torch_function":
-            del kept[-2:]  # torch's detour to the follower, which calls the same function again
-        entry = entry.tb_next
-    first = None
-    for each in reversed(kept):
-        first = TracebackType(first, each.tb_frame, each.tb_lasti, each.tb_lineno)
-    return first

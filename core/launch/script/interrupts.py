@@ -22,6 +22,7 @@ class Interrupts:
     def __init__(self, tell: Callable[[str], None]) -> None:
         self.commands: deque[Any] = deque()  # a Command is only made once there is training to take it
         self.stop_asked = False
+        self.interrupted = False  # by that, or by Ctrl-C
         self.has_stepped = False
         self._tell, self._pid, self._over = tell, os.getpid(), False
         self._make: Callable[[str, float | None], object] | None = None
@@ -61,7 +62,7 @@ class Interrupts:
         return any(each is self._stop for each in list(self.commands))
 
     def _on_stop(self) -> None:
-        self.stop_asked = True
+        self.stop_asked = self.interrupted = True
         if self._make is None or self._stop_waits:
             self._withdraw()
             self._interrupt()
@@ -69,6 +70,7 @@ class Interrupts:
             self._ask_to_stop(_START_UP_PATIENCE, insist=False)
 
     def _on_ctrl_c(self, number: int, frame: FrameType | None) -> None:
+        self.interrupted = True
         if os.getpid() != self._pid or self._make is None or self._withdraw() or not is_midway(frame):
             raise KeyboardInterrupt
         self._ask_to_stop(_CTRL_C_PATIENCE, insist=True)
