@@ -110,7 +110,10 @@ class GuestStep:
         run.adopt(self)
 
     def defer(self, fn: Callable[..., object], /, *args: Any, **kwargs: Any) -> None:
-        """From inside the step: call `fn` after it, and after each sealed call, with that call's tensors."""
+        """From inside the step: call `fn` after it, and after each sealed call, with that call's tensors.
+
+        They must have no history, and the rest of the step must not write to them.
+        """
         self._deferred.append(Deferred(fn, args, kwargs))
 
     def object_to_sealing(self, why: Finding) -> None:
@@ -169,7 +172,14 @@ class GuestStep:
             metrics["skipped"] = sum(overflows[1:], overflows[0]).clamp(max=1)
         with own_ops():
             outcome = StepResult(
-                device, result, self._deferred, metrics, updated, switches, self.step.sealed.lasting
+                device,
+                result,
+                self._deferred,
+                metrics,
+                updated,
+                switches,
+                self.step.sealed.lasting,
+                self.is_watched or self.is_rehearsal,
             )
         if self.is_watched and not capturing(device):
             self._judge_result(result, outcome)

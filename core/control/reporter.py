@@ -1,8 +1,9 @@
 """Per-step metrics leave the device through a pinned ring, and the host never waits for one."""
 
 import time
+from array import array
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,6 +27,8 @@ EARLY_STEPS, EARLY_BLOCK = 1024, 16  # at first it does so in any case, with no 
 TIMING_SECONDS = 0.25
 _NAP = 0.0005
 
+Columns = Mapping[str, Sequence[Any]]
+
 
 class _HostEvent:
     """On the CPU, work is done when its call returns."""
@@ -46,6 +49,7 @@ class _Slot:
     begun: Any
     done: Any
     names: tuple[str, ...] = ()
+    known: Columns | None = None
     steps: int = 0
     gap: int = 0  # steps before these that have no row
     ended: float | None = None
@@ -55,6 +59,18 @@ class _Slot:
     host: float | None = None  # None: `begun` was not recorded
     data_wait: float = 0.0
     input_size: int = 0
+
+    def rows(self) -> Any:
+        """Flat, once the copy is done."""
+        known, width = self.known or {}, len(self.names)
+        copied = self.buffer.numpy()[: self.steps * (width - len(known))]
+        if not known:
+            return copied
+        rows, arrived = array("f", bytes(4 * self.steps * width)), array("f", copied.tobytes())
+        columns = (arrived[at :: width - len(known)] for at in range(width))
+        for at, name in enumerate(self.names):
+            rows[at::width] = array("f", known[name]) if name in known else next(columns)
+        return rows
 
 
 @dataclass
@@ -105,6 +121,7 @@ class Reporter:
         names: tuple[str, ...],
         mode: StepMode,
         *,
+        known: Columns | None = None,
         followed: bool = False,
         timed: bool = True,
         data_wait: float = 0.0,
@@ -114,13 +131,15 @@ class Reporter:
     ) -> None:
         """Start copying `rows`, float32 [steps, names], then wait only if the host is too far ahead.
 
-        `input_size` counts the elements that all those steps were given. `gap` steps before them have no
-        row. `ended` is the time of the last; left out, that is when its row arrives.
+        `known` has the columns that are numbers on the host, and not in `rows`. `input_size` counts the
+        elements that all those steps were given. `gap` steps before them have no row. `ended` is the time of
+        the last; left out, that is when its row arrives.
         """
         slot = self._free.popleft()
         if rows.numel() > len(slot.buffer):
             slot.buffer = torch.empty(rows.numel(), dtype=torch.float32, device="cpu", pin_memory=self._cuda)
         slot.buffer[: rows.numel()].copy_(rows.reshape(-1), non_blocking=True)
+        slot.known = known
         slot.done.record()
         slot.names, slot.steps, slot.mode, slot.data_wait = names, len(rows), mode, data_wait
         slot.input_size, slot.gap, slot.ended, slot.followed = input_size, gap, ended, followed
@@ -139,10 +158,9 @@ class Reporter:
     def poll(self) -> None:
         while self._pending and self._pending[0].done.query():
             slot = self._pending.popleft()
-            rows = slot.buffer[: slot.steps * len(slot.names)].numpy()
             first, self._ahead = self.totals.step + slot.gap + 1, self._ahead - slot.steps
             followed = b"\1" * slot.steps if slot.followed else b""
-            steps = Steps.of(first, slot.names, rows, bytes([slot.mode]) * slot.steps, followed)
+            steps = Steps.of(first, slot.names, slot.rows(), bytes([slot.mode]) * slot.steps, followed)
             steps = steps if slot.ended is None else replace(steps, time=slot.ended)
             self.totals = self.totals.after(steps)
             self._publish(steps)

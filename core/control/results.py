@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..graphs.backend import capturing
-from ..graphs.buffers import span_of
+from ..graphs.copier import span_of
 from ..graphs.nesting import Constant, Node, constants, flatten, unflatten
 from ..graphs.undo import storage_id
 from ..stepping.replay import is_marked
@@ -36,22 +36,25 @@ class StepResult(Constant):
         updated: frozenset[int],
         switches: tuple[bool, ...],
         lasting: set[int],
+        is_judged: bool,
     ) -> None:
+        """`node` and `leaves` are only for a call that is captured, or that `is_judged` or compared."""
         self.updated, self.switches = updated, switches
-        self._fns, self._names = [each.fn for each in deferred], tuple(metrics)
         returned, self._result_node = flatten(result)
-        leaves, self._calls_node = flatten([(each.args, each.kwargs) for each in deferred])
-        leaves, self.node = [*returned, *leaves], Node(tuple, None, (self._result_node, self._calls_node))
         self.learns = any(leaf.requires_grad for leaf in returned)
-        self.leaves = [leaf.detach() for leaf in (*leaves, *metrics.values())]
-        self._packed: Tensor | None = None
         self._own = not capturing(device)  # the step's Python has made this very result, for one call
-        count = self._count = len(returned)
         if self._own:
-            pairs = zip(returned, self.leaves, strict=False)
-            self._result = _with({id(old): new for old, new in pairs if _has_history(old)}, result)
-            # What is put off must see today's values. Copies cost nothing inside a followed graph.
-            self.leaves[count:] = [leaf.clone() for leaf in self.leaves[count:]]
+            detached = {id(each): each.detach() for each in returned if _has_history(each)}
+            self._result = _with(detached, result) if detached else result
+            self._deferred, self._metrics = deferred, dict(metrics)
+            if not is_judged:
+                self.leaves = []
+                return
+        self._fns, self._names = [each.fn for each in deferred], tuple(metrics)
+        leaves, self._calls_node = flatten([(each.args, each.kwargs) for each in deferred])
+        self.node = Node(tuple, None, (self._result_node, self._calls_node))
+        self.leaves = [leaf.detach() for leaf in (*returned, *leaves, *metrics.values())]
+        if self._own:
             return
         self._lasting = [(at, leaf) for at, leaf in enumerate(returned) if id(leaf) in lasting]
         places = [_place_of(leaf) for leaf in returned]
@@ -67,8 +70,12 @@ class StepResult(Constant):
 
     def deliver(self) -> tuple[Any, dict[str, Tensor]]:
         """Make the deferred calls. Gives the result and the metrics, which no replay will overwrite."""
-        rest = iter(self.leaves[self._count :] if self._own else self._copies())
-        result = self._result if self._own else unflatten(self._result_node, rest)
+        if self._own:
+            for fn, args, kwargs in self._deferred:
+                fn(*args, **kwargs)
+            return self._result, self._metrics
+        rest = iter(self._copies())
+        result = unflatten(self._result_node, rest)
         if self._fns:
             for fn, (args, kwargs) in zip(self._fns, unflatten(self._calls_node, rest), strict=True):
                 fn(*args, **kwargs)

@@ -3,13 +3,12 @@
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 from torch.amp import GradScaler
 
-from ..graphs.pinned import PinnedPool
 from ..protocol.driver import Publish
 from ..protocol.events import STEP_COLUMNS, StepMode
 from ..protocol.state import Totals
@@ -20,7 +19,7 @@ from .reporter import EARLY_BLOCK, EARLY_STEPS, Reporter
 # A copy to the host costs more than a small step's launch, so rows share one, within these limits.
 BLOCK_ROWS = 64
 BLOCK_SECONDS = 0.01
-FEW_ROWS, LONGEST_SECONDS = 12, 0.05  # a smaller block may wait that long, once its mode has been timed
+FEW_ROWS, LONGEST_SECONDS = 16, 0.1  # a smaller block may wait that long, once its mode has been timed
 
 Value = Tensor | float  # a tensor is a float32 scalar that nothing will change
 
@@ -51,7 +50,6 @@ class Rows:
         self._publish, self.rank = publish, rank
         self._device = torch.device("cpu")
         self.reporter = Reporter(self._device, publish, rank=rank)
-        self._pinned = PinnedPool()
         self.row: dict[str, Value] = {}  # the open step's
         self.callers: list[Caller] = []  # called in it
         self.scaler: tuple[GradScaler, torch.device] | None = None  # the first that they use
@@ -191,14 +189,17 @@ class Rows:
         timed, self._block_timed = self._block_timed, True
         size, self._block_input_size = self._block_input_size, 0
         gap, self._block_gap, ended = self._block_gap, 0, self._block_ended
+        on_device = [name for name in names if isinstance(first.get(name), Tensor)]
+        known = {name: [row.get(name, 0.0) for row in block] for name in names if name not in on_device}
         # Events go to the current GPU, which the script need not have set.
         with torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext():
-            columns = [self._column([row.get(name, 0.0) for row in block]) for name in names]
-            rows, mode = torch.stack(columns, 1), self._block_mode
             self.reporter.submit(
-                rows,
+                self._stacked([row[name] for row in block for name in on_device]).view(
+                    len(block), len(on_device)
+                ),
                 names,
-                mode,
+                self._block_mode,
+                known=known,
                 followed=self._block_followed,
                 timed=timed,
                 input_size=size,
@@ -206,11 +207,7 @@ class Rows:
                 ended=ended,
             )
 
-    def _column(self, values: list[Value]) -> Tensor:
-        if isinstance(values[0], Tensor):
-            return torch.stack(values).to(self._device, non_blocking=True)  # type: ignore[arg-type]
-        column = torch.tensor(values, dtype=torch.float32, device="cpu")
-        if self._device.type != "cuda":
-            return column
-        self._pinned.upload(column, copy := torch.empty_like(column, device=self._device))
-        return copy
+    def _stacked(self, values: list[Any]) -> Tensor:
+        device = self._device
+        moved = [each if each.device == device else each.to(device, non_blocking=True) for each in values]
+        return torch.stack(moved) if moved else torch.empty(0, device="cpu")

@@ -6,7 +6,7 @@ from itertools import combinations
 import torch
 from torch import Tensor
 
-from ..graphs.buffers import span_of
+from ..graphs.copier import span_of
 from ..graphs.undo import storage_id
 
 _WIDEST = 16  # bytes in an element

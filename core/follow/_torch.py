@@ -41,7 +41,9 @@ _DEVICE: Any = __import__("torch.utils._device", fromlist=["CURRENT_DEVICE"])
 _pop_mode, _push_mode = _C._pop_torch_function_stack, _C._push_on_torch_function_stack
 _modes, _mode_at = _C._len_torch_function_stack, _C._get_function_stack_at
 _run_backward = private("torch.autograd.graph", "_engine_run_backward")
-_USE_COUNT = _C.TensorBase._use_count
+use_count = _C.TensorBase._use_count  # 1 if only Python holds it
+# Memory, shape and autograd history. Nothing but Python may hold either tensor.
+swap_contents = private("torch._C", "_swap_tensor_impl")
 _HOOKS, _LATER_HOOKS = attrgetter("_backward_hooks"), attrgetter("_post_accumulate_grad_hooks")
 _GRAD_DTYPE = attrgetter("grad_dtype")
 
@@ -114,12 +116,7 @@ def without_memory(kind: type[Tensor], like: Any, device: torch.device) -> Tenso
 
 def held_only_by_python(*tensors: Tensor) -> bool:
     """A leaf's node in autograd's graph holds it too, so such a leaf has no node."""
-    return sum(map(_USE_COUNT, tensors)) == len(tensors)
-
-
-def swap_contents(one: Tensor, other: Tensor) -> None:
-    """Memory, shape and autograd history. Nothing but Python may hold either."""
-    _C._swap_tensor_impl(one, other)
+    return sum(map(use_count, tensors)) == len(tensors)
 
 
 def uncounted_alias(tensor: Tensor, storages: dict[int, Any]) -> Tensor:

@@ -16,7 +16,7 @@ from ._torch import FUNCTION_PRELUDE
 
 MOST_LINES = 200
 ALL_TIMED = 64  # steps; after them, since finding a line takes a walk up the stack, only a sample
-SAMPLED = 0.125
+SAMPLED = 0.05
 _GOLDEN = 0.6180339887498949  # its multiples fall in with no loop's period
 
 CUSTOM_FUNCTION = Verdict(

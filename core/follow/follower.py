@@ -18,14 +18,16 @@ from .calls.context import (
     context_reader,
 )
 from .calls.handles import Handle
-from .calls.independence import is_plain_view, is_simple_host_call
+from .calls.independence import is_host_call, is_plain_view
 from .calls.kinds import (
     DATA,
     FLAG_SETTERS,
+    HOST_USES,
     KINDS,
     NUMBER_READS,
     VIEWS,
     CallKind,
+    is_slicing,
 )
 from .calls.listening import UnseenListener
 from .calls.matching import MISS
@@ -43,6 +45,7 @@ from .stretch_runner import StretchRunner
 MOST_RECORDED = 200_000  # calls in all; then the recordings start over
 
 _QUERY, _AUTOGRAD_QUERY, _GRAD, _READ = CallKind.QUERY, CallKind.AUTOGRAD_QUERY, CallKind.GRAD, CallKind.READ
+_INDEX = Tensor.__getitem__
 
 
 class Follower(TorchFunctionMode):
@@ -124,23 +127,13 @@ class Follower(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kind, stretch = KINDS.get(func), self.stretch
-        if self._uploads and args and type(args[0]) is Tensor and args[0].is_cpu and not self._listener.on:
-            if func in UPLOADS and Handle not in types and not args[0].requires_grad:
-                stretch.disturbed = True
-                return self._uploads(func, args, kwargs or {})
-            if (kind is None or kind is _READ) and not kwargs and is_simple_host_call(args):
-                stretch.disturbed = True
-                return func(*args)
         if kind is None:
             if not self._listener.on:
-                with self.lock:
-                    result = self._match(func, args, kwargs)
-                if result is not MISS:
+                if Handle not in types and (result := self._at_once(func, args, kwargs)) is not MISS:
                     return result
-                is_view = func in VIEWS and Handle not in types and not stretch.real and args
-                if is_view and stretch.views is None and is_plain_view(func, args[0]):
-                    self.store.events += func == DATA
-                    return func(*args, **kwargs or {})
+                with self.lock:
+                    if (result := self._match(func, args, kwargs)) is not MISS:
+                        return result
         elif kind is _QUERY or kind is _AUTOGRAD_QUERY or kind is _GRAD:
             if kind is _GRAD:
                 stretch.disturbed = True
@@ -153,11 +146,14 @@ class Follower(TorchFunctionMode):
                     return func(*args, **kwargs) if kwargs else func(*args)
         elif func is _torch.ASSERT and args and type(args[0]) is bool:
             return func(*args, **kwargs or {})
-        elif not (stretch.call.depth or self._listener.on or Handle in types):
-            if func in NUMBER_READS:
+        elif not (self._listener.on or Handle in types):
+            if self._uploads and (kind is _READ or func in HOST_USES) and is_host_call(args, kwargs):
+                stretch.disturbed = True
+                return func(*args, **kwargs) if kwargs else func(*args)
+            if func in NUMBER_READS and not stretch.call.depth:
                 stretch.disturbed = True
                 return func(self._early.on_host(args[0]))
-            if (kind is _READ and func not in PRINTS) or func in FLAG_SETTERS:
+            if ((kind is _READ and func not in PRINTS) or func in FLAG_SETTERS) and not stretch.call.depth:
                 stretch.disturbed = True
                 if kind is not _READ:
                     self.store.events += 1
@@ -172,6 +168,22 @@ class Follower(TorchFunctionMode):
             finally:
                 if stretch.real:
                     self._listener.start()
+
+    def _at_once(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """The commonest calls that no recording has and no pending call affects. Else MISS."""
+        stretch = self.stretch
+        if self._uploads and args and (type(args[0]) is not Tensor or args[0].is_cpu):
+            if func in UPLOADS and type(args[0]) is Tensor and not args[0].requires_grad:
+                stretch.disturbed = True
+                return self._uploads(func, args, kwargs or {})
+            if is_host_call(args, kwargs):
+                stretch.disturbed = True
+                return func(*args, **kwargs) if kwargs else func(*args)
+        is_view = (func in VIEWS and args) or (func is _INDEX and is_slicing(func, args))
+        if is_view and not stretch.real and stretch.views is None and is_plain_view(func, args[0]):
+            self.store.events += func == DATA
+            return func(*args, **kwargs) if kwargs else func(*args)
+        return MISS
 
     def rejoin(self, what: Hashable) -> None:
         """Before a module's call."""

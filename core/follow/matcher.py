@@ -48,7 +48,10 @@ class Matcher:
                 return MISS
             call = self.start()
         if (children := call.children.get(func)) is None or stretch.real:
-            return MISS
+            if func not in call.ends_before or stretch.real or stretch.views is not None:
+                return MISS
+            self._runner.cut()
+            return self.match(func, args, kwargs)
         context = self._context()
         for child in children:
             result = child.test(args, kwargs, stretch, context)

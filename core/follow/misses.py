@@ -127,7 +127,11 @@ class Misses:
             return True
         if stretch.views is not None:  # inside a module, whose door has asked
             return False
-        return starts_another_round(stretch, new) or self._matcher.rejoining.before_call(stretch.call, new)
+        if starts_another_round(stretch, new):
+            return True
+        if rejoins := self._matcher.rejoining.before_call(stretch.call, new):
+            stretch.call.ends_before = (new.func, *stretch.call.ends_before[:3])
+        return rejoins
 
     def _record(self, new: recorder.NewCall, own: bool, listened: bool) -> Any:
         stretch = self._stretch

@@ -2,10 +2,11 @@
 
 import ctypes
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -54,6 +55,18 @@ def in_fake_mode() -> bool:
     return private("torch._C", "_get_dispatch_mode")(key) is not None
 
 
+def current_stream_of(device: torch.device) -> Callable[[], int]:
+    """Gives its handle, which is quicker to get than the stream."""
+    if device.type != "cuda":
+        return int
+    return partial(private("torch._C", "_cuda_getCurrentRawStream"), device.index)
+
+
+def current_device() -> int:
+    """Once CUDA is in use."""
+    return torch._C._cuda_getDevice()
+
+
 def identity(handle: torch.UntypedStorage | torch.Generator) -> int:
     """The C++ object's address: Python wrappers of one storage or generator come and go."""
     return handle._cdata  # type: ignore[union-attr]
@@ -77,8 +90,7 @@ class FusedSgdOnShards(torch.overrides.TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def version(tensor: Tensor) -> int:
-    return tensor._version
+version: Callable[[Tensor], int] = attrgetter("_version")
 
 
 def sparse_values(tensor: Tensor) -> Tensor:

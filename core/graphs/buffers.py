@@ -5,13 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ._torch import copy_all
-
-
-def span_of(tensor: Tensor) -> int:
-    """Elements from its first to its last."""
-    reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return reach + 1 if tensor.numel() else 0
+from .copier import Copier, span_of
 
 
 def overlaps_itself(tensor: Tensor) -> bool:
@@ -30,18 +24,20 @@ def is_packed(tensor: Tensor) -> bool:
 class StaticBuffer:
     def __init__(self, like: Tensor) -> None:
         self.tensor = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=like.device)
-        self._span = span_of(like) if like.numel() and overlaps_itself(like) else None
+        self.span = span_of(like) if like.numel() and overlaps_itself(like) else None
         self.target = self.copyable(self.tensor.data)  # with a version counter that autograd does not watch
 
     def copyable(self, tensor: Tensor) -> Tensor:
-        return tensor if self._span is None else tensor.detach().as_strided((self._span,), (1,))
+        return tensor if self.span is None else tensor.detach().as_strided((self.span,), (1,))
 
 
-def copy_in(buffers: Sequence[StaticBuffer], tensors: Sequence[Tensor]) -> None:
-    """With grad mode off."""
-    if len(buffers) > 2:
-        sources = [buffer.copyable(tensor) for buffer, tensor in zip(buffers, tensors, strict=True)]
-        copy_all([buffer.target for buffer in buffers], sources)
-        return
-    for buffer, tensor in zip(buffers, tensors, strict=True):
-        buffer.target.copy_(buffer.copyable(tensor))
+class StaticBuffers:
+    def __init__(self, likes: Sequence[Tensor]) -> None:
+        self.each = [StaticBuffer(like) for like in likes]
+        device = likes[0].device if likes else torch.device("cpu")
+        self._copy = Copier([buffer.target for buffer in self.each], device, inward=True)
+        self._overlap = any(buffer.span is not None for buffer in self.each)
+
+    def fill(self, tensors: Sequence[Tensor]) -> None:
+        """From tensors like those that they were made for."""
+        self._copy(list(map(StaticBuffer.copyable, self.each, tensors)) if self._overlap else tensors)

@@ -1,10 +1,12 @@
 """The CUDA driver and NVRTC, through cuda-bindings, which comes with CUDA builds of torch."""
 
 import ctypes
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
+
+from ._torch import current_stream_of
 
 
 class DriverError(RuntimeError):
@@ -54,16 +56,26 @@ class CompiledKernel:
     """A kernel that takes one struct by value."""
 
     def __init__(self, source: str, name: str, device: int) -> None:
-        module = _module(source, device)
-        self._function = checked(cu().cuModuleGetFunction(module, name.encode()))
+        self.function = checked(cu().cuModuleGetFunction(_module(source, device), name.encode()))
+        self.current_stream = current_stream_of(torch.device("cuda", device))
 
     @property
     def handle(self) -> int:
-        return int(self._function)
+        return int(self.function)
 
     def launch(self, blocks: int, threads: int, struct: bytes) -> None:
-        argument = ctypes.create_string_buffer(struct, len(struct))
-        pointers = (ctypes.c_void_p * 1)(ctypes.addressof(argument))
-        stream = torch.cuda.current_stream().cuda_stream
-        shape = (blocks, 1, 1, threads, 1, 1)
-        checked(cu().cuLaunchKernel(self._function, *shape, 0, stream, ctypes.addressof(pointers), 0))
+        checked((RepeatedLaunch(self, (blocks, 1), threads, struct)(),))
+
+
+class RepeatedLaunch:
+    """On the current stream. `argument` may be rewritten between two launches."""
+
+    def __init__(self, kernel: CompiledKernel, grid: tuple[int, int], threads: int, argument: bytes) -> None:
+        self.argument = ctypes.create_string_buffer(argument, len(argument))
+        self._pointers = (ctypes.c_void_p * 1)(ctypes.addressof(self.argument))
+        self._address, self._current_stream = ctypes.addressof(self._pointers), kernel.current_stream
+        self._launch = partial(cu().cuLaunchKernel, kernel.function, *grid, 1, threads, 1, 1, 0)
+
+    def __call__(self) -> Any:
+        """Gives the driver's status, which is 0 if all is well."""
+        return self._launch(self._current_stream(), self._address, 0)[0]

@@ -84,7 +84,7 @@ class Logs:
         if not postponed.catching_up:
             postponed.catch_up(*_LOGS_AT_ONCE)
             if isinstance(value, Tensor):
-                self._guest.defer(self._show, name, value)
+                self._guest.defer(self._show, name, value.detach().clone())
         if not self._guest.is_rehearsal:
             unwatched(store, hook, name, value, **options)
 

@@ -6,6 +6,8 @@ import threading
 from collections.abc import Callable
 from typing import Concatenate, ParamSpec, TypeVar
 
+import torch
+
 from ..control.guest import GuestStep
 from ..graphs.nesting import own_copy
 from ..purity.places import frames_inside, site_of
@@ -33,7 +35,8 @@ def after_the_call(method: Callable[Concatenate[Owner, P], None]) -> Callable[Co
             message = f"`run.{method.__name__}` is called inside the step."
             fix = "Return the values, and log them after the call."
             guest.object_to_sealing(site.finding("side-effect", message, fix=fix))
-        args, kwargs = own_copy((args, kwargs))  # the rest of the step may write to them
+        with torch.no_grad():
+            args, kwargs = own_copy((args, kwargs))  # the rest of the step may write to them
         guest.defer(functools.partial(method, owner), *args, **kwargs)
 
     return call

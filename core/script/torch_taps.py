@@ -224,7 +224,7 @@ class TorchTaps:
         if not at.claim() or self._is_trial():
             return original(parameters, *args, **kwargs)
         if self._guests.has_the_steps:
-            self._guests.clipped(norm := original(parameters, *args, **kwargs))
+            self._guests.clipped((norm := original(parameters, *args, **kwargs)).detach().clone())
             return norm
         if at.followed is None or not at.followed.is_following:
             norm = original(parameters, *args, **kwargs)
@@ -246,12 +246,12 @@ class TorchTaps:
         original(parameters, max_norm, total_norm, *args, **kwargs)
         if self._at.claim() and type(total_norm) in (Tensor, Handle) and not self._is_trial():
             if self._guests.has_the_steps:
-                self._guests.clipped(total_norm)
+                self._guests.clipped(total_norm.detach().clone())
             else:
                 self._norm = total_norm.clone()
 
     def _zero_grad(self, original: Original, owner: Any, set_to_none: bool = True) -> Any:
-        if not set_to_none or not self._is_followed():
+        if not set_to_none or active.follower is None:
             return original(owner, set_to_none)
         with without_function_modes():
             if isinstance(owner, Optimizer):  # its own labels the work for a profiler, which takes longer

@@ -1,7 +1,6 @@
 """The private torch names that a step inside a user's loop needs. Checked against torch 2.11 to 2.16."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -21,13 +20,6 @@ def _attribute(owner: object, *names: str) -> Any:
         if hasattr(owner, name):
             return getattr(owner, name)
     raise MissingInternal.named(f"{type(owner).__name__}.{names[0]}")
-
-
-def current_stream_of(device: torch.device) -> Callable[[], int]:
-    """Gives its handle, which is quicker to get than the stream."""
-    if device.type != "cuda":
-        return int
-    return partial(private("torch._C", "_cuda_getCurrentRawStream"), device.index)
 
 
 def scale_of(scaler: GradScaler, device: torch.device) -> Tensor:

@@ -21,6 +21,7 @@ from ..graphs._torch import (
 from ..graphs.backend import capturing
 from ..graphs.conditional import when
 from ..graphs.driver import DriverError
+from ..graphs.numbers import Numbers
 from ..graphs.opaque import opaque
 from ..kernels.update import KINDS, UpdateKernel
 from ..protocol.codes import finding
@@ -84,6 +85,7 @@ class GraphedOptimizer:
         self._flags = _flags(optimizer)
         self._follows_groups = lrs is None
         self._lrs = [] if lrs is None else list(lrs.unbind())
+        self._numbers = Numbers([])
         self._pushed: list[float] = []
         self._state: object = None
         self._states = 0
@@ -192,9 +194,10 @@ class GraphedOptimizer:
                 lr = 0.0 if lr is None or self._on_device(lr) else float(lr)
             lrs.append(lr * factor)
         if lrs != self._pushed:
-            self._lrs += [torch.zeros((), device=self._device) for _ in lrs[len(self._lrs) :]]
-            for tensor, lr in zip(self._lrs, lrs, strict=False):
-                tensor.fill_(lr)
+            if len(lrs) > len(self._lrs):
+                self._lrs += [torch.zeros((), device=self._device) for _ in lrs[len(self._lrs) :]]
+                self._numbers = Numbers(self._lrs)
+            self._numbers.set(lrs + [0.0] * (len(self._lrs) - len(lrs)))
             self._pushed = lrs
 
     def frozen(self) -> dict[Any, object]:

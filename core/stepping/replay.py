@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..graphs._torch import local_part, version
 from ..graphs.backend import Backend
-from ..graphs.buffers import StaticBuffer, copy_in
+from ..graphs.buffers import StaticBuffers
 from ..graphs.nesting import Node, flatten, unflatten
 from ..graphs.undo import is_wrapper, storage_id
 from ._torch import increment_versions
@@ -129,12 +129,13 @@ class Replay:
     ) -> None:
         ids = list(map(id, call.leaves))
         self._places = [at for at, each in enumerate(ids) if ids.index(each) == at]
-        self._buffers = [StaticBuffer(call.leaves[at]) for at in self._places]
-        static = {ids[at]: buffer.tensor for at, buffer in zip(self._places, self._buffers, strict=True)}
+        self._buffers = StaticBuffers([call.leaves[at] for at in self._places])
+        buffers = self._buffers.each
+        static = {ids[at]: buffer.tensor for at, buffer in zip(self._places, buffers, strict=True)}
         self._copy_inputs(call)  # the tape runs the step as it records it
         self.input_size, self._changed = call.size, list(reached.changed)
         self.gradients = LentGradients(reached.parameters)
-        versions = [version(buffer.tensor) for buffer in self._buffers]
+        versions = [version(buffer.tensor) for buffer in buffers]
 
         def run() -> Any:
             with log or nullcontext():
@@ -149,7 +150,7 @@ class Replay:
         self.gradients.captured(read, written)
         self._changed_inputs = [
             (at, buffer)
-            for at, buffer, before in zip(self._places, self._buffers, versions, strict=True)
+            for at, buffer, before in zip(self._places, buffers, versions, strict=True)
             if version(buffer.tensor) != before or storage_id(buffer.tensor) in written
         ]
 
@@ -166,6 +167,6 @@ class Replay:
 
     def _copy_inputs(self, call: StepArguments) -> None:
         leaves = call.leaves
-        copy_in(
-            self._buffers, leaves if len(leaves) == len(self._places) else [leaves[at] for at in self._places]
+        self._buffers.fill(
+            leaves if len(leaves) == len(self._places) else [leaves[at] for at in self._places]
         )

@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 
+from ..graphs._torch import current_stream_of
 from ..graphs.driver import DriverError, cu
 from ..protocol.driver import Publish
 from ..protocol.events import Stalled
-from ._torch import current_stream_of
 
 WARN_SECONDS = 30.0  # or a quarter of the timeout, if that is less
 _POLL_SECONDS = 0.25

@@ -6,8 +6,7 @@ from typing import Any, Final
 
 import torch
 
-from ...graphs._torch import without_dispatch_modes
-from ...stepping._torch import current_stream_of
+from ...graphs._torch import current_stream_of, without_dispatch_modes
 from .. import _torch
 
 # Grad mode, autocast (dtype and caching, or False), inference mode, stream, and whether anything else is on.

@@ -65,12 +65,12 @@ def become(handle: Tensor, real: Tensor) -> tuple[Tensor, Tensor | None]:
 
     Call it with function modes off.
     """
-    if not _torch.held_only_by_python(handle):  # C++ has taken it, so it stays and stands for `real`
+    if _torch.use_count(handle) > 1:  # C++ has taken it, so it stays and stands for `real`
         vars(handle)[_REAL] = real
         if handle.requires_grad and real.requires_grad:
             handle.register_hook(lambda grad: torch.autograd.backward(real, grad, retain_graph=True))
         return real, None
-    if not _torch.held_only_by_python(real):
+    if _torch.use_count(real) > 1:
         with torch.set_grad_enabled(real.grad_fn is not None):
             real = real.view_as(real) if real.requires_grad else real.detach()
     _torch.swap_contents(handle, real)

@@ -1,5 +1,6 @@
 """Which calls may run at once, ahead of the pending ones."""
 
+from collections.abc import Iterable
 from operator import attrgetter
 from typing import Any
 
@@ -8,12 +9,13 @@ from torch import Tensor
 
 from ...graphs.undo import storage_id
 from .._torch import default_device
+from .arguments import SEQUENCES
 from .kinds import DETACHING, VIEWS, CallKind, is_slicing
 from .matching import PLAIN
 from .observing import is_dense
 from .stretch import Stretch
 
-_ATOMS = frozenset((int, float, bool, type(None), torch.dtype))
+_ATOMS = frozenset((int, float, bool, type(None), type(...), torch.dtype))
 _IS_CPU = attrgetter("is_cpu")
 
 
@@ -31,10 +33,22 @@ def needs_no_launch(
     return bool(tensors) or target is None or torch.device(target).type == "cpu"
 
 
-def is_simple_host_call(args: tuple[Any, ...]) -> bool:
+def is_host_call(args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> bool:
     """The quick test for most host calls. It leaves out all that could name a device."""
-    for each in args:  # noqa: SIM110 (a generator takes twice as long)
-        if not (each.is_cpu if type(each) is Tensor else type(each) in _ATOMS):
+    if kwargs and ("device" in kwargs or not _are_on_host(kwargs.values())):
+        return False
+    return bool(args) and _are_on_host(args) and (type(args[0]) is Tensor or default_device() is None)
+
+
+def _are_on_host(values: Iterable[Any]) -> bool:
+    for each in values:
+        if (kind := type(each)) is Tensor:
+            if not each.is_cpu:
+                return False
+        elif kind is slice:
+            if not _are_on_host((each.start, each.stop, each.step)):
+                return False
+        elif kind not in _ATOMS and not (kind in SEQUENCES and _are_on_host(each)):
             return False
     return True
 

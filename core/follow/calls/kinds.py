@@ -58,6 +58,7 @@ _BY_KIND = {
 KINDS: dict[Callable[..., Any], CallKind] = {func: kind for kind, funcs in _BY_KIND.items() for func in funcs}
 
 NUMBER_READS = frozenset((Tensor.item, Tensor.__float__))
+HOST_USES = frozenset(_methods("pin_memory numpy"))  # of a host tensor, they are nothing to a GPU's graphs
 FLAG_SETTERS = frozenset((Tensor.requires_grad_, Tensor.requires_grad.__set__))  # type: ignore[attr-defined]
 DATA = Tensor.data.__get__  # type: ignore[attr-defined]
 # These touch no memory. Run at once on a real tensor, they let a graph take a different slice each time.

@@ -71,6 +71,7 @@ class RecordedCall:
 
     children: dict[Any, list["RecordedCall"]] = field(default_factory=dict)  # by function, the latest first
     refused: dict[Hashable, Verdict] = field(default_factory=dict)  # next calls that no graph can hold
+    ends_before: tuple[Any, ...] = ()  # functions whose calls here begin a recording that paths share
     test: Any = None  # whether a call is this one; the root has none
     handles: list[Tensor] = field(default_factory=list)
     skips: dict[Hashable, Any] = field(default_factory=dict)  # over the sealed modules that are called next
@@ -111,6 +112,11 @@ class RecordedCall:
     def maker(self, slot: int) -> "RecordedCall":
         path = self.path()
         return path[bisect_right(path, slot, key=_MADE)]
+
+    def place_of(self, slot: int) -> "tuple[RecordedCall, int]":
+        """The call that makes it, and its place among that call's layouts and handles."""
+        call = self.maker(slot)
+        return call, slot - call.made + len(call.layouts)
 
     def memory_of(self, source: Source) -> Source:
         if source < 0:

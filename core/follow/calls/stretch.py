@@ -3,6 +3,8 @@
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from itertools import compress
+from operator import or_, truth
 from typing import Any
 
 import torch
@@ -88,17 +90,9 @@ class Stretch:
     def live(self) -> tuple[int, ...]:
         """The handles that Python still holds, even weakly, or has given an attribute."""
         handles = self.handles
-        counts = list(_references(handles))
-        counted = zip(
-            handles,
-            counts,
-            map(vars, handles.values()),
-            map(weakref.getweakrefcount, handles.values()),
-            strict=True,
-        )
-        return tuple(
-            [slot for slot, count, attributes, weak in counted if count > _UNHELD or attributes or weak]
-        )
+        values = handles.values()
+        marks = map(or_, map(truth, map(vars, values)), map(weakref.getweakrefcount, values))
+        return tuple(compress(handles, map(or_, list(map(_UNHELD.__lt__, _references(handles))), marks)))
 
     def slot_of(self, tensor: Tensor) -> int | None:
         if self.real:
@@ -109,10 +103,8 @@ class Stretch:
     def note_result(self, tensor: Tensor, slot: int) -> None:
         self._results[id(tensor)] = weakref.ref(tensor), slot
 
-    def fill(self, slot: int, real: Tensor) -> Tensor:
+    def fill(self, slot: int, real: Tensor, call: RecordedCall, index: int) -> Tensor:
         """Give a live handle its value, and its recorded call another handle. Gives the real tensor."""
-        call = self.call.maker(slot)
-        index = slot - call.made + len(call.layouts)
         filled, emptied = become(self.handles.pop(slot), real)
         call.handles[index] = new_handle(call.layouts[index], self.device) if emptied is None else emptied
         return filled
@@ -120,8 +112,7 @@ class Stretch:
     def abandon(self, live: Sequence[int]) -> None:
         """Python keeps these handles though they never got a value, so no later call may answer with them."""
         for slot in (each for each in live if each in self.handles):
-            call = self.call.maker(slot)
-            index = slot - call.made + len(call.layouts)
+            call, index = self.call.place_of(slot)
             call.handles[index] = new_handle(call.layouts[index], self.device)
 
     def run_eagerly(self, live: tuple[int, ...]) -> dict[int, Tensor]:
@@ -133,7 +124,7 @@ class Stretch:
             return call.func(*args, **kwargs)
 
         def made(slot: int, layout: TensorLayout, real: Tensor) -> Tensor:
-            return self.fill(slot, real) if slot in wanted else real
+            return self.fill(slot, real, *self.call.place_of(slot)) if slot in wanted else real
 
         after = self.draws.rewind()
         try:

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...stepping._torch import current_stream_of
+from ...graphs._torch import current_stream_of
 
-UPLOADS = frozenset((Tensor.to, Tensor.cuda))
+UPLOADS = frozenset((Tensor.to, Tensor.cuda, Tensor.type_as))
 FEWEST_BYTES, MOST_BYTES = 4 << 10, 4 << 20  # of a pinned buffer
 SLOTS = 8  # buffers of each size
 
@@ -36,7 +36,7 @@ class Uploads:
         """For a host tensor that needs no gradient."""
         source, target = args[0], (*args[1:], *kwargs.values())
         if (
-            (self._is_ours(*target) if func is Tensor.to else not target)
+            (not target if func is Tensor.cuda else self._is_ours(source, *target))
             and self._one_stream
             and threading.current_thread() is threading.main_thread()  # the buffers are shared
             and not (self._current_stream() or self._stream.query())
@@ -53,8 +53,10 @@ class Uploads:
             return copy
         return func(*args, **kwargs)
 
-    def _is_ours(self, device: object = None, *others: object) -> bool:
-        return not others and type(device) in (str, torch.device) and device in self._names
+    def _is_ours(self, source: Tensor, target: Any = None, *others: object) -> bool:
+        if type(target) is Tensor:
+            return not others and target.device == self._device and target.dtype is source.dtype
+        return not others and type(target) in (str, torch.device) and target in self._names
 
     def _free_slot(self, size: int) -> tuple[Tensor, Any] | None:
         size = max(1 << (size - 1).bit_length(), FEWEST_BYTES)

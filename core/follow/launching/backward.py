@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from torch import Tensor, UntypedStorage
 
 from ...graphs._torch import identity, storage_users
-from ...graphs.buffers import StaticBuffer, copy_in
+from ...graphs.buffers import StaticBuffers
 from ...graphs.undo import storage_id
 from .._torch import copies_of
 from .store import GraphStore
@@ -26,9 +26,9 @@ class BackwardGraph:
     ) -> None:
         self._store, self.lends = store, lends
         given = [each for each in grads if each is not None]
-        self._buffers = [StaticBuffer(each) for each in given]
-        copy_in(self._buffers, given)  # the tape runs the ops as it records them
-        static = iter(self._buffers)
+        self._buffers = StaticBuffers(given)
+        self._buffers.fill(given)  # the tape runs the ops as it records them
+        static = iter(self._buffers.each)
         seeds = [None if each is None else next(static).tensor for each in grads]
         self.graph, found = store.capture(lambda: _each_its_own(differentiate(seeds), seeds))
         self.places = [at for at, each in enumerate(found) if each is not None]
@@ -51,9 +51,9 @@ class BackwardGraph:
     def replay(self, seeds: Sequence[Tensor] | None) -> None:
         """None stands for ones."""
         if seeds is not None:
-            copy_in(self._buffers, seeds)
+            self._buffers.fill(seeds)
         elif not self._has_ones:
-            self._buffers[0].target.fill_(1)
+            self._buffers.each[0].target.fill_(1)
         self._has_ones = seeds is None
         with self._store.around_launch:
             self.graph.replay()

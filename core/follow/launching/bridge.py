@@ -168,7 +168,7 @@ class Launch:
         inputs = self.history.saved_inputs
         saved = zip(map(self.outside.__getitem__, inputs), inputs.values(), self._versions, strict=False)
         for real, own, expected in (*saved, *self._copies):
-            if version(real) != expected and any(each.storage == storage_id(own) for each in pattern.unpacks):
+            if version(real) != expected and storage_id(own) in pattern.storages:
                 raise RuntimeError(_CHANGED.format(list(real.shape), version(real), expected))
 
     def _replay(self, run: Differentiate, grads: Gradients, pattern: PartialBackward) -> Gradients:

@@ -2,12 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import compress
+from operator import call
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from ...graphs.buffers import is_packed, span_of
+from ...graphs.buffers import is_packed
+from ...graphs.copier import Copier, span_of
 from ...graphs.undo import storage_id
 from .._torch import base_of
 from ..calls.recording import RecordedCall
@@ -44,13 +48,45 @@ class Marks(Protocol):
     def mark_view(self, inner: Tensor, real: Tensor) -> None: ...
 
 
+_Copy = tuple[Tensor, list[Geometry] | None]  # with its owners' places in it; None if it is its one owner
+
+
+class _Copying:
+    def __init__(self, copies: list[_Copy], device: torch.device) -> None:
+        self._copies = copies
+        self._has_parts = any(places is not None for _, places in copies)
+        self._raw = [not (static.requires_grad or static.is_inference()) for static, _ in copies]
+        self._makers = [_maker_of(static) for static, _ in copies]
+        self._fill = Copier([static for static, _ in compress(copies, self._raw)], device, inward=False)
+
+    def __call__(self) -> list[Tensor]:
+        made: list[Tensor] = list(map(call, self._makers))
+        if raw := list(compress(made, self._raw)):
+            self._fill(raw)
+        if not self._has_parts:
+            return made
+        owners = []
+        for copy, (_, places) in zip(made, self._copies, strict=True):
+            owners += [copy] if places is None else [place.in_(copy).detach() for place in places]
+        return owners
+
+
+def _maker_of(static: Tensor) -> Callable[[], Tensor]:
+    if static.is_inference():
+        return torch.inference_mode()(static.clone)
+    return static.clone if static.requires_grad else partial(torch.empty_like, static)
+
+
 class Delivery:
     """An owner is a result that is no view in autograd's eyes. `inner` has each as the capture made it."""
 
-    def __init__(self, last: RecordedCall, results: dict[int, Tensor], inputs: dict[int, Tensor]) -> None:
+    def __init__(
+        self, last: RecordedCall, results: dict[int, Tensor], inputs: dict[int, Tensor], device: torch.device
+    ) -> None:
         self.inner: list[Tensor] = []
-        self._copies: list[tuple[Tensor, list[Geometry] | None]] = []  # None: the copy is its one owner
-        self._spent: list[tuple[Tensor, list[Geometry] | None]] | None = None
+        self._copies: list[_Copy] = []
+        self._device, self._spent_tried = device, False
+        self._spent: _Copying | None = None
         self._slots: list[int | None] = []  # of the owners; None for a base that only its views keep alive
         self._views: list[_View] = []
         by_memory: dict[int, dict[int, Tensor]] = defaultdict(dict)
@@ -69,6 +105,10 @@ class Delivery:
             self._views += [
                 _View(slot, memory, Geometry.of(each, origin), each) for slot, each in members.items()
             ]
+        self._usual = _Copying(self._copies, device)
+        self._held = [
+            (at, slot, *last.place_of(slot)) for at, slot in enumerate(self._slots) if slot is not None
+        ]
 
     @property
     def views(self) -> list[Tensor]:
@@ -79,40 +119,30 @@ class Delivery:
 
     def prepare_spent(self, with_history: Callable[[Tensor, Tensor], Tensor]) -> bool:
         """Whether `copy_out` can give copies that have such a history, at no cost."""
-        if self._spent is None:
-            owners, self._spent = iter(self.inner), []
+        if not self._spent_tried:
+            self._spent_tried, owners, copies = True, iter(self.inner), list[_Copy]()
             for static, places in self._copies:
                 own = [next(owners) for _ in range(len(places) if places else 1)]
                 if not any(each.requires_grad for each in own):
-                    self._spent.append((static, places))
+                    copies.append((static, places))
                 elif not places:
-                    self._spent.append((with_history(static, own[0]), None))
-        return len(self._spent) == len(self._copies)
+                    copies.append((with_history(static, own[0]), None))
+            self._spent = _Copying(copies, self._device) if len(copies) == len(self._copies) else None
+        return self._spent is not None
 
     def copy_out(self, spent: bool) -> list[Tensor]:
         """With grad mode on."""
-        owners = []
-        for static, places in (spent and self._spent) or self._copies:
-            if static.is_inference():
-                with torch.inference_mode():
-                    copy = static.clone()
-                    owners += [copy] if places is None else [place.in_(copy) for place in places]
-            elif places is None:
-                owners.append(static.clone())
-            else:
-                copy = static.clone()
-                owners += [place.in_(copy).detach() for place in places]
-        return owners
+        return ((spent and self._spent) or self._usual)()
 
     def hand_over(self, stretch: Stretch, owners: list[Tensor], marks: Marks) -> dict[int, Tensor]:
         """With grad mode on. Views come last, since they hold on to their base."""
         filled = {}
-        for at, slot in enumerate(self._slots):
-            if slot is not None:
-                owners[at] = filled[slot] = stretch.fill(slot, owners[at])
+        for at, slot, maker, index in self._held:
+            owners[at] = filled[slot] = stretch.fill(slot, owners[at], maker, index)
         for slot, at, place, inner in self._views:
             base = owners[at] if at >= 0 else stretch.outside[~at]
-            filled[slot] = stretch.fill(slot, place.in_(base if inner.requires_grad else base.detach()))
+            view = place.in_(base if inner.requires_grad else base.detach())
+            filled[slot] = stretch.fill(slot, view, *stretch.call.place_of(slot))
             if inner.requires_grad:
                 marks.mark_view(inner, filled[slot])
         return filled

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ...graphs._torch import version
+from ...graphs.copier import Copier
 from .plans import Plan
 from .store import GraphStore
 
@@ -42,11 +43,11 @@ class EarlyReads:
         self._events, self._stream = self._store.events, stream
         for slot in plan.scalars:
             tensor, copy = results[slot], plan.reads_early.get(slot)
-            if copy is not None:
-                copy.copy_(tensor.detach(), non_blocking=True)
             scalars[tensor.data_ptr()] = _Scalar(weakref.ref(tensor), plan, slot, version(tensor), copy)
-        if plan.reads_early and self._cuda:
-            self._done.record()
+        if plan.copy_early is not None:
+            plan.copy_early(list(map(results.__getitem__, plan.reads_early)))
+            if self._cuda:
+                self._done.record()
 
     def passed(self, written: Container[int]) -> None:
         """The latest event was a graph that wrote only to tensors at these addresses."""
@@ -77,10 +78,12 @@ class EarlyReads:
             if self._cuda:
                 self._done.synchronize()
             return known.copy
-        if tensor.untyped_storage().nbytes() == tensor.itemsize:  # so any write to it is at its address
+        plan, alone = known.plan, tensor.untyped_storage().nbytes() == tensor.itemsize
+        if alone and known.slot not in plan.reads_early:  # so any write to it is at its address
             with torch.inference_mode(False):
                 copy = torch.empty((), dtype=tensor.dtype, device="cpu", pin_memory=self._cuda)
-            known.plan.reads_early.setdefault(known.slot, copy)
+            plan.reads_early[known.slot] = copy
+            plan.copy_early = Copier(list(plan.reads_early.values()), self._store.device, inward=True)
         return tensor
 
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Container, Hashable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -39,6 +39,10 @@ class PartialBackward:
     reaches: int  # a mask of owners
     verdict: Verdict | None
     graphs: dict[bool, BackwardGraph] = field(default_factory=dict)  # by `lends`
+
+    @cached_property
+    def storages(self) -> frozenset[int]:
+        return frozenset(each.storage for each in self.unpacks)
 
 
 @dataclass(eq=False)

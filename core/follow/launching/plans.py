@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
+from ...graphs.copier import Copier
 from ..calls.context import INFERENCE
 from ..calls.recording import RecordedCall
 from ..calls.stretch import Stretch
@@ -44,6 +45,7 @@ class Plan:
         self.written = last.written_outside
         self.scalars: list[int] = []  # slots
         self.reads_early: dict[int, Tensor] = {}  # by slot, the copies on the host of those that get read
+        self.copy_early: Copier | None = None  # into those
         counts_versions = not any(call.context[INFERENCE] for call in last.path())
         learning = defaultdict(list)
         for slot in live:

@@ -2,13 +2,14 @@
 
 import weakref
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...graphs.buffers import StaticBuffer, copy_in
+from ...graphs.buffers import StaticBuffers
+from ...graphs.numbers import Numbers
 from ...graphs.undo import storage_id
 from ...stepping._torch import increment_versions
 from .._torch import has_hooks, set_grad_enabled, uncounted_alias
@@ -34,14 +35,14 @@ class Segment:
         self._fixed = [at for at, stays in enumerate(fixed) if stays]
         self._addresses = [outside[at].data_ptr() for at in self._fixed]
         self._copied = [at for at, stays in enumerate(fixed) if not stays]
-        self._buffers = [StaticBuffer(outside[at]) for at in self._copied]
+        self._buffers = StaticBuffers([outside[at] for at in self._copied])
         # A backward lends its gradients only while nothing uses their memory, and a graph must not count.
         borrowed: dict[int, Any] = {}
         inputs = {
             at: uncounted_alias(real, borrowed) if storage_id(real) in store.lent else real.data
             for at, real in ((at, outside[at]) for at in self._fixed)
         }
-        inputs |= {at: buffer.tensor for at, buffer in zip(self._copied, self._buffers, strict=True)}
+        inputs |= {at: buffer.tensor for at, buffer in zip(self._copied, self._buffers.each, strict=True)}
         self._note_writes(last, outside)
         self._numbers: list[Tensor] = []
         self.ops = sum(call.ops for call in last.path())
@@ -50,13 +51,12 @@ class Segment:
         saved = SavedTensors()
         leaves = _Leaves(inputs, outside, saved.places)
         self._prepare_numbers(stretch)
-        with torch.no_grad():
-            self._copy_inputs(stretch)  # the tape runs the calls as it records them
+        self._copy_inputs(stretch)  # the tape runs the calls as it records them
         draws = any(call.draw for call in last.path())
         self.graph, inner = store.capture(lambda: self._run(stretch, live, leaves, saved), draws)
         if saved.overwritten():
             raise Unfit("changes a tensor in place that backward needs")
-        self.delivery = Delivery(last, inner, inputs)
+        self.delivery = Delivery(last, inner, inputs, store.device)
         self._touchy = {at for at in leaves.made if not outside[at].is_leaf or has_hooks(outside[at])}
         in_backward_order = list(reversed(leaves.made.values()))
         self.history = SegmentHistory(self.delivery, in_backward_order, self._touchy, saved, store)
@@ -85,18 +85,22 @@ class Segment:
         """A copy does not see a write through another view of its memory, nor pass its own on."""
         if not (self._copied and self._written):
             return False
-        memories = Counter(outside[at].untyped_storage().data_ptr() for at in self._copied)
+        memories = _memories(map(outside.__getitem__, self._copied))
         if not self._written_memories.isdisjoint(memories):
             return True
-        written = (outside[at].untyped_storage().data_ptr() for at, _ in self._copied_back)
-        return any(memories[each] > 1 or each in self._fixed_memories for each in written)
+        for at, _ in self._copied_back:
+            if (
+                memories.count(each := outside[at].untyped_storage().data_ptr()) > 1
+                or each in self._fixed_memories
+            ):
+                return True
+        return False
 
     def launch(self, stretch: Stretch, spent: bool = False) -> dict[int, Tensor]:
         """With function modes off. Gives what the live handles became. `spent`: its backward comes next."""
         outside, store, grad = stretch.outside, self._store, torch.is_grad_enabled()
         try:
-            if self._buffers or self._numbers:
-                set_grad_enabled(False)
+            if self._copied or self._numbers:
                 self._copy_inputs(stretch)
             after = None if stretch.draws.first is None else stretch.draws.rewind()
             if spent:
@@ -107,14 +111,14 @@ class Segment:
             if after is not None:
                 stretch.draws.restore(after)
             for at, buffer in self._copied_back:
-                with torch.inference_mode(outside[at].is_inference()):
+                with torch.inference_mode(outside[at].is_inference()), torch.no_grad():
                     buffer.copyable(outside[at].data).copy_(buffer.target)
             if self._counted:
                 increment_versions([outside[at] for at in self._counted])
             store.replayed_ops += self.ops
             store.events += 1
             store.reading_events += not self._written
-            if self._buffers or self._numbers or not grad:
+            if not grad:
                 set_grad_enabled(True)
             owners = self.delivery.copy_out(spent)
             if self.last_launch is not None:
@@ -125,8 +129,8 @@ class Segment:
                 self._attach_history(outside, owners)
             return self.delivery.hand_over(stretch, owners, self.history)
         finally:
-            if torch.is_grad_enabled() != grad:
-                set_grad_enabled(grad)
+            if not grad:
+                set_grad_enabled(False)
 
     def _attach_history(self, outside: list[Tensor], owners: list[Tensor]) -> None:
         launch = Launch(self.history, outside, {at: outside[at].detach() for at in self._saved_copies})
@@ -139,7 +143,7 @@ class Segment:
         for call in last.path():
             counts.update({~memory: count for memory, count in call.writes.items() if memory < 0})
         self._counted = list(counts.elements())
-        pairs = zip(self._copied, self._buffers, strict=True)
+        pairs = zip(self._copied, self._buffers.each, strict=True)
         self._copied_back = [(at, buffer) for at, buffer in pairs if at in self._written]
         memories = {at: outside[at].untyped_storage().data_ptr() for at in self._fixed}
         self._fixed_memories = set(memories.values())
@@ -151,15 +155,15 @@ class Segment:
             maker = stretch.call.maker(first) if first >= 0 else None
             dtype = maker.layouts[first - maker.made].dtype if maker else stretch.outside[~first].dtype
             self._numbers.append(torch.zeros((), dtype=dtype_for(dtype), device=stretch.device))
-        self._filled: list[Any] = [None] * len(self._numbers)
+        self._sender, self._sent = Numbers(self._numbers), list[float]()
 
     def _copy_inputs(self, stretch: Stretch) -> None:
-        outside = stretch.outside
-        copy_in(self._buffers, [outside[at] for at in self._copied])
-        for at, number in enumerate(stretch.numbers):
-            if not number or number != self._filled[at]:  # 0.0 equals -0.0
-                self._filled[at] = number
-                self._numbers[at].data.fill_(float(number))
+        self._buffers.fill(list(map(stretch.outside.__getitem__, self._copied)))
+        if self._numbers:
+            numbers = list(map(float, stretch.numbers))
+            if numbers != self._sent or not all(numbers):  # 0.0 equals -0.0
+                self._sender.set(numbers)
+                self._sent = numbers
 
     def _run(
         self, stretch: Stretch, live: tuple[int, ...], leaves: "_Leaves", saved: SavedTensors
@@ -177,6 +181,10 @@ class Segment:
 
         with saved.collecting():
             return run_calls(stretch.call, stretch.clears, live, stretch.device, leaves.for_use, run, made)
+
+
+def _memories(tensors: Iterable[Tensor]) -> list[int]:
+    return list(map(torch.UntypedStorage.data_ptr, map(Tensor.untyped_storage, tensors)))
 
 
 class _Leaves:

@@ -7,11 +7,11 @@ from typing import TypeVar
 
 import torch
 
+from ...graphs._torch import current_stream_of
 from ...graphs.backend import Backend, Replayable
 from ...graphs.features import Feature
 from ...graphs.tape import TapeBackend
 from ...graphs.trials import TriedBackend
-from ...stepping._torch import current_stream_of
 from ...stepping.memory import free_cached_memory
 
 T = TypeVar("T")

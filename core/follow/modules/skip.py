@@ -172,11 +172,7 @@ class Skip:
         made = [slot for slot in stretch.live() if slot >= self._entry.call.made]
         if not slots.issuperset(made):
             raise Unskippable
-        makers = map(self.end.maker, made)
-        self._made = [
-            (slot, each, slot - each.made + len(each.layouts))
-            for slot, each in zip(made, makers, strict=True)
-        ]
+        self._made = [(slot, *self.end.place_of(slot)) for slot in made]
         # These come last in the table.
         places |= {id(stretch.handles[slot]): at - len(made) for at, slot in enumerate(made)}
         self._results = [self._find(each, places) for each in leaves]

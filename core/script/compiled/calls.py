@@ -88,7 +88,7 @@ class CompiledCalls:
         key: list[Hashable] = [context[STREAM], context[INFERENCE]]
         for each in inputs:
             if type(each) in _PLAIN and each.device == device and each.layout is torch.strided:
-                key.append((each.shape, each.stride()))
+                key.append((each.shape, each.stride(), each.dtype))
             elif type(each) in _CONSTANT:
                 key.append(each)
             else:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...follow.launching.store import GraphStore
 from ...graphs._torch import copy_all, identity, storage_users
-from ...graphs.buffers import StaticBuffer, copy_in
+from ...graphs.buffers import StaticBuffers
 from ...graphs.opaque import opaque
 from ._compilers import Piece, reinterpreter
 
@@ -45,7 +45,9 @@ class PieceGraph:
     def __init__(self, inputs: list[Any], fixed: Collection[int]) -> None:
         tensors = [at for at, each in enumerate(inputs) if isinstance(each, Tensor)]
         self._fixed = {at: inputs[at].data_ptr() for at in tensors if at in fixed}
-        self._buffers = {at: StaticBuffer(inputs[at]) for at in tensors if at not in fixed}
+        copied = [at for at in tensors if at not in fixed]
+        self._inputs = StaticBuffers([inputs[at] for at in copied])
+        self._buffers = dict(zip(copied, self._inputs.each, strict=True))
         self._reinterpret = reinterpreter()
         self._now: list[Any] = []
         self._flat: list[Tensor] = []
@@ -107,8 +109,7 @@ class PieceGraph:
 
     def _take(self, inputs: list[Any]) -> None:
         self._now = inputs[:]
-        with torch.no_grad():
-            copy_in(list(self._buffers.values()), [inputs[at] for at in self._buffers])
+        self._inputs.fill([inputs[at] for at in self._buffers])
         for at, buffer in self._buffers.items():
             self._now[at] = buffer.tensor
 
