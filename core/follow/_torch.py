@@ -4,7 +4,8 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
-from operator import attrgetter, call
+from itertools import repeat
+from operator import attrgetter, call, is_
 from typing import Any
 
 import torch
@@ -194,7 +195,7 @@ def modes_in_blocks() -> int:
 
 def is_on_stack(mode: object) -> bool:
     """False inside its own `__torch_function__`."""
-    return id(mode) in map(id, map(_mode_at, range(_modes())))
+    return any(map(is_, map(_mode_at, range(_modes())), repeat(mode)))
 
 
 def compile_entry() -> tuple[Any, str] | None:

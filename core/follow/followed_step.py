@@ -1,7 +1,7 @@
 """Runs a step's Python under a follower, and says what each of its lines costs."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from time import perf_counter
 from typing import Any
 
@@ -41,6 +41,7 @@ class FollowedStep:
         self._graphs_shown, self._capturing = 0, 0.0  # seconds spent on the others
         self.follower.on_capture = self._note_capture
         self._was_followed = False  # the last call
+        self._watching = ExitStack()
         self._fell_back = False  # after the last followed call
 
     @property
@@ -85,9 +86,8 @@ class FollowedStep:
         self._end()
         return result
 
-    @contextmanager
-    def call(self, resumes: bool = False) -> Iterator[None]:
-        """One step. A script enters and leaves it from inside its own loop.
+    def enter(self, resumes: bool) -> None:
+        """One step, until `leave`. A script calls both from inside its own loop.
 
         It `resumes` if none of the script has run since the last one.
         """
@@ -95,13 +95,17 @@ class FollowedStep:
             self.follower.keep_early_reads()
         self._was_followed = False
         if self.modules.due(self.replayed):
-            with self._watched():
-                yield
+            self._watching.enter_context(self._watched())
             return
         self._begin()
+        self.follower.__enter__()
+
+    def leave(self) -> None:
+        if self.modules.watching is not None:
+            self._watching.close()
+            return
         try:
-            with self.follower:
-                yield
+            self.follower.__exit__(None)
         finally:
             self.modules.close()
         self._end()

@@ -1,8 +1,7 @@
 """The follower: a function mode that answers the calls it knows with handles, and launches them as graphs."""
 
 import threading
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable
 from typing import Any, Self
 
 import torch
@@ -46,6 +45,20 @@ MOST_RECORDED = 200_000  # calls in all; then the recordings start over
 
 _QUERY, _AUTOGRAD_QUERY, _GRAD, _READ = CallKind.QUERY, CallKind.AUTOGRAD_QUERY, CallKind.GRAD, CallKind.READ
 _INDEX = Tensor.__getitem__
+
+
+class _Aside:
+    def __init__(self, follower: "Follower") -> None:
+        self._follower = follower
+
+    def __enter__(self) -> None:
+        self._place = _torch.remove_mode(self._follower) if _torch.is_on_stack(self._follower) else None
+        self._outer, active.follower = active.follower, None
+
+    def __exit__(self, *_: object) -> None:
+        active.follower = self._outer
+        if self._place is not None:
+            _torch.insert_mode(self._follower, self._place)
 
 
 class Follower(TorchFunctionMode):
@@ -191,27 +204,19 @@ class Follower(TorchFunctionMode):
             self._listener.stop()
             self._cut()
 
-    @contextmanager
-    def aside(self, what: str = "", name: str = "", ops: int = 0) -> Iterator[None]:
-        """Launch what is pending, and leave the mode for a while, for work worth `ops` eager ops."""
-        on_stack = _torch.is_on_stack(self)
-        with self.lock:
-            self._listener.stop()
-            self._runner.split(name, causes.ASIDE[what]) if what else self._cut()
+    def aside(self, what: str = "", name: str = "", ops: int = 0) -> "_Aside":
+        """Launch what is pending, and give a context without the mode, for work worth `ops` eager ops."""
+        if self.stretch.call.depth or self._listener.on:
+            with self.lock:
+                self._listener.stop()
+                self._runner.split(name, causes.ASIDE[what]) if what else self._cut()
         self.store.eager_ops += 3 if what else ops
         self.store.events += bool(what or ops)
         self.stretch.disturbed = True
         if what:
             self.met_compiled |= what == "compiled"
             self._sharing.used_unseen()
-        place = _torch.remove_mode(self) if on_stack else 0
-        outer, active.follower = active.follower, None
-        try:
-            yield
-        finally:
-            active.follower = outer
-            if on_stack:
-                _torch.insert_mode(self, place)
+        return _Aside(self)
 
     def update(self, optimizer: GraphedOptimizer, attempt: Callable[[], None]) -> None:
         stretch, store = self.stretch, self.store

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from ..control.rows import Value
 from ..control.run_control import RunControl
 from ..protocol import events as ev
-from ..stepping.following import unfollowed
+from ..stepping.following import launch_pending, unfollowed
 from ..stepping.peers import Peers, world_size
 from .followed_script import FollowedScript
 from .letting_go import LettingGo
@@ -147,8 +147,7 @@ class Boundaries:
         if self.depth or not self.steps.between or not self._can_end():
             return
         if self.control.commands and world_size() == 1:
-            with unfollowed(ops=0):
-                pass
+            launch_pending()
             self._leave(ends_step=False)
             self._attend()
             self._enter()
@@ -163,8 +162,7 @@ class Boundaries:
         """Free the graphs and forget the models, now or at the end of the step."""
         self._lets_go = self.followed is not None
         if self._lets_go and not self.depth and self._can_end():
-            with unfollowed(ops=0):
-                pass
+            launch_pending()
             self._leave(ends_step=False)
             gc.collect()  # recordings hold the models, and each other
 

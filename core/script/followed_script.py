@@ -3,7 +3,7 @@
 import gc
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -57,7 +57,7 @@ class FollowedScript:
         self.begun = True  # a step is running; the first began before this was made
         self._resumes = self._wants_graph = self._held = self._updates_graphed = False
         self._obstacle = _obstacle(device, self.models)
-        self._call: AbstractContextManager[None] | None = None
+        self._entered = False  # the running step is followed, or watched
         self._wrapped: bool | None = None  # whether Dynamo was there when the wrappers were put in place
         self._drawn: Any = None  # the generator's state at the last step
         self._new_follower()
@@ -100,9 +100,8 @@ class FollowedScript:
                 payoff.skip()
         elif payoff is None or payoff.follows():
             self._keep_wrappers(compile_entry() is not None)
-            call = self._followed.call(resumes=self._resumes)
-            call.__enter__()
-            self._call = call
+            self._followed.enter(self._resumes)
+            self._entered = True
         else:
             self._followed.make_room()
             if payoff.aside and not self.fallback:
@@ -110,12 +109,12 @@ class FollowedScript:
 
     def end(self) -> Ran:
         """What is pending must have been launched."""
-        call, self._call, self.begun, self._resumes = self._call, None, False, self._call is not None
-        if call is None:
+        self._resumes, self._entered, self.begun = self._entered, False, False
+        if not self._resumes:
             first, self._first = self._first and self._wants_graph, False
             return Ran(ev.StepMode.WARMUP if first else ev.StepMode.EAGER)
-        call.__exit__(None, None, None)
         followed = self._followed
+        followed.leave()
         if followed.has_new_graphs:
             self._control.publish(followed.take_captured(self._control.position))
         if followed.news:
@@ -134,7 +133,7 @@ class FollowedScript:
     @property
     def stands_aside(self) -> bool:
         """Graphs are wanted, and this step runs eagerly to be timed, or since they do not pay."""
-        return self._wants_graph and self._call is None and self._obstacle is None and not self._first
+        return self._wants_graph and not self._entered and self._obstacle is None and not self._first
 
     @property
     def is_following(self) -> bool:
@@ -144,7 +143,7 @@ class FollowedScript:
     def is_aside(self) -> bool:
         """The step is followed, and this is a part of it that the follower does not look into."""
         watched = self._followed.modules.watching is not None
-        return self._call is not None and active.follower is None and not (watched or capturing(self.device))
+        return self._entered and active.follower is None and not (watched or capturing(self.device))
 
     @contextmanager
     def following_again(self) -> Iterator[None]:
@@ -155,8 +154,7 @@ class FollowedScript:
             yield
         finally:
             try:
-                with follower.aside():
-                    pass
+                follower.launch_pending()
             finally:
                 remove_mode(follower)
                 active.follower = None
@@ -165,7 +163,7 @@ class FollowedScript:
     def can_end(self) -> bool:
         """Not from inside something that the follower has stepped aside for."""
         follower, modules = self._followed.follower, self._followed.modules
-        if self._call is None or modules.watching is not None:
+        if not self._entered or modules.watching is not None:
             return not modules.inside
         return active.follower is follower and is_on_stack(follower) and not modules.inside
 

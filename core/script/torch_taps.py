@@ -17,7 +17,7 @@ from ..follow.calls.kinds import KINDS, CallKind
 from ..graphs._torch import TAKES_FOUND_INF
 from ..purity._torch import without_function_modes
 from ..stepping._torch import runs_only_torch
-from ..stepping.following import active, unfollowed
+from ..stepping.following import active, launch_pending, unfollowed
 from ..stepping.memory import backward_on_this_thread
 from ..stepping.optimizers import GraphedOptimizer, takes_device_lr
 from ..stepping.overrides import overriding
@@ -179,7 +179,8 @@ class TorchTaps:
             return None
 
     def _after_update(self, optimizer: Optimizer, scaler: GradScaler | None = None) -> None:
-        with unfollowed(ops=0):
+        launch_pending()
+        with without_function_modes():
             try:
                 norm, self._norm = self._norm, None
                 if norm is not None:

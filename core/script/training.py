@@ -12,7 +12,7 @@ from ..control.run_control import RunControl
 from ..protocol import events as ev
 from ..protocol.commands import Command
 from ..protocol.driver import Sink
-from ..stepping.following import unfollowed
+from ..stepping.following import launch_pending, unfollowed
 from ..stepping.peers import Peers
 from ..system.imports import AfterImports
 from .boundaries import Boundaries
@@ -97,8 +97,7 @@ class ScriptTraining:
 
     def _launch_pending(self) -> None:
         if self._stand_ins.on and self._at.is_here():
-            with unfollowed(ops=0):
-                pass
+            launch_pending()
 
     def _leave_in_fork(self) -> None:
         if self._stand_ins.on:

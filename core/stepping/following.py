@@ -27,6 +27,11 @@ class _Active(threading.local):
 active = _Active()
 
 
+def launch_pending() -> None:
+    if active.follower is not None:
+        active.follower.launch_pending()
+
+
 def unfollowed(ops: int) -> AbstractContextManager[None]:
     """For cgtop's own work in a step, which launches about `ops` kernels."""
     return nullcontext() if active.follower is None else active.follower.aside(ops=ops)

@@ -113,7 +113,7 @@ def test_it_steps_aside_where_following_does_not_pay(script, monkeypatch):
         self.was_followed, self._followed.payoff, end = False, Payoff(clock), self.end
 
         def noting_end():
-            self.was_followed = self._call is not None
+            self.was_followed = self._entered
             return end()
 
         self.end = noting_end

@@ -13,7 +13,6 @@ from torch import Tensor
 
 from ...doctor.rules import Verdict
 from ...graphs._torch import version
-from ...graphs.buffers import overlaps_itself
 from ...graphs.undo import storage_id
 from .._torch import any_hooks, backward_id, held_only_by_python, keeps_graph, no_function_modes, will_run
 from ..calls.observing import CallObserver
@@ -35,9 +34,9 @@ _CHANGED = (
 class Launch:
     """One launch of a segment, for as long as autograd holds a node of it."""
 
-    def __init__(self, history: SegmentHistory, outside: list[Tensor], sources: dict[int, Tensor]) -> None:
-        """`sources` has the memory of each tensor from outside of which backward reads a copy."""
-        self.history, self.outside, self._sources = history, outside, sources
+    def __init__(self, history: SegmentHistory, outside: list[Tensor]) -> None:
+        self.history, self.outside = history, outside
+        self._sources = {at: outside[at].detach() for at in history.saved_copies}  # their memory of today
         self._versions = list(map(version, map(outside.__getitem__, history.saved_inputs)))
         self._addresses = list(map(Tensor.data_ptr, history.saved_inputs.values()))
         self._replaced: dict[int, Tensor] = {}
@@ -152,14 +151,13 @@ class Launch:
 
         After `weight.data = other`, autograd reads that where it has saved the weight, but not for a view.
         """
-        inputs, outside = self.history.saved_inputs, self.outside
-        pairs = [(source, inputs[at]) for at, source in self._sources.items()]
-        for source, own in (*pairs, *(each[:2] for each in self._copies)):
-            if not overlaps_itself(own):
-                own.data.copy_(source.data)
+        history, outside = self.history, self.outside
+        inputs = history.saved_inputs
+        if self._sources or self._copies:
+            history.take_over([*self._sources.values(), *(each[0] for each in self._copies)])
         self._replaced = {
             at: outside[at].detach()
-            for at in (self.history.saved_whole if self.unspent else ())
+            for at in (history.saved_whole if self.unspent else ())
             if not _same_memory(outside[at], self._sources.get(at, inputs[at]))
         }
         return not self._replaced and self._addresses == list(map(Tensor.data_ptr, inputs.values()))

@@ -5,12 +5,15 @@ from collections.abc import Callable, Container, Hashable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ...doctor.rules import Verdict
+from ...graphs.buffers import overlaps_itself
+from ...graphs.copier import Copier
 from ...graphs.undo import storage_id
 from .._torch import number_of
 from .backward import BackwardGraph, Gradients
@@ -92,6 +95,7 @@ class SegmentHistory:
         self.saved_inputs: dict[
             int, Tensor
         ] = {}  # the graph's own, for those from outside that backward reads
+        self.saved_copies: list[int] = []  # those of them that are copied in
         self.directs: dict[Hashable, Any] = {}  # by output and the strides of its gradient
         self.absent: set[int] = set()  # tensors from outside that some backward gave no gradient
         self._used_views = {id(each) for at, each in enumerate(marked) if used >> at & 1}
@@ -116,6 +120,22 @@ class SegmentHistory:
         storages = saved.storages()
         self.saved_whole = saved.whole_places()
         self.saved_owners = [at for at, each in enumerate(self.inner) if storage_id(each) in storages]
+
+    def take_over(self, originals: list[Tensor]) -> None:
+        """Copy in today's values of the `saved_copies`, and then of the `saved_owners`."""
+        writable, copy = self._refill
+        copy(list(compress(originals, writable)))
+
+    @cached_property
+    def _refill(self) -> tuple[list[bool], Copier]:
+        own = [
+            *map(self.saved_inputs.__getitem__, self.saved_copies),
+            *map(self.inner.__getitem__, self.saved_owners),
+        ]
+        writable = [not overlaps_itself(each) for each in own]
+        return writable, Copier(
+            [each.data for each in compress(own, writable)], self.store.device, inward=True
+        )
 
     def mark_view(self, inner: Tensor, real: Tensor) -> None:
         if (node := real.grad_fn) is not None:

@@ -63,7 +63,7 @@ class Segment:
         self.history.borrowed = borrowed
         storages = saved.storages()
         self.history.saved_inputs = {at: own for at, own in inputs.items() if storage_id(own) in storages}
-        self._saved_copies = [at for at in self._copied if at in self.history.saved_inputs]
+        self.history.saved_copies = [at for at in self._copied if at in self.history.saved_inputs]
 
     @property
     def usable(self) -> bool:
@@ -133,7 +133,7 @@ class Segment:
                 set_grad_enabled(False)
 
     def _attach_history(self, outside: list[Tensor], owners: list[Tensor]) -> None:
-        launch = Launch(self.history, outside, {at: outside[at].detach() for at in self._saved_copies})
+        launch = Launch(self.history, outside)
         launch.attach(owners)
         self.last_launch = weakref.ref(launch)
 
