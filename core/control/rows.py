@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.amp import GradScaler
 
+from ..graphs.copier import ScalarCopies
 from ..protocol.driver import Publish
 from ..protocol.events import STEP_COLUMNS, StepMode
 from ..protocol.state import Totals
@@ -50,6 +51,7 @@ class Rows:
         self._publish, self.rank = publish, rank
         self._device = torch.device("cpu")
         self.reporter = Reporter(self._device, publish, rank=rank)
+        self._copies: ScalarCopies | None = None
         self.row: dict[str, Value] = {}  # the open step's
         self.callers: list[Caller] = []  # called in it
         self.scaler: tuple[GradScaler, torch.device] | None = None  # the first that they use
@@ -71,10 +73,8 @@ class Rows:
         """The first GPU that is named carries the rows from then on."""
         if device.type == "cuda" and self._device.type != "cuda":
             self.finish()
-            self._device, self.reporter = (
-                device,
-                Reporter(device, self._publish, self.reporter.totals, self.rank),
-            )
+            self._device, self._copies = device, ScalarCopies(device)
+            self.reporter = Reporter(device, self._publish, self.reporter.totals, self.rank)
 
     def called(self, step: Caller, updated: frozenset[int]) -> None:
         self._mode = step.mode if self._mode is None else min(self._mode, step.mode)
@@ -110,9 +110,15 @@ class Rows:
         """A copy of a tensor of one element, fit for a row."""
         if tensor.is_cpu:
             return float(tensor.detach())
-        self.use(tensor.device)
-        if tensor.dim() == 0 and tensor.dtype == torch.float32 and tensor.device == self._device:
-            return tensor.detach().clone()
+        if self._copies is None:
+            self.use(tensor.device)
+        if (
+            self._copies
+            and not tensor.dim()
+            and tensor.dtype is torch.float32
+            and tensor.device == self._device
+        ):
+            return self._copies(tensor)
         return tensor.detach().to(self._device, torch.float32, non_blocking=True, copy=True).reshape(())
 
     def close(self, ended: float | None = None) -> None:

@@ -7,11 +7,12 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
-from ._torch import copy_all, current_device
+from ._torch import copy_all, current_device, current_stream_of
 from .driver import CompiledKernel, DriverError, RepeatedLaunch, checked, cu
 
 _MOST, _THREADS, _MOST_BLOCKS = 32, 256, 1024
 _MOST_GAPS = 1 << 16  # bytes between a tensor's elements that may be copied along
+_SPARE, _ADDRESS = 32, struct.Struct("P")
 _PLAIN = frozenset((Tensor, torch.nn.Parameter))
 _SOURCE = """
 struct Copies { char* other[32]; char* own[32]; unsigned long long size[32]; int inward; };
@@ -65,6 +66,36 @@ class Copier:
         if others:
             with torch.no_grad():
                 copy_all(*((self._own, others) if self._inward else (others, self._own)))
+
+
+class ScalarCopies:
+    """New copies of float32 scalars on one GPU. Their memory is allocated for many at a time."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._current_stream, self._stream = device, current_stream_of(device), 0
+        self._spare: list[Tensor] = []
+        self._launch: RepeatedLaunch | None = None
+        with suppress(DriverError), torch.cuda.device(device):
+            self._launch = _launch_for([torch.empty((), dtype=torch.float32, device=device)], device, True)
+
+    def __call__(self, scalar: Tensor) -> Tensor:
+        launch = self._launch
+        if (
+            launch
+            and type(scalar) is Tensor
+            and not scalar.is_neg()
+            and current_device() == self._device.index
+        ):
+            if (stream := self._current_stream()) != self._stream or not self._spare:
+                with torch.inference_mode(False):
+                    memory = torch.empty(_SPARE, dtype=torch.float32, device=self._device)
+                    self._spare, self._stream = list(memory.unbind()), stream
+            copy, source = self._spare.pop(), scalar.data_ptr()
+            _ADDRESS.pack_into(launch.argument, 0, source)
+            _ADDRESS.pack_into(launch.argument, _MOST * _ADDRESS.size, copy.data_ptr())
+            if source and launch() == 0:
+                return copy
+        return scalar.detach().clone()
 
 
 def _is_bytes(tensor: Tensor, device: torch.device) -> bool:

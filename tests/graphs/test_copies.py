@@ -7,7 +7,7 @@ import torch
 
 from cgtop.core.graphs import copier
 from cgtop.core.graphs.buffers import StaticBuffers
-from cgtop.core.graphs.copier import Copier
+from cgtop.core.graphs.copier import Copier, ScalarCopies
 from cgtop.core.graphs.numbers import Numbers
 
 
@@ -83,6 +83,14 @@ def test_copies_follow_the_current_stream_and_work_on_a_new_thread():
     thread.join()
     torch.cuda.synchronize()
     assert pinned.tolist() == [2, 2, 2]
+
+
+@pytest.mark.gpu
+def test_each_copy_of_a_scalar_keeps_its_value():
+    counter = torch.zeros((), device="cuda")
+    copy = ScalarCopies(counter.device)
+    copies = [copy(counter.add_(1)) for _ in range(100)]
+    assert torch.stack(copies).tolist() == list(range(1, 101))
 
 
 @pytest.mark.parametrize("count", [1, 50])

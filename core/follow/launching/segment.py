@@ -12,7 +12,7 @@ from ...graphs.buffers import StaticBuffers
 from ...graphs.numbers import Numbers
 from ...graphs.undo import storage_id
 from ...stepping._torch import increment_versions
-from .._torch import has_hooks, set_grad_enabled, uncounted_alias
+from .._torch import any_hooks, has_hooks, set_grad_enabled, uncounted_alias
 from ..calls.changing_numbers import dtype_for
 from ..calls.handles import TensorLayout
 from ..calls.recording import RecordedCall
@@ -71,7 +71,7 @@ class Segment:
 
     def fits(self, outside: list[Tensor]) -> bool:
         absent = self.history.absent  # a hook that has come since the capture would be given None
-        if absent and any(has_hooks(outside[at]) for at in absent - self._touchy):
+        if absent and any_hooks(list(map(outside.__getitem__, absent - self._touchy))):
             return False
         return list(map(Tensor.data_ptr, map(outside.__getitem__, self._fixed))) == self._addresses
 
