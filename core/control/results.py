@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import is_dataclass
+from functools import cached_property
 from itertools import combinations
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..graphs.backend import capturing
+from ..graphs.buffers import FreshCopies
 from ..graphs.copier import span_of
 from ..graphs.nesting import Constant, Node, constants, flatten, unflatten
 from ..graphs.undo import storage_id
@@ -39,7 +41,7 @@ class StepResult(Constant):
         is_judged: bool,
     ) -> None:
         """`node` and `leaves` are only for a call that is captured, or that `is_judged` or compared."""
-        self.updated, self.switches = updated, switches
+        self.updated, self.switches, self._device = updated, switches, device
         returned, self._result_node = flatten(result)
         self.learns = any(leaf.requires_grad for leaf in returned)
         self._own = not capturing(device)  # the step's Python has made this very result, for one call
@@ -59,14 +61,6 @@ class StepResult(Constant):
         self._lasting = [(at, leaf) for at, leaf in enumerate(returned) if id(leaf) in lasting]
         places = [_place_of(leaf) for leaf in returned]
         self._twins = [(at, places.index(each)) for at, each in enumerate(places) if places.index(each) < at]
-        # Scalars share one tensor, so that a single copy keeps them all from the next replay.
-        scalars = [
-            index
-            for index, leaf in enumerate(self.leaves)
-            if type(leaf) is Tensor and (leaf.shape, leaf.dtype, leaf.device) == ((), torch.float32, device)
-        ]
-        self._packed = torch.stack([self.leaves[index] for index in scalars]) if len(scalars) > 1 else None
-        self._places = {} if self._packed is None else {index: at for at, index in enumerate(scalars)}
 
     def deliver(self) -> tuple[Any, dict[str, Tensor]]:
         """Make the deferred calls. Gives the result and the metrics, which no replay will overwrite."""
@@ -81,11 +75,13 @@ class StepResult(Constant):
                 fn(*args, **kwargs)
         return result, dict(zip(self._names, rest, strict=True)) if self._names else {}
 
+    @cached_property
+    def _fresh_copies(self) -> FreshCopies:
+        """It cannot be made inside the capture."""
+        return FreshCopies(self.leaves, self._device)
+
     def _copies(self) -> list[Tensor]:
-        scalars, places = () if self._packed is None else self._packed.clone().unbind(), self._places
-        copies = [
-            scalars[places[at]] if at in places else leaf.clone() for at, leaf in enumerate(self.leaves)
-        ]
+        copies = self._fresh_copies()
         for at, first in self._twins:
             copies[at] = copies[first]
         for at, leaf in self._lasting:

@@ -167,7 +167,7 @@ def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
 
 def compilations() -> int:
     """How many graphs torch.compile has built in this process."""
-    return private("torch._dynamo.utils", "counters")["stats"]["unique_graphs"]
+    return private("torch._dynamo.utils", "counters")["stats"].get("unique_graphs", 0)
 
 
 # An optimizer attribute that makes GradScaler pass `found_inf` on instead of reading it.

@@ -1,6 +1,9 @@
 """Static buffers with the strides of the tensors that they stand for, since kernels are chosen by strides."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import compress
+from operator import call
 
 import torch
 from torch import Tensor
@@ -41,3 +44,30 @@ class StaticBuffers:
     def fill(self, tensors: Sequence[Tensor]) -> None:
         """From tensors like those that they were made for."""
         self._copy(list(map(StaticBuffer.copyable, self.each, tensors)) if self._overlap else tensors)
+
+
+class FreshCopies:
+    """Gives clones of a graph's results, most of them filled in one launch."""
+
+    def __init__(self, results: Sequence[Tensor], device: torch.device) -> None:
+        self._raw = [_is_only_values(each) and each.device == device for each in results]
+        self._makers = list(map(_maker_of, results, self._raw))
+        self._fill = Copier(list(compress(results, self._raw)), device, inward=False)
+
+    def __call__(self) -> list[Tensor]:
+        made: list[Tensor] = list(map(call, self._makers))
+        if raw := list(compress(made, self._raw)):
+            self._fill(raw)
+        return made
+
+
+def _is_only_values(tensor: Tensor) -> bool:
+    return (
+        type(tensor) is Tensor and not (tensor.requires_grad or tensor.is_inference()) and is_packed(tensor)
+    )
+
+
+def _maker_of(result: Tensor, raw: bool) -> Callable[[], Tensor]:
+    if raw:
+        return partial(torch.empty_like, result)
+    return torch.inference_mode()(result.clone) if result.is_inference() else result.clone

@@ -1,4 +1,4 @@
-"""What `--mode eager` adds to a script: the time in cgtop's stand-ins, against all other time in the same run.
+"""What `--mode eager` adds to a script: the time in cgtop's stand-ins, against the rest of the same run.
 
 python tests/benchmarks/watching.py SCRIPT [SCRIPT ...] [--steps 300]
 

@@ -2,16 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from functools import partial
-from itertools import compress
-from operator import call
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from ...graphs.buffers import is_packed
-from ...graphs.copier import Copier, span_of
+from ...graphs.buffers import FreshCopies, is_packed
+from ...graphs.copier import span_of
 from ...graphs.undo import storage_id
 from .._torch import base_of
 from ..calls.recording import RecordedCall
@@ -55,26 +52,16 @@ class _Copying:
     def __init__(self, copies: list[_Copy], device: torch.device) -> None:
         self._copies = copies
         self._has_parts = any(places is not None for _, places in copies)
-        self._raw = [not (static.requires_grad or static.is_inference()) for static, _ in copies]
-        self._makers = [_maker_of(static) for static, _ in copies]
-        self._fill = Copier([static for static, _ in compress(copies, self._raw)], device, inward=False)
+        self._make = FreshCopies([static for static, _ in copies], device)
 
     def __call__(self) -> list[Tensor]:
-        made: list[Tensor] = list(map(call, self._makers))
-        if raw := list(compress(made, self._raw)):
-            self._fill(raw)
+        made = self._make()
         if not self._has_parts:
             return made
         owners = []
         for copy, (_, places) in zip(made, self._copies, strict=True):
             owners += [copy] if places is None else [place.in_(copy).detach() for place in places]
         return owners
-
-
-def _maker_of(static: Tensor) -> Callable[[], Tensor]:
-    if static.is_inference():
-        return torch.inference_mode()(static.clone)
-    return static.clone if static.requires_grad else partial(torch.empty_like, static)
 
 
 class Delivery:
