@@ -17,10 +17,10 @@ from ..stepping.peers import Peers
 from ..system.imports import AfterImports
 from .boundaries import Boundaries
 from .compiler_taps import CompilerTaps
-from .fits import Fits
 from .guests import Guests
-from .loggers import Loggers
-from .progress_bars import ProgressBars
+from .libraries.fits import Fits
+from .libraries.loggers import Loggers
+from .libraries.progress_bars import ProgressBars
 from .standins import StandIns
 from .torch_taps import TorchTaps
 from .watching import JoinedRun

@@ -6,13 +6,13 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
-from ..stepping.following import unfollowed
-from ..system.imports import AfterImports
+from ...stepping.following import unfollowed
+from ...system.imports import AfterImports
+from ..boundaries import Boundaries
+from ..guests import Guests
+from ..standins import StandIns
 from ._lightning import trainer_of, trains_in_children
-from .boundaries import Boundaries
-from .guests import Guests
 from .loggers import Loggers
-from .standins import StandIns
 
 Original = Callable[..., Any]
 
@@ -72,7 +72,7 @@ class Fits:
     def _callbacks(self, package: ModuleType, trainer: Any, model: Any) -> list[Any]:
         if trains_in_children(trainer):
             return []  # other processes train, and the Trainer is sent to them
-        unasked = import_module("..lightning.unasked", __package__)
+        unasked = import_module("...lightning.unasked", __package__)
         if any(isinstance(each, unasked.GraphCallback) for each in trainer.callbacks):
             return []
         if self._at.control.wants_graph and unasked.serves(trainer, model, self._all_ranks):

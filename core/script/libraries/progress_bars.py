@@ -7,10 +7,10 @@ from types import ModuleType
 from typing import Any
 from weakref import ref
 
-from ..system.imports import AfterImports
-from .boundaries import Boundaries
+from ...system.imports import AfterImports
+from ..boundaries import Boundaries
+from ..standins import StandIns
 from .enclosing_loops import Place, is_in_a_loop, places
-from .standins import StandIns
 
 Original = Callable[..., Any]
 

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from ..control.rows import Value
-from ..stepping.following import unfollowed
-from ..system.imports import AfterImports
-from .boundaries import Boundaries
-from .guests import Guests
-from .standins import StandIns
-from .steps import validation_name
+from ...control.rows import Value
+from ...stepping.following import unfollowed
+from ...system.imports import AfterImports
+from ..boundaries import Boundaries
+from ..guests import Guests
+from ..standins import StandIns
+from ..steps import validation_name
 
 Original = Callable[..., Any]
 Values = Callable[..., Mapping[Any, Any]]  # from a logger's arguments

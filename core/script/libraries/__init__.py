@@ -1,0 +1,1 @@
+"""Stand-ins for what a script uses beside torch: Lightning, loggers and progress bars."""
