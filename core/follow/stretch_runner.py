@@ -31,6 +31,7 @@ from .launching.store import GraphStore
 LONELY_OPS = 3  # so few take less time than a cut, and those that learn count thrice
 LONELY_OPS_ON_TAPE = 1  # which is there to replay, not to save time
 LONELY_VISITS = 3  # of a call that leads to no more than that; then they all run at once
+DIRECT_TRIES = 16  # after so many backwards in a row that needed autograd, one in so many tries without
 
 
 class StretchRunner:
@@ -174,6 +175,10 @@ class StretchRunner:
 
     def _launch_both(self, loss: Tensor, seed: Tensor | None) -> bool:
         stretch = self._stretch
+        last = stretch.call
+        last.indirect += 1
+        if last.indirect > DIRECT_TRIES and last.indirect % DIRECT_TRIES:
+            return False
         outside, live = stretch.outside, stretch.live()
         try:
             chosen = self._choose_both(loss, seed, live)
@@ -182,6 +187,7 @@ class StretchRunner:
         if chosen is None:
             return False
         plan, segment, direct, graph, weights = chosen
+        last.indirect = 0
         try:
             self.early.launched(plan, segment.launch(stretch, spent=True), outside)
         except BaseException:

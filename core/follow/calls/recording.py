@@ -81,6 +81,7 @@ class RecordedCall:
     listens: int = 0  # for how many more visits to look out for that
     eager_for: Any = None  # why a graph would not give plain PyTorch's result
     lonely_visits: int = 0
+    indirect: int = 0  # backwards in a row that went through autograd
     drops: dict[Hashable, list[list[int]]] = field(default_factory=dict)  # by the results that are kept
     plans: dict[Hashable, Any] = field(default_factory=dict)
     memory_seen: list[tuple[Any, int]] = field(default_factory=list)  # of the tensors from outside
