@@ -272,8 +272,12 @@ class StretchRunner:
 
 
 def _is_lonely(call: RecordedCall, most: int) -> bool:
-    later = (child for children in call.children.values() for child in children)
-    return call.eager_ops <= most and call.depth <= 4 * most and all(_is_lonely(each, most) for each in later)
+    """Recordings only grow, so one that is not stays so."""
+    if call.may_be_lonely:
+        later = (child for children in call.children.values() for child in children)
+        is_small = call.eager_ops <= most and call.depth <= 4 * most
+        call.may_be_lonely = is_small and all(_is_lonely(each, most) for each in later)
+    return call.may_be_lonely
 
 
 def _as_recorded(now: Context, then: Context, device: torch.device) -> Any:

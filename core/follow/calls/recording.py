@@ -80,6 +80,7 @@ class RecordedCall:
     unseen_next: Any = None  # the cause, if what follows is out of the follower's sight
     listens: int = 0  # for how many more visits to look out for that
     eager_for: Any = None  # why a graph would not give plain PyTorch's result
+    may_be_lonely: bool = True
     lonely_visits: int = 0
     indirect: int = 0  # backwards in a row that went through autograd
     drops: dict[Hashable, list[list[int]]] = field(default_factory=dict)  # by the results that are kept
