@@ -13,8 +13,8 @@ class EnclosingScript(Protocol):
     def calling(self, guest: GuestStep) -> AbstractContextManager[None]:
         """Around each call of a graphed step."""
 
-    def fitting(self, wants_loss: bool) -> AbstractContextManager[None]:
-        """While Lightning's loop counts the steps. It `wants_loss` if its step returns none."""
+    def fitting(self, manual: bool) -> AbstractContextManager[None]:
+        """While Lightning's loop has the steps. Under `manual` optimization the script counts them."""
 
     def stepped(self) -> None:
         """That loop has ended one."""

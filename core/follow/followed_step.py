@@ -38,8 +38,6 @@ class FollowedStep:
         self.seconds: float | None = None  # of Python in a call
         self._calls = self._eager_calls = self._timed = 0
         self._seconds = self._start = 0.0
-        self._graphs_shown, self._capturing = 0, 0.0  # seconds spent on the others
-        self.follower.on_capture = self._note_capture
         self._was_followed = False  # the last call
         self._watching = ExitStack()
         self._fell_back = False  # after the last followed call
@@ -66,11 +64,11 @@ class FollowedStep:
     @property
     def has_new_graphs(self) -> bool:
         """Since `take_captured`, and the last call needed no more."""
-        return self.follower.store.graphs > self._graphs_shown and not self.follower.interrupted
+        return self.follower.store.seconds > 0 and not self.follower.interrupted
 
     def take_captured(self, position: int) -> Captured:
-        store, seconds = self.follower.store, self._capturing
-        self._graphs_shown, self._capturing = store.graphs, 0.0
+        store = self.follower.store
+        seconds, store.seconds = store.seconds, 0.0
         return Captured(position, store.nodes, store.memory, seconds, store.graphs)
 
     def __call__(self, run: Callable[..., Any], *args: Any, may_watch: bool = True) -> Any:
@@ -118,10 +116,6 @@ class FollowedStep:
         """For an eager call, which would need its memory beside the graphs'."""
         if self.follower.store.memory > SMALL_GRAPHS:
             self.follower.release()
-
-    def _note_capture(self, seconds: float) -> None:
-        self._capturing += seconds
-        self._graphs_shown = min(self._graphs_shown, self.follower.store.graphs - 1)
 
     @contextmanager
     def _watched(self) -> Iterator[None]:

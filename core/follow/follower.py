@@ -73,9 +73,8 @@ class Follower(TorchFunctionMode):
         self.lock = threading.RLock()
         self.context = context_reader(device)
         self.stretch = stretch = Stretch(RecordedCall(), device)
-        self.on_capture: Callable[[float], None] = lambda seconds: None
         self._listener = UnseenListener(stretch, self._heard)
-        self._runner = runner = StretchRunner(stretch, self.store, self.costs, self._captured)
+        self._runner = runner = StretchRunner(stretch, self.store, self.costs)
         self._sharing, self._early, self._cut = runner.sharing, runner.early, runner.cut
         self._matcher = Matcher(stretch, runner, self._listener)
         self._match, self._misses = self._matcher.match, Misses(stretch, self._matcher, runner, self._uploads)
@@ -269,9 +268,6 @@ class Follower(TorchFunctionMode):
             if not stretch.real and stretch.slot_of(handle) is not None:
                 stretch.call.unseen_next = "a call", causes.UNSEEN
                 self._cut(eager="")
-
-    def _captured(self, seconds: float) -> None:
-        self.on_capture(seconds)
 
     def _heard(self, name: str) -> None:
         with self.lock:

@@ -1,6 +1,6 @@
 """Runs a finished stretch, as a graph or eagerly, and keeps the plans for that."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import ExitStack, nullcontext
 from time import perf_counter
 from typing import Any
@@ -35,12 +35,8 @@ DIRECT_TRIES = 16  # after so many backwards in a row that needed autograd, one 
 
 
 class StretchRunner:
-    """`captured` is given the seconds that each capture took."""
-
-    def __init__(
-        self, stretch: Stretch, store: GraphStore, costs: Costs, captured: Callable[[float], None]
-    ) -> None:
-        self._stretch, self.store, self.costs, self._captured = stretch, store, costs, captured
+    def __init__(self, stretch: Stretch, store: GraphStore, costs: Costs) -> None:
+        self._stretch, self.store, self.costs = stretch, store, costs
         self._context = context_reader(store.device)
         self.sharing, self.early = Sharing(), EarlyReads(store)
         self.plans: list[Plan] = []
@@ -232,7 +228,6 @@ class StretchRunner:
         if store.graphs != graphs and isinstance(chosen, Segment):
             chosen.history.on_eager_backward = lambda why: self._eager_backward(last, why)
             self.interrupt()
-            self._captured(perf_counter() - start)
         if isinstance(chosen, Segment) and leaves and chosen.history.interior:
             chosen = causes.HISTORY_KEPT
         if plan is not None and isinstance(chosen, Segment):

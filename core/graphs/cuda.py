@@ -1,7 +1,6 @@
 """Capture and replay on CUDA, such that a failed capture leaves nothing broken and nothing leaked."""
 
 import gc
-import warnings
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -48,17 +47,15 @@ def _capture_conditions() -> Iterator[None]:
     """No collection frees a graph. A sync debug mode of the user's is off: from 2.12 torch itself syncs."""
     collecting, sync_mode = gc.isenabled(), torch.cuda.get_sync_debug_mode()
     gc.disable()
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Synchronization debug mode|The CUDA Graph is empty")
+    if sync_mode:
+        torch.cuda.set_sync_debug_mode("default")
+    try:
+        yield
+    finally:
         if sync_mode:
-            torch.cuda.set_sync_debug_mode("default")
-        try:
-            yield
-        finally:
-            if sync_mode:
-                torch.cuda.set_sync_debug_mode(sync_mode)
-            if collecting:
-                gc.enable()
+            torch.cuda.set_sync_debug_mode(sync_mode)
+        if collecting:
+            gc.enable()
 
 
 class CudaGraph:
@@ -194,6 +191,9 @@ class CudaBackend:
 
     def _end(self, graph: CudaGraph, generators: Sequence[torch.Generator]) -> None:
         dangling = lost_a_body()
+        with suppress(RuntimeError):  # torch warns of an empty graph, and a filter would be every thread's
+            if not checked(cu().cuStreamGetCaptureInfo(self.stream.cuda_stream))[3]:
+                torch.zeros(1, device=self.device)
         try:
             graph.native.capture_end()
             if dangling:

@@ -65,6 +65,10 @@ def backward_rounds_otherwise(name: str, args: Any) -> bool:
     return name in ("prod", "cumprod") or (name == "masked_fill" and getattr(args[2], "requires_grad", False))
 
 
+def is_rnn(name: str) -> bool:
+    return "_rnn" in name
+
+
 @cache
 def gives_tensors(op: Any) -> bool:
     return any("Tensor" in str(each.type) for each in schema(op).returns)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..doctor._torch import TO_COPY
 from ..graphs._torch import (
     TorchDispatchMode,
     in_fake_mode,
@@ -25,6 +26,7 @@ from ._torch import (
     backward_rounds_otherwise,
     gives_tensors,
     in_backward,
+    is_rnn,
     remove_dispatch_mode,
 )
 from .shadows import Shadows, can_be_shadowed
@@ -40,7 +42,7 @@ _UNFILLED = frozenset(
 _ASSERTING = frozenset(("binary_cross_entropy", "multinomial", "bernoulli", "poisson", "normal", "binomial"))
 # As do pointwise ops, these take any integers and masks. The others get the real ones, which fit the sizes.
 _NOT_INDEXING = frozenset(
-    ("_to_copy", "copy", "clone", "cat", "stack", "sum", "any", "all", "where", "masked_fill")
+    (TO_COPY, "copy", "clone", "cat", "stack", "sum", "any", "all", "where", "masked_fill")
 )
 
 
@@ -62,9 +64,7 @@ def _takes_any_integers(op: Any) -> bool:
 
 def _written(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
     """An RNN's backward writes to its workspace without declaring it."""
-    workspaces = (
-        [each for each in tensors_in(args) if each.dtype == torch.uint8] if "_rnn" in _name(op) else []
-    )
+    workspaces = [each for each in tensors_in(args) if each.dtype == torch.uint8] if is_rnn(_name(op)) else []
     return [*written_by(op, args, kwargs), *workspaces]
 
 

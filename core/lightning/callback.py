@@ -178,7 +178,7 @@ class GraphCallback(lightning.pytorch.Callback):
     def _join(self, trainer: Any, script: EnclosingScript) -> Fit:
         run = script.control
         fit = Fit(trainer, run, self._settings)
-        fit.undo.enter_context(script.fitting(wants_loss=not trainer.lightning_module.automatic_optimization))
+        fit.undo.enter_context(script.fitting(manual=not trainer.lightning_module.automatic_optimization))
         fit.undo.callback(setattr, run, "checkpoint", run.checkpoint)
         fit.undo.callback(fit.batch_step.dismiss)
         fit.run.notice_unusable_gpu(trainer.strategy.root_device)

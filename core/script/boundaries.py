@@ -68,9 +68,10 @@ class Boundaries:
 
     def claim(self) -> bool:
         """As `is_here`, for a thread that is training now."""
-        if self._thread is None or (not self.is_here() and not self._thread.is_alive()):
-            self._thread, self._ident = threading.current_thread(), threading.get_ident()
-        return self.is_here()
+        ident = threading.get_ident()
+        if self._thread is None or (ident != self._ident and not self._thread.is_alive()):
+            self._thread, self._ident = threading.current_thread(), ident
+        return ident == self._ident
 
     def fault(self) -> None:
         if not self.broken:

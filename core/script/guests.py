@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from ..control.guest import GuestStep
 from ..protocol.events import Message
-from ..stepping.following import unfollowed
+from ..purity._torch import without_function_modes
+from ..stepping.following import active, unfollowed
 from .boundaries import Boundaries
 from .manual_fit import ManualFit
 
@@ -28,11 +30,11 @@ class Guests:
         return self.in_fit or self._guest is not None
 
     @contextmanager
-    def fitting(self, wants_loss: bool) -> Iterator[None]:
+    def fitting(self, manual: bool) -> Iterator[None]:
         self._at.dismiss()
         self._at.steps.finish()
         self.in_fit = True
-        self._manual = ManualFit(self._at.steps, self._control.rows) if wants_loss else None
+        self._manual = ManualFit(self._at.steps, self._control.rows) if manual else None
         try:
             yield
         finally:
@@ -62,10 +64,10 @@ class Guests:
         if guest is None:
             return
         if self._manual is not None:
-            self._manual.backward_done(guest, _unscaled(loss, scale))
+            self._manual.backward_done(guest, self._unscaled(loss, scale))
         elif self.in_fit or any(each.attempts for each in guest.optimizers):
             pass  # Lightning's step returns its loss, and one after an update is another optimizer's
-        elif (value := _unscaled(loss, scale)) is not None:
+        elif (value := self._unscaled(loss, scale)) is not None:
             guest.defer(self._note_loss, value)
 
     def clipped(self, norm: Tensor) -> None:
@@ -127,8 +129,11 @@ class Guests:
                 at.update_done(each.optimizer, {})
         at.pass_if_due()
 
-
-def _unscaled(loss: Tensor, scale: Tensor | None) -> Tensor | None:
-    if loss.numel() != 1 or loss.is_complex():
-        return None
-    return loss.detach() * 1 if scale is None else loss.detach() / scale
+    def _unscaled(self, loss: Tensor, scale: Tensor | None) -> Tensor | None:
+        """A copy. It is a torch op of the step's, unless the step is followed and its graphs have run."""
+        with nullcontext() if active.follower is None else without_function_modes():
+            if loss.numel() != 1 or loss.is_complex():
+                return None
+            if active.follower is not None and scale is None and loss.is_cuda:
+                return cast(Tensor, self._control.rows.scalar(loss))
+            return loss.detach() * 1 if scale is None else loss.detach() / scale

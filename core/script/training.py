@@ -81,8 +81,8 @@ class ScriptTraining:
     def calling(self, guest: GuestStep) -> AbstractContextManager[None]:
         return self._guests.calling(guest)
 
-    def fitting(self, wants_loss: bool) -> AbstractContextManager[None]:
-        return self._guests.fitting(wants_loss)
+    def fitting(self, manual: bool) -> AbstractContextManager[None]:
+        return self._guests.fitting(manual)
 
     def stepped(self) -> None:
         self._after_step(self.control.position)

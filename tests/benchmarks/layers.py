@@ -36,6 +36,7 @@ from cgtop.core.layers import sampler
 from cgtop.core.protocol import events as ev
 from cgtop.core.protocol.frames import encode
 from cgtop.core.runs.serving.host import RunHost
+from cgtop.core.stepping import sealed_step
 
 DEMOS = Path(__file__).parents[2] / "demo_configs"
 TURN, FEW_STEPS = 0.1, reporter.FEW_STEPS
@@ -83,6 +84,7 @@ def cost(demo, options):
     config, host = load_config(DEMOS / f"{demo}.yaml", options.set), RunHost.create(demo)
     control = Background(lambda: "finished", host).new_control(wants_graph=True)
     device, model = begin(config, control)
+    sealed_step.SPOT_CHECK_SECONDS = (3600.0, 3600.0)  # it comes with or without watching, and fills a turn
     turns = {"off": [], "on": [], "open": []}
     with working_on(device), assembled(config, model, device, control) as loop:
         turn(loop, control, "on", 0, 2)

@@ -22,7 +22,7 @@ from cgtop.core.runs.folder import find_run
 from cgtop.core.runs.journal_reader import read_state
 from cgtop.core.workloads import GPT, MLP, token_cross_entropy
 
-TARGETS = {"mlp": 8, "gpt": 11}
+TARGETS = {"mlp": 9, "gpt": 11}
 WARMUP, WINDOWS, WINDOW_SECONDS = 40, 5, 0.3
 CUDA = torch.cuda.is_available()
 

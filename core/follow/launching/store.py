@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
+from time import perf_counter
 from typing import TypeVar
 
 import torch
@@ -30,6 +31,7 @@ class GraphStore:
         self.generation = 0  # counts the releases
         self.unused = 0  # graphs that nothing will launch again
         self.nodes, self._lacked_room = 0, False
+        self.seconds = 0.0  # spent on captures, since this was reset
         self.lent: set[int] = set()  # storages of gradients that a graph hands out as they are
         self.replayed_ops = self.eager_ops = 0
         self.events = 0  # counts whatever may have changed a tensor since the last launch
@@ -66,9 +68,11 @@ class GraphStore:
         return self.unused > 0 and self._lacked_room
 
     def capture(self, fn: Callable[[], T], draws: bool = False) -> tuple[Replayable, T]:
+        start = perf_counter()
         with self._on_stream():
             backend = self._new_backend(draws)
         graph, result = backend.capture(fn)
+        self.seconds += perf_counter() - start
         self._backends.append(backend)
         self.nodes += graph.nodes
         return graph, result
@@ -83,7 +87,7 @@ class GraphStore:
         if self._backends:
             free_cached_memory(self.device)
         self._backends, self.unused, self.nodes, self.lent = [], 0, 0, set()
-        self.generation, self._lacked_room = self.generation + 1, False
+        self.generation, self._lacked_room, self.seconds = self.generation + 1, False, 0.0
 
     def _new_backend(self, draws: bool) -> Backend:
         if self.device.type != "cuda":

@@ -143,7 +143,7 @@ class CompiledCalls:
     def _capture(
         self, known: _SeenPiece, shape: _Shape, run: Compiled, inputs: list[Any]
     ) -> list[Any] | None:
-        start, shape.captures = perf_counter(), shape.captures + 1
+        shape.captures += 1
         graph = PieceGraph(inputs, shape.fixed or ())
         try:
             results = graph.capture(known.piece, run, inputs, shape.kept, self._store)
@@ -153,7 +153,6 @@ class CompiledCalls:
         shape.graph, shape.inputs, shape.results = graph, {}, {}
         self._lent |= graph.lent
         self._store.events += 1
-        self._follower.on_capture(perf_counter() - start)
         return results
 
 
