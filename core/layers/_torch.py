@@ -1,4 +1,4 @@
-"""The private torch names that looking at layers needs. Checked against torch 2.11 to 2.13."""
+"""The private torch names that looking at layers needs. Checked against torch 2.11 to 2.16."""
 
 import sys
 from collections.abc import Callable
