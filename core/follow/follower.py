@@ -12,6 +12,7 @@ from ..stepping.following import active
 from ..stepping.optimizers import GraphedOptimizer
 from . import _torch, causes
 from .calls import handles, wrappers
+from .calls.arguments import tensors_of
 from .calls.context import (
     UNUSUAL,
     context_reader,
@@ -76,7 +77,7 @@ class Follower(TorchFunctionMode):
         self._listener = UnseenListener(stretch, self._heard)
         self._runner = runner = StretchRunner(stretch, self.store, self.costs)
         self._sharing, self._early, self._cut = runner.sharing, runner.early, runner.cut
-        self._matcher = Matcher(stretch, runner, self._listener)
+        self._matcher = Matcher(stretch, runner, self._listener, self._uploads)
         self._match, self._misses = self._matcher.match, Misses(stretch, self._matcher, runner, self._uploads)
 
     @property
@@ -92,6 +93,11 @@ class Follower(TorchFunctionMode):
     @interrupted.setter
     def interrupted(self, value: bool) -> None:
         self._runner.interrupted = value
+
+    @property
+    def has_casts(self) -> bool:
+        """Calls that have run have left some in autocast's cache."""
+        return self._sharing.has_casts
 
     def __enter__(self) -> Self:
         wrappers.install()
@@ -162,6 +168,8 @@ class Follower(TorchFunctionMode):
             if self._uploads and (kind is _READ or func in HOST_USES) and is_host_call(args, kwargs):
                 stretch.disturbed = True
                 return func(*args, **kwargs) if kwargs else func(*args)
+            if self._uploads:
+                self._uploads.before_use()
             if func in NUMBER_READS and not stretch.call.depth:
                 stretch.disturbed = True
                 return func(self._early.on_host(args[0]))
@@ -191,7 +199,9 @@ class Follower(TorchFunctionMode):
             if is_host_call(args, kwargs):
                 stretch.disturbed = True
                 return func(*args, **kwargs) if kwargs else func(*args)
-        is_view = (func in VIEWS and args) or (func is _INDEX and is_slicing(func, args))
+        is_view = (func in VIEWS and args and not tensors_of(args[1:], kwargs)) or (
+            func is _INDEX and is_slicing(func, args)
+        )
         if is_view and not stretch.real and stretch.views is None and is_plain_view(func, args[0]):
             self.store.events += func == DATA
             return func(*args, **kwargs) if kwargs else func(*args)
@@ -257,7 +267,10 @@ class Follower(TorchFunctionMode):
             self.launch_pending()
 
     def casts_cleared(self) -> None:
+        """Just before autocast drops them."""
         stretch = self.stretch
+        if self._sharing.shares_a_cast(stretch):
+            self.launch_pending()
         stretch.clears += stretch.call.depth > 0
         self._sharing.casts_cleared()
 

@@ -11,12 +11,15 @@ from .calls.matching import ALONE, MISS
 from .calls.recording import RecordedCall
 from .calls.rejoining import Rejoining
 from .calls.stretch import Stretch
+from .calls.uploads import Uploads
 from .stretch_runner import StretchRunner
 
 
 class Matcher:
-    def __init__(self, stretch: Stretch, runner: StretchRunner, listener: UnseenListener) -> None:
-        self._stretch, self._runner, self._listener = stretch, runner, listener
+    def __init__(
+        self, stretch: Stretch, runner: StretchRunner, listener: UnseenListener, uploads: Uploads | None
+    ) -> None:
+        self._stretch, self._runner, self._listener, self._uploads = stretch, runner, listener, uploads
         self._context = context_reader(stretch.device)
         self._roots: dict[Hashable, RecordedCall] = {}  # by torch's settings
         self._lonely: RecordedCall | None = None  # the last call, if it ran at once
@@ -69,6 +72,8 @@ class Matcher:
     def _run_alone(self, call: RecordedCall, args: Any, kwargs: Any) -> Any:
         """With nothing pending that is right for any call, so those after the first need no test."""
         self._stretch.disturbed, self._lonely = True, call if call.children else None
+        if self._uploads:
+            self._uploads.before_use()
         self._runner.count_eager(tensors_of(args, kwargs), call.ops)
         if not call.writes:
             self._runner.early.passed(())

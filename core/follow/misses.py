@@ -13,11 +13,11 @@ from ..stepping.following import active
 from . import _torch, causes
 from .calls import recorder
 from .calls.arguments import tensors_of
-from .calls.context import STREAM, UNUSUAL, context_reader
+from .calls.context import UNUSUAL, context_reader
 from .calls.handles import Handle
 from .calls.host_indices import with_device_indices
 from .calls.independence import is_independent, is_used, needs_no_launch
-from .calls.kinds import DATA, NUMBER_READS, READ_ONLY, VIEWS, CallKind, is_slicing, name_of
+from .calls.kinds import DATA, NUMBER_READS, READ_ONLY, SET_DATA, VIEWS, CallKind, is_slicing, name_of
 from .calls.looping import starts_another_round
 from .calls.matching import MISS
 from .calls.stretch import Stretch
@@ -45,6 +45,8 @@ class Misses:
     ) -> Any:
         stretch = self._stretch
         was_disturbed, stretch.disturbed = stretch.disturbed, True
+        if self._uploads:
+            self._uploads.before_use()
         if kind is CallKind.BACKWARD:
             return self._backward(func, args, kwargs)
         if func is Tensor.__getitem__ and (moved := self._with_device_indices(args)):
@@ -70,8 +72,6 @@ class Misses:
             self._runner.store.events += 1
             return interior.add_hook(func, *args, **kwargs)
         context = self._context()
-        if context[STREAM] and self._uploads:
-            self._uploads.other_stream_met()
         if kind is None and not stretch.call.depth:
             self._matcher.start()
         if kind is CallKind.READ:
@@ -94,7 +94,9 @@ class Misses:
         if not own and func in READ_ONLY and is_independent(stretch, tensors):
             return self._run(func, args, kwargs, tensors)
         pending, start = stretch.call.depth, perf_counter()
-        self._runner.cut()
+        # Autograd reads the new memory of a tensor that it has saved, and a graph would not.
+        replaced = own and func == SET_DATA and is_used(stretch, args[0])
+        self._runner.cut(causes.DATA_REPLACED if replaced else None)
         args = self._for_reading(func, args)
         try:
             if kind is None:

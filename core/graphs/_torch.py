@@ -15,6 +15,9 @@ from torch import Tensor
 from .features import TorchLimit
 
 NEWEST_READ = (2, 16)
+_CHEAPER_WITHOUT_GRADIENTS = frozenset(
+    ("embedding_bag", "linalg_svdvals", "linalg_eigvalsh", "linalg_cond", "linalg_matrix_norm")
+)
 
 
 class MissingInternal(TorchLimit):
@@ -47,6 +50,25 @@ def in_dispatch_mode() -> bool:
 def dispatch_mode() -> object:
     """The one that would get an op now."""
     return private("torch.utils._python_dispatch", "_get_current_dispatch_mode")()
+
+
+def rounds_otherwise(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether this call of a torch function takes another path under any dispatch mode."""
+    given = (*args, *kwargs.values())
+    tensors = [each for each in given if isinstance(each, Tensor) and not each.is_nested]
+    if name in ("matmul", "__matmul__", "scaled_dot_product_attention"):
+        batches = {each.shape[0]: each for each in tensors[:3] if each.dim() == 3}
+        return len(batches) == 2 and 1 in batches and not batches[1].requires_grad
+    if name == "cross_entropy":
+        return kwargs.get("weight") is not None and bool(kwargs.get("label_smoothing"))
+    orders = [each for each in (*args[1:2], kwargs.get("ord"), kwargs.get("p")) if type(each) in (str, int)]
+    spectral = (
+        name == "linalg_norm" and any(each.dim() > 1 for each in tensors) and (2 in orders or -2 in orders)
+    )
+    spectral = spectral or (name == "svd" and kwargs.get("compute_uv") is False)
+    if spectral or (name.endswith("norm") and "nuc" in orders) or name in _CHEAPER_WITHOUT_GRADIENTS:
+        return not (torch.is_grad_enabled() and any(each.requires_grad for each in tensors))
+    return False
 
 
 def in_fake_mode() -> bool:

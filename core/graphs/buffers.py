@@ -24,14 +24,19 @@ def is_packed(tensor: Tensor) -> bool:
     return not overlaps_itself(tensor) and span_of(tensor) == tensor.numel()
 
 
+def copyable(tensor: Tensor) -> Tensor:
+    """All the memory of one that overlaps itself, since nothing can be copied into that."""
+    return tensor.detach().as_strided((span_of(tensor),), (1,)) if overlaps_itself(tensor) else tensor
+
+
 class StaticBuffer:
     def __init__(self, like: Tensor) -> None:
         self.tensor = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=like.device)
-        self.span = span_of(like) if like.numel() and overlaps_itself(like) else None
-        self.target = self.copyable(self.tensor.data)  # with a version counter that autograd does not watch
+        self.overlaps = overlaps_itself(like)
+        self.target = copyable(self.tensor.data)  # with a version counter that autograd does not watch
 
     def copyable(self, tensor: Tensor) -> Tensor:
-        return tensor if self.span is None else tensor.detach().as_strided((self.span,), (1,))
+        return copyable(tensor) if self.overlaps else tensor
 
 
 class StaticBuffers:
@@ -39,7 +44,7 @@ class StaticBuffers:
         self.each = [StaticBuffer(like) for like in likes]
         device = likes[0].device if likes else torch.device("cpu")
         self._copy = Copier([buffer.target for buffer in self.each], device, inward=True)
-        self._overlap = any(buffer.span is not None for buffer in self.each)
+        self._overlap = any(buffer.overlaps for buffer in self.each)
 
     def fill(self, tensors: Sequence[Tensor]) -> None:
         """From tensors like those that they were made for."""
@@ -47,7 +52,7 @@ class StaticBuffers:
 
 
 class FreshCopies:
-    """Gives clones of a graph's results, most of them filled in one launch."""
+    """Gives copies of a graph's results, with their strides. Most are filled in one launch."""
 
     def __init__(self, results: Sequence[Tensor], device: torch.device) -> None:
         self._raw = [_is_only_values(each) and each.device == device for each in results]
@@ -70,4 +75,13 @@ def _is_only_values(tensor: Tensor) -> bool:
 def _maker_of(result: Tensor, raw: bool) -> Callable[[], Tensor]:
     if raw:
         return partial(torch.empty_like, result)
-    return torch.inference_mode()(result.clone) if result.is_inference() else result.clone
+    clone = (
+        partial(_with_strides, result) if type(result) is Tensor and not is_packed(result) else result.clone
+    )
+    return torch.inference_mode()(clone) if result.is_inference() else clone
+
+
+def _with_strides(tensor: Tensor) -> Tensor:
+    copy = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
+    copyable(copy.data).copy_(copyable(tensor))
+    return copy

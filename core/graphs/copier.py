@@ -63,9 +63,11 @@ class Copier:
                 self._pack(launch.argument, 0, *addresses)
                 if launch() == 0:  # else this thread may have no CUDA context yet
                     return
-        if others:
+        if others and self._inward:
             with torch.no_grad():
-                copy_all(*((self._own, others) if self._inward else (others, self._own)))
+                copy_all(self._own, others)
+        elif others:
+            copy_all([each.data for each in others], self._own)  # their versions stay, as under the kernel
 
 
 class ScalarCopies:

@@ -1,6 +1,7 @@
 """Python numbers that are a graph's inputs, all sent to the device in one launch."""
 
 import struct
+from array import array
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -43,4 +44,4 @@ class Numbers:
             if self._launch() == 0:
                 return
         for tensor, value in zip(self._tensors, values, strict=True):
-            tensor.fill_(value)
+            tensor.fill_(value if tensor.dtype is torch.float64 else array("f", [value])[0])  # it may be inf

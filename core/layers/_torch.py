@@ -5,15 +5,11 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ..graphs._torch import compilations, private, schema
 
 _DISPATCH = "torch.utils._python_dispatch"
-_CHEAPER_WITHOUT_GRADIENTS = frozenset(
-    ("embedding_bag", "linalg_svdvals", "linalg_eigvalsh", "linalg_cond", "linalg_matrix_norm")
-)
 
 
 def foreach(name: str) -> Any:
@@ -44,24 +40,8 @@ def _restack(change: Callable[[list[object]], list[object]]) -> None:
         private(_DISPATCH, "_push_mode")(mode)
 
 
-def rounds_otherwise(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
-    """Whether this call of a torch function takes another path under any dispatch mode."""
-    tensors = [each for each in args if isinstance(each, Tensor)]
-    if name in ("matmul", "__matmul__"):
-        batches = {each.shape[0]: each for each in tensors if each.dim() == 3 and not each.is_nested}
-        return len(batches) == 2 and 1 in batches and not batches[1].requires_grad
-    if name == "cross_entropy":
-        return kwargs.get("weight") is not None and bool(kwargs.get("label_smoothing"))
-    nuclear = name.endswith("norm") and "nuc" in (
-        each for each in (*args, *kwargs.values()) if type(each) is str
-    )
-    if nuclear or name in _CHEAPER_WITHOUT_GRADIENTS:
-        return not (torch.is_grad_enabled() and any(each.requires_grad for each in tensors))
-    return False
-
-
 def backward_rounds_otherwise(name: str, args: Any) -> bool:
-    """Likewise for the backward of an ATen op."""
+    """Whether this ATen op's backward takes another path under any dispatch mode."""
     return name in ("prod", "cumprod") or (name == "masked_fill" and getattr(args[2], "requires_grad", False))
 
 

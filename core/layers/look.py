@@ -14,10 +14,11 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ..graphs._torch import without_dispatch_modes
+from ..follow._torch import insert_mode, is_on_stack, remove_mode
+from ..graphs._torch import rounds_otherwise, without_dispatch_modes
 from ..purity._torch import without_function_modes
 from ..purity.places import author_of_file
-from ._torch import after_backward, has_compiled, hook_count, rounds_otherwise
+from ._torch import after_backward, has_compiled, hook_count
 from .intercepting import intercepted_frame, is_interception
 from .shadowing import Shadowing
 from .values import Extents, named_tensors
@@ -112,6 +113,7 @@ class Look:
         self.failure: Exception | None = None  # which has ended the look, and not the step
         self._inside: dict[int, ModuleCall | None] = {}  # by thread
         self._handles: list[Any] = []
+        self._listener = _OpListener(self._op, shadowing is not None)
         self._reached: list[Tensor] = []
         self._mark = object()  # its key in a node's metadata
 
@@ -131,13 +133,9 @@ class Look:
             shadowing.before_model()
         with self._reading():
             self._enter(call, (args, kwargs))
-        listens = self._deep and parent is None and not has_compiled()
-        listens = listens and not any(
-            isinstance(each, _HAVE_FAST_PATHS) and not each.training for each in module.modules()
-        )
         self._inside[thread] = call
         try:
-            with _OpListener(self._op, self.shadowing is not None) if listens else nullcontext():
+            with self._listening(module, parent is None):
                 result = run(*args, **kwargs)
         finally:
             self._inside[thread] = parent
@@ -159,9 +157,23 @@ class Look:
             self.shadowing.close()
 
     @contextmanager
+    def _listening(self, module: nn.Module, outermost: bool) -> Iterator[None]:
+        listener = self._listener
+        if isinstance(module, _HAVE_FAST_PATHS) and not module.training:
+            place = remove_mode(listener) if is_on_stack(listener) else None
+            try:
+                yield
+            finally:
+                if place is not None:
+                    insert_mode(listener, place)
+        else:
+            with listener if self._deep and outermost and not has_compiled() else nullcontext():
+                yield
+
+    @contextmanager
     def _reading(self) -> Iterator[None]:
         try:
-            with without_function_modes(), without_dispatch_modes() if self.shadowing else nullcontext():
+            with without_function_modes(), without_dispatch_modes():
                 yield
         except Exception as error:
             self.failure = self.failure or error

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..control.guest import GuestStep
+from ..graphs.nesting import own_copy
 from ..protocol.events import Message
 from ..purity._torch import without_function_modes
 from ..stepping.following import active, unfollowed
@@ -79,7 +80,8 @@ class Guests:
     def after_call(self, fn: Callable[..., object], *args: object) -> None:
         """From inside a guest's step, and again after each call that skips its Python."""
         if self._guest is not None:
-            self._guest.defer(fn, *args)
+            with torch.no_grad():
+                self._guest.defer(fn, *own_copy(args))
 
     def updating(self) -> AbstractContextManager[None]:
         """Around an update through Lightning's wrapper of an optimizer."""

@@ -39,6 +39,7 @@ class OpLog(TorchDispatchMode):
         self.obstacles: dict[tuple[str, int], Finding] = {}  # by place
         self.read: set[int] = set()  # storages
         self.written: set[int] = set()
+        self.restrided: set[int] = set()  # by `as_strided`, which sees where a tensor lies in its memory
         self.generators: dict[int, torch.Generator] = {}
         self.ran_backward = False
         self.comparable = True
@@ -79,6 +80,8 @@ class OpLog(TorchDispatchMode):
             return
         name, node = rules.short_name(func), running_node()
         self.ran_backward |= node is not None
+        if dense and node is None and name.startswith("as_strided"):
+            self.restrided.add(storage_id(args[0]))
         target = kwargs.get("device") or (tensors[0].device if tensors else torch.device("cpu"))
         if target.type != self._device.type and all(map(self._is_host, tensors)):
             if torch.Tag.nondeterministic_seeded in func.tags:

@@ -195,8 +195,13 @@ class GraphedOptimizer:
             lrs.append(lr * factor)
         if lrs != self._pushed:
             if len(lrs) > len(self._lrs):
-                self._lrs += [torch.zeros((), device=self._device) for _ in lrs[len(self._lrs) :]]
-                self._numbers = Numbers(self._lrs)
+                wide = torch.get_default_dtype() is torch.float64 and not self._fused()
+                dtype = torch.float64 if wide else torch.float32
+                with torch.inference_mode(False):
+                    self._lrs += [
+                        torch.zeros((), dtype=dtype, device=self._device) for _ in lrs[len(self._lrs) :]
+                    ]
+                    self._numbers = Numbers(self._lrs)
             self._numbers.set(lrs + [0.0] * (len(self._lrs) - len(lrs)))
             self._pushed = lrs
 

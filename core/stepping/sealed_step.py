@@ -172,7 +172,7 @@ class SealedStep:
         returned, self.returned = self.returned, ()
         if not against and not impurities and not self._settings.force:  # those name a line, and these cannot
             against += changes + bypassed(self._optimizers, self._watcher.updates)
-            against += self._lost_in_copies(call, given, returned, guard)
+            against += self._lost_in_copies(call, given, returned, guard, log)
         against += [one for each in self._optimizers for one in each.findings if one.severity == "error"]
         if stages != [stages_of(each) for each in self.scalers]:
             against.append(
@@ -289,12 +289,20 @@ class SealedStep:
         return replay(call)
 
     def _lost_in_copies(
-        self, call: StepArguments, given: list[int], returned: Sequence[object], guard: Guard | None
+        self,
+        call: StepArguments,
+        given: list[int],
+        returned: Sequence[object],
+        guard: Guard | None,
+        log: OpLog,
     ) -> list[Finding]:
         """A replay works on copies of the arguments, and gives copies of its results."""
         if given != _gradients_of(call):
             message = "The step leaves a gradient on one of its arguments."
             return [finding("unsupported", message, fix="Give `x.detach().requires_grad_()` the gradient.")]
+        if not log.restrided.isdisjoint(storage_id(local_part(each)) for each in call.leaves):
+            message = "The step calls `as_strided` on an argument, and so may reach the memory beside it."
+            return [finding("unsupported", message, fix="Use `unfold`, or call it on a clone.")]
         lasting = self._lasting(self._tensors(guard) if returned else ())
         returned = [each for each in returned if id(each) not in lasting]
         state = [*call.leaves, *self._tensors(guard)] if returned else []

@@ -403,6 +403,104 @@ def saves_a_checkpoint(training):
     return step, call
 
 
+@loop("followed")
+def takes_a_window_at_a_pointer(training):
+    table, pointer = torch.randn(64, 2), torch.zeros((), dtype=torch.long)
+
+    def step(x):
+        result = training.model(x)
+        pointer.add_(1)
+        return training.update(F.mse_loss(result, table.narrow(0, pointer, len(x))))
+
+    return step, call
+
+
+@loop("followed")
+def reaches_beside_its_argument(training):
+    def step(x):
+        return training.update(training.loss(x) * x.as_strided((5,), (8,), 4).mean())
+
+    return step, lambda step, x, late: step(torch.cat([x, x.cos()], 1)[:, :4])
+
+
+@loop("followed")
+def writes_to_the_data_of_an_expanded_tensor(training):
+    def step(x, row, expanded):
+        loss = (training.model(x) * expanded).square().mean()
+        loss.item()
+        row.data.mul_(2)
+        return training.update(loss)
+
+    return step, lambda step, x, late: step(x, row := x[0, :2].clone(), row.expand(6, 2))
+
+
+@loop("sealed")
+def gives_views_with_gaps_and_overlaps(training):
+    def step(x):
+        return training.update(training.loss(x)), x.sin()[:, 1:3], x.sum(0).expand(3, 4)
+
+    return step, lambda step, x, late: [(each, each.stride()) for each in step(x)]
+
+
+@loop("followed")
+def scales_beyond_float32(training):
+    factors = iter(10.0 ** (3 * power) for power in range(1, 99))
+    return lambda x: (training.update(training.loss(x)), x.sin() * next(factors)), call
+
+
+@loop("followed")
+def begins_to_update_in_inference_mode(training):
+    training.optimizer, calls = torch.optim.SGD(training.model.parameters(), 0.05), []
+
+    def step(x):
+        training.optimizer.zero_grad()
+        training.loss(x).backward()
+        with torch.inference_mode(len(calls) < LATE):
+            training.optimizer.step()
+        calls.append(None)
+        training.optimizer.param_groups[0]["lr"] *= 0.9
+
+    return step, call
+
+
+@loop("followed")
+def looks_up_a_weight_before_a_read_and_casts_it_after(training):
+    def step(x):
+        with torch.autocast("cpu", torch.bfloat16):
+            x = F.embedding(x.argmax(1), training.model[0].weight) + x.sin()
+            x.sum().item()
+            loss = training.loss(x)
+        return training.update(loss)
+
+    return step, call
+
+
+def shares_a_cast_across_a_read(training):
+    def step(x):
+        with torch.autocast("cpu", torch.bfloat16):
+            first = training.loss(x)
+            first.item()
+            second = training.loss(x.cos())
+        return training.update(first + second)
+
+    return step, call
+
+
+def replaces_the_data_of_a_saved_tensor(training):
+    def step(x):
+        hidden = training.model[:2](x) * 2
+        loss = training.model[2](hidden).square().mean()
+        hidden.data = hidden.data.round()
+        return training.update(loss).item()
+
+    return step, call
+
+
+@pytest.mark.parametrize("build", [shares_a_cast_across_a_read, replaces_the_data_of_a_saved_tensor])
+def test_a_loop_that_a_graph_would_change_runs_eagerly(build):
+    assert compare(build).stats.eager > STEPS // 2
+
+
 @pytest.mark.parametrize("name", LOOPS)
 def test_a_loop_sees_what_it_would_in_plain_pytorch(name):
     build, way = LOOPS[name]

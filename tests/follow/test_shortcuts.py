@@ -420,3 +420,36 @@ def test_what_no_mode_sees_gets_a_plain_tensor_on_a_rare_branch(use):
         return seen
 
     assert both_ways(script, "cpu", warmup=1).followed >= STEPS // 2
+
+
+@pytest.mark.gpu
+def test_an_upload_is_right_for_a_read_on_another_stream_and_under_vmap():
+    host, side = torch.tensor(1.0), torch.cuda.Stream()
+    with follower.Follower(torch.device("cuda", 0)):
+        for _ in range(2):  # making a pinned buffer may wait
+            torch.cuda.synchronize()
+            torch.cuda._sleep(200_000_000)
+            copy = host.add_(1).cuda()
+        mapped = torch.vmap(lambda row: row.cuda())(torch.eye(3))
+        torch.cuda._sleep(200_000_000)
+        copy = host.add_(1).cuda()
+        with torch.cuda.stream(side):
+            assert copy.item() == 4
+    assert mapped.tolist() == torch.eye(3).tolist()
+
+
+def test_the_learning_rate_keeps_its_value_under_a_narrow_default_dtype(device):
+    def script(wrap):
+        model = network(device)
+        optimizer = torch.optim.SGD(model.parameters(), 0.05)
+        step = wrap(lambda x, y: update(model, optimizer, x, y))
+        data = list(batches(device, STEPS))
+        torch.set_default_dtype(torch.bfloat16)
+        try:
+            for batch in data:
+                step(*batch)
+        finally:
+            torch.set_default_dtype(torch.float32)
+        return model.state_dict()
+
+    both_ways(script, device)

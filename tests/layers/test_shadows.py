@@ -215,3 +215,25 @@ def test_a_compiled_part_stays_compiled_and_a_layer_after_it_is_named(device):
     model[1].forward = lambda x, parts=tuple(model[1]): parts[3](parts[0](x).tanh())
     assert event_of(model, device).module == "3"
     assert calls["compiled"] == STEPS and compilations() == before + 1
+
+
+def test_a_look_leaves_attention_on_its_fast_path(device):
+    """Off it, the places that are padded are not zero."""
+    layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
+    teacher = nn.TransformerEncoder(layer, 1).to(device).eval()
+    x, padding = torch.randn(2, 4, 16, device=device), torch.eye(4, device=device)[[3, 3]].bool()
+
+    class Student(nn.Linear):
+        def forward(self, x):
+            with torch.no_grad():
+                target = teacher(x, src_key_padding_mask=padding)
+            return super().forward(x), target
+
+    student, look = Student(16, 16).to(device), Look(True, lambda leaves: None)
+    interception = Interception(look.around)
+    try:
+        _, target = student(x)
+    finally:
+        interception.end()
+        look.close()
+    assert look.calls and not target[padding].any() and torch.equal(target, student(x)[1])

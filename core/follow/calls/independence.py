@@ -26,7 +26,8 @@ def needs_no_launch(
     if kind is CallKind.READ:
         return is_independent(stretch, tensors)
     if func in VIEWS or is_slicing(func, args):
-        return is_plain_view(func, args[0])
+        # A size or an index may be a tensor, which the call reads.
+        return is_plain_view(func, args[0]) and is_independent(stretch, tensors[1:])
     if stretch.device.type == "cpu" or not all(map(_IS_CPU, tensors)):
         return False
     target = kwargs.get("device") or default_device()

@@ -61,14 +61,15 @@ NUMBER_READS = frozenset((Tensor.item, Tensor.__float__))
 HOST_USES = frozenset(_methods("pin_memory numpy"))  # of a host tensor, they are nothing to a GPU's graphs
 FLAG_SETTERS = frozenset((Tensor.requires_grad_, Tensor.requires_grad.__set__))  # type: ignore[attr-defined]
 DATA = Tensor.data.__get__  # type: ignore[attr-defined]
-# These touch no memory. Run at once on a real tensor, they let a graph take a different slice each time.
+# These touch no memory of their base. Run at once, they let a graph take another slice each time.
 VIEWS = frozenset(
     (
         *_methods("view view_as t transpose permute unsqueeze squeeze expand expand_as narrow select detach"),
-        *_methods("unbind split chunk unflatten"),
+        *_methods("unbind split chunk unflatten as_strided"),
         *_getters("data T mT"),
     )
 )
+SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 DETACHING = frozenset((DATA, *_methods("detach")))
 # These write to none of their arguments, whatever those are.
 READ_ONLY = frozenset(

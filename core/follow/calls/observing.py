@@ -37,6 +37,7 @@ class CallObserver(TorchDispatchMode):
         self.ops = 0  # that do work on the device
         self.verdict: Verdict | None = None
         self.written: set[int] = set()  # storages
+        self.uncast: set[int] = set()  # likewise, those that some op has used as they are
         self.draws: list[Callable[[], object]] = []  # on the CPU
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -70,6 +71,7 @@ class CallObserver(TorchDispatchMode):
             verdict = rules.judge_backward(node[0], name, verdict)
         if name == "lift_fresh" and args[0].numel() and (args[0].dim() or args[0].is_cuda):
             verdict = rules.UPLOAD
+        self.uncast.update(map(storage_id, given) if name != TO_COPY else ())
         self.written.update(map(storage_id, written_by(func, args, kwargs)))
         if verdict is None and torch.Tag.nondeterministic_seeded in func.tags:
             return self._note_draw(func, name, args, kwargs)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ...doctor import rules
 from ...doctor.explain import summary
 from ...doctor.rules import Verdict
-from ...graphs._torch import version
+from ...graphs._torch import rounds_otherwise, version
 from ...graphs.undo import storage_id
 from .._torch import default_device, no_function_modes
 from .arguments import Template, Unrecordable, template_of
@@ -44,6 +44,8 @@ _HISTORY_IN_PLACE = Verdict(
     "writes a value that needs a gradient into a tensor from before the graph",
     "If no gradient is wanted, detach the value first.",
 )
+_BEYOND = Verdict("unsupported", "may reach memory beside its tensor, of which a graph has no copy")
+_ON_TAPE = Verdict("unsupported", "would round otherwise on the CPU tape")
 _INDEXING = frozenset((Tensor.__getitem__, Tensor.__setitem__))
 _FROM_DATA = frozenset((torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor))
 
@@ -83,7 +85,14 @@ def describe(func: Any, args: Any, kwargs: Any, context: Context, device: torch.
             return rules.UPLOAD
         if tensor.is_cpu and not tensor.untyped_storage().resizable():
             return _ODD_TENSOR
+    if device.type == "cpu" and _rounds_otherwise(func, args, kwargs):
+        return _ON_TAPE
     return NewCall(func, args, kwargs, template, tensors, numbers, context)
+
+
+def _rounds_otherwise(func: Any, args: Any, kwargs: Any) -> bool:
+    with no_function_modes():
+        return rounds_otherwise(name_of(func), args, kwargs)
 
 
 def refusal(stretch: Stretch, new: NewCall) -> Verdict | None:
@@ -137,6 +146,8 @@ class _Recording:
         verdict = verdict or observer.verdict or _note_writes(call, new, self._before, observer)
         if isinstance(made := verdict or _note_results(call, new, result, device), Verdict):
             return made
+        if name_of(new.func).startswith("as_strided") and self.parent.memory_of(call.sources[0]) < 0:
+            return _BEYOND
         if not (observer.ops or call.results):
             return HOST_EFFECT
         if call.formula is None and self._keeps_changing():
@@ -170,6 +181,8 @@ class _Recording:
             _bytes_held(stretch, call, each) for each in fresh if type(each) is Tensor
         )
         call.has_met_weights = self._has_weights()
+        used = zip(call.sources, self._new.tensors, strict=True) if call.caches_casts else ()
+        call.cast = tuple(source for source, each in used if storage_id(each) not in observer.uncast)
         call.test = partial(_first_test, call, stretch.device)
         replaced = () if call.formula is None else self._twins
         others = [each for each in parent.children.get(call.func, ()) if each not in replaced]

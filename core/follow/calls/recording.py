@@ -56,6 +56,7 @@ class RecordedCall:
     layouts: tuple[TensorLayout, ...] = ()  # of the results that are new
     memories: tuple[Source, ...] = ()  # likewise: whose memory each is in
     writes: dict[Source, int] = field(default_factory=dict)  # with how far each version counts up
+    cast: tuple[Source, ...] = ()  # those that it has used only through a cast
     draw: Draw = 0
     ops: int = 0
     formula: Formula | None = None  # its one number is an input of the graph

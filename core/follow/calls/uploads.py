@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ...graphs._torch import current_stream_of
+from .._torch import dispatch_modes, in_functorch
 
 UPLOADS = frozenset((Tensor.to, Tensor.cuda, Tensor.type_as))
 FEWEST_BYTES, MOST_BYTES = 4 << 10, 4 << 20  # of a pinned buffer
@@ -27,10 +28,12 @@ class Uploads:
         self._slots: dict[int, deque[tuple[Tensor, Any]]] = _SLOTS[device]
         self._one_stream = True
 
-    def other_stream_met(self) -> None:
-        if self._one_stream and self._slots:
-            self._stream.synchronize()
-        self._one_stream = False
+    def before_use(self) -> None:
+        """Of any tensor, on the current stream."""
+        if self._one_stream and self._current_stream():
+            if self._slots:
+                self._stream.synchronize()
+            self._one_stream = False
 
     def __call__(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
         """For a host tensor that needs no gradient."""
@@ -38,6 +41,7 @@ class Uploads:
         if (
             (not target if func is Tensor.cuda else self._is_ours(source, *target))
             and self._one_stream
+            and not (in_functorch() or dispatch_modes())
             and threading.current_thread() is threading.main_thread()  # the buffers are shared
             and not (self._current_stream() or self._stream.query())
             and source.layout is torch.strided

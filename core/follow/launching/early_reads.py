@@ -13,6 +13,7 @@ from .plans import Plan
 from .store import GraphStore
 
 _MOST = 32
+_PINNED: list[Tensor] = []  # never freed: torch does not know that a queued kernel may still write to one
 
 
 class _Scalar(NamedTuple):
@@ -82,6 +83,7 @@ class EarlyReads:
         if alone and known.slot not in plan.reads_early:  # so any write to it is at its address
             with torch.inference_mode(False):
                 copy = torch.empty((), dtype=tensor.dtype, device="cpu", pin_memory=self._cuda)
+            _PINNED.extend([copy] * self._cuda)
             plan.reads_early[known.slot] = copy
             plan.copy_early = Copier(list(plan.reads_early.values()), self._store.device, inward=True)
         return tensor

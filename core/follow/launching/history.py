@@ -5,14 +5,13 @@ from collections.abc import Callable, Container, Hashable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ...doctor.rules import Verdict
-from ...graphs.buffers import overlaps_itself
+from ...graphs.buffers import copyable, overlaps_itself
 from ...graphs.copier import Copier
 from ...graphs.undo import storage_id
 from .._torch import number_of
@@ -123,19 +122,17 @@ class SegmentHistory:
 
     def take_over(self, originals: list[Tensor]) -> None:
         """Copy in today's values of the `saved_copies`, and then of the `saved_owners`."""
-        writable, copy = self._refill
-        copy(list(compress(originals, writable)))
+        overlap, copy = self._refill
+        copy(list(map(copyable, originals)) if overlap else originals)
 
     @cached_property
-    def _refill(self) -> tuple[list[bool], Copier]:
+    def _refill(self) -> tuple[bool, Copier]:
         own = [
-            *map(self.saved_inputs.__getitem__, self.saved_copies),
-            *map(self.inner.__getitem__, self.saved_owners),
+            *(self.saved_inputs[at] for at in self.saved_copies),
+            *(self.inner[at] for at in self.saved_owners),
         ]
-        writable = [not overlaps_itself(each) for each in own]
-        return writable, Copier(
-            [each.data for each in compress(own, writable)], self.store.device, inward=True
-        )
+        targets = [copyable(each.data) for each in own]
+        return any(map(overlaps_itself, own)), Copier(targets, self.store.device, inward=True)
 
     def mark_view(self, inner: Tensor, real: Tensor) -> None:
         if (node := real.grad_fn) is not None:

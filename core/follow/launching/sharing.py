@@ -34,7 +34,7 @@ def _uses_of(last: RecordedCall) -> _Uses:
         for call in (each for each in last.path() if each.context[GRAD]):
             for at in (~source for source in call.sources if source < 0 and outside[~source].requires_grad):
                 learns = True
-                if call.caches_casts and outside[at].is_leaf:
+                if ~at in call.cast and outside[at].is_leaf:
                     cast[at] = call.clears
         last.uses = _Uses(list(cast.items()), learns)
     return last.uses
@@ -93,6 +93,14 @@ class Sharing:
     def note_cast(self, tensors: Iterable[Tensor]) -> None:
         """By an eager call."""
         self._cast |= {id(each): (each, None) for each in tensors if each.requires_grad and each.is_leaf}
+
+    @property
+    def has_casts(self) -> bool:
+        return bool(self._cast)
+
+    def shares_a_cast(self, stretch: Stretch) -> bool:
+        """Whether the stretch has used a weight whose cast an earlier one has left in autocast's cache."""
+        return bool(self._cast) and not stretch.known.isdisjoint(self._cast)
 
     def casts_cleared(self) -> None:
         self._cast.clear()

@@ -245,6 +245,8 @@ class _Door:
             return MISS, None, None
         with _torch.no_function_modes():
             skip = stretch.call.skips.get(known)
+            if skip and skip.drops_casts and owner.follower.has_casts:  # that may end the stretch
+                return MISS, None, None
             if skip and skip.taken < SPOT_CHECK and (result := skip.take(stretch, tensors)) is not MISS:
                 known.failures, owner.skipped = 0, owner.skipped + 1
                 return result, None, None

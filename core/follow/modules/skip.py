@@ -103,6 +103,7 @@ class Skip:
         draws = [call.draw for call in calls if call.draw]
         self._draw = reduce(add, draws) if draws else 0
         self._numbers, self._clears = stretch.numbers[entry.numbers :], stretch.clears
+        self.drops_casts = self._clears != entry.clears
         self._plan_result(stretch, guard, arguments, result, places)
 
     def take(self, stretch: Stretch, tensors: list[Tensor]) -> Any:
@@ -134,7 +135,7 @@ class Skip:
         stretch.numbers += self._numbers
         for slot, maker, index in self._made:
             table.append(stretch.handles.setdefault(slot, maker.handles[index]))
-        if self._clears != entry.clears:
+        if self.drops_casts:
             torch.clear_autocast_cache()
         stretch.call, stretch.clears = end, self._clears
         self.taken += 1
