@@ -35,7 +35,6 @@ ASIDE = {
     ),
 }
 HISTORY_WANTED = "makes a tensor whose own gradient is asked for"
-DATA_REPLACED = "makes a tensor whose `.data` is then replaced"
 HISTORY_KEPT = "leaves tensors with a history that other code may differentiate"
 OTHER_SETTINGS = "ends under other settings of torch than it began with"
 

@@ -24,6 +24,7 @@ from .calls.stretch import Stretch
 from .calls.uploads import Uploads
 from .launching import interior
 from .launching.printing import PRINTS, as_plainly_printed
+from .launching.sharing import DATA_REPLACED
 from .matcher import Matcher
 from .stretch_runner import StretchRunner
 
@@ -94,9 +95,10 @@ class Misses:
         if not own and func in READ_ONLY and is_independent(stretch, tensors):
             return self._run(func, args, kwargs, tensors)
         pending, start = stretch.call.depth, perf_counter()
-        # Autograd reads the new memory of a tensor that it has saved, and a graph would not.
-        replaced = own and func == SET_DATA and is_used(stretch, args[0])
-        self._runner.cut(causes.DATA_REPLACED if replaced else None)
+        replaces = func == SET_DATA
+        self._runner.cut(DATA_REPLACED if replaces and own and is_used(stretch, args[0]) else None)
+        if replaces:
+            self._runner.sharing.data_replaced(args[0])
         args = self._for_reading(func, args)
         try:
             if kind is None:

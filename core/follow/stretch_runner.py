@@ -82,6 +82,7 @@ class StretchRunner:
             if stretch.real:
                 remember_memory(last, stretch.outside)
                 self.store.events += 1
+                results = stretch.real_results()
             else:
                 live = stretch.live()
                 try:
@@ -89,11 +90,11 @@ class StretchRunner:
                         eager = eager if eager is not None else shared or last.eager_for
                         if eager is None and _torch.kernel_settings() != self.settings:
                             eager = causes.OTHER_SETTINGS
-                        self._run(live, eager, backward, leaves)
+                        results = self._run(live, eager, backward, leaves)
                 except BaseException:
                     stretch.abandon(live)
                     raise
-            self.sharing.note_cut(stretch)
+            self.sharing.note_cut(stretch, results)
         finally:
             stretch.start(stretch.root)
 
@@ -216,7 +217,9 @@ class StretchRunner:
             return None
         return plan, segment, direct, graph, weights
 
-    def _run(self, live: tuple[int, ...], eager: str | None, backward: bool, leaves: bool) -> None:
+    def _run(
+        self, live: tuple[int, ...], eager: str | None, backward: bool, leaves: bool
+    ) -> dict[int, Tensor]:
         stretch, store, start = self._stretch, self.store, perf_counter()
         last = stretch.call
         graphs = store.graphs
@@ -244,6 +247,7 @@ class StretchRunner:
                 self.costs.eager(chosen, perf_counter() - start)
         if plan is not None and plan.views and not backward:
             self.sharing.note_views((results[slot] for slot in plan.views), last)
+        return results
 
     def _choose(self, live: tuple[int, ...], eager: Any, backward: bool) -> tuple[Plan, Any]:
         """With a segment, or why there is none."""

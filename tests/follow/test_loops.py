@@ -433,7 +433,7 @@ def a_cache_that_goes_by_a_weights_version(loop):
         return F.mse_loss(loop.net(x + cache[weight._version]), y)
 
 
-@case("followed", loose=True)
+@case(None)
 def a_weight_used_twice_under_autocast_with_a_read_between(loop):
     @instead(loop)
     def loss(x, y):

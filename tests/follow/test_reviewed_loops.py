@@ -486,17 +486,24 @@ def shares_a_cast_across_a_read(training):
     return step, call
 
 
-def replaces_the_data_of_a_saved_tensor(training):
+def replaces_saved_data(training, read=id):
     def step(x):
         hidden = training.model[:2](x) * 2
         loss = training.model[2](hidden).square().mean()
+        read(loss)
         hidden.data = hidden.data.round()
         return training.update(loss).item()
 
     return step, call
 
 
-@pytest.mark.parametrize("build", [shares_a_cast_across_a_read, replaces_the_data_of_a_saved_tensor])
+def replaces_it_after_a_read(training):
+    return replaces_saved_data(training, torch.Tensor.item)
+
+
+@pytest.mark.parametrize(
+    "build", [shares_a_cast_across_a_read, replaces_saved_data, replaces_it_after_a_read]
+)
 def test_a_loop_that_a_graph_would_change_runs_eagerly(build):
     assert compare(build).stats.eager > STEPS // 2
 

@@ -103,6 +103,11 @@ class Stretch:
     def note_result(self, tensor: Tensor, slot: int) -> None:
         self._results[id(tensor)] = weakref.ref(tensor), slot
 
+    def real_results(self) -> dict[int, Tensor]:
+        """By slot, those that are still alive."""
+        held = ((slot, reference()) for reference, slot in self._results.values())
+        return {slot: tensor for slot, tensor in held if tensor is not None}
+
     def fill(self, slot: int, real: Tensor, call: RecordedCall, index: int) -> Tensor:
         """Give a live handle its value, and its recorded call another handle. Gives the real tensor."""
         filled, emptied = become(self.handles.pop(slot), real)

@@ -4,7 +4,7 @@ A cut that must be eager is mostly marked before it has any graph, since the fir
 """
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from torch import Tensor
@@ -16,6 +16,7 @@ from .bridge import Launch
 
 _CAST = "shares autocast's copy of a weight with the calls after it"
 _VIEWS = "leaves several views of one tensor, and later calls use them"
+DATA_REPLACED = "makes a tensor whose `.data` is then replaced"
 SECOND_ORDER = "is differentiated twice"
 _MOST_OPEN = 1024
 
@@ -48,6 +49,7 @@ class Sharing:
         self._summed: dict[int, weakref.ref[Launch]] = {}  # that has used it more than once
         self._views: dict[int, tuple[Tensor, RecordedCall]] = {}
         self._open: list[RecordedCall] = []
+        self._results: dict[int, tuple[RecordedCall, int]] = {}  # of those, with their slots; not kept alive
 
     @property
     def watching(self) -> bool:
@@ -68,13 +70,14 @@ class Sharing:
     def stretch_uses(self, stretch: Stretch) -> str | None:
         return self.used(stretch.known) if self.watching and _uses_of(stretch.call).learns else None
 
-    def note_cut(self, stretch: Stretch) -> None:
+    def note_cut(self, stretch: Stretch, results: Mapping[int, Tensor]) -> None:
         last, outside = stretch.call, stretch.outside
         if not (uses := _uses_of(last)).learns:
             return
         if len(self._open) >= _MOST_OPEN:  # grad mode is on, and no backward comes
             self.forget()
         self._open.append(last)
+        self._results |= {id(each): (last, slot) for slot, each in results.items()}
         self._cast |= {
             id(outside[at]): (outside[at], last) for at, clears in uses.cast if clears == stretch.clears
         }
@@ -105,12 +108,18 @@ class Sharing:
     def casts_cleared(self) -> None:
         self._cast.clear()
 
+    def data_replaced(self, tensor: Tensor) -> None:
+        """Autograd reads the new memory of a tensor that it has saved, and a graph would not."""
+        last, slot = self._results.get(id(tensor), (None, 0))
+        if last is not None and any(slot in call.sources for call in last.path()):
+            last.eager_for = DATA_REPLACED
+
     def differentiated_twice(self) -> None:
         for call in self._open:
             call.eager_for = SECOND_ORDER
 
     def forget(self) -> None:
-        self._cast, self._views, self._open = {}, {}, []
+        self._cast, self._views, self._open, self._results = {}, {}, [], {}
         if self._summed:  # the rest is learnt once, and this for each launch that still awaits its backward
             self._summed = {
                 key: each for key, each in self._summed.items() if (one := each()) and one.unspent
