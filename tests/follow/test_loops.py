@@ -44,9 +44,9 @@ class Loop:
         pass
 
 
-def case(way, loose=False):
+def case(way):
     """`way` is how the last calls run: sealed, followed, replayed (either of those) or None (no promise)."""
-    return lambda setup: CASES.append(pytest.param(setup, way, loose, id=setup.__name__))
+    return lambda setup: CASES.append(pytest.param(setup, way, id=setup.__name__))
 
 
 def instead(loop):
@@ -448,8 +448,8 @@ def counts_of(stats):
     return {"sealed": stats.sealed, "followed": stats.followed, "replayed": stats.sealed + stats.followed}
 
 
-@pytest.mark.parametrize(("setup", "way", "loose"), CASES)
-def test_a_loop_equals_plain_pytorch(setup, way, loose, device):
+@pytest.mark.parametrize(("setup", "way"), CASES)
+def test_a_loop_equals_plain_pytorch(setup, way, device):
     earlier = {}
 
     def script(wrap):
@@ -464,6 +464,6 @@ def test_a_loop_equals_plain_pytorch(setup, way, loose, device):
         gradients = [each.grad for each in loop.net.parameters()]
         return results, loop.seen, loop.net.state_dict(), gradients, torch.rand(2, device=device)
 
-    stats = both_ways(script, device, loose)
+    stats = both_ways(script, device)
     assert stats.calls == CALLS
     assert way is None or counts_of(stats)[way] - earlier[way] >= LAST // 2, stats
