@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from ..protocol.events import Steps
+from ..protocol.events import Overflow, Steps
 from .batches import BatchLog
 from .diagnosis import Diagnosis, of_batch
 from .holding import Holder
@@ -103,7 +103,7 @@ class Detective:
     def start_afresh(self) -> None:
         """The code has been edited, so what goes wrong now is news."""
         self.troubles.settle(0)
-        self._last_answer, self._gap = None, 0
+        self._last_answer, self._gap, self._told = None, 0, None
         self._close()
 
     def _close(self) -> None:
@@ -122,6 +122,15 @@ class Detective:
         self.explained(diagnosis)
         told = self._told
         repeats = self._gap and told and diagnosis.event.since < told.event.step + _FIRST_GAP
+        if told and _follows_from(diagnosis.event, told.event):
+            return
         if not (repeats and told and told.certain >= diagnosis.certain):
             self._told = diagnosis
             self._report(diagnosis)
+
+
+def _follows_from(event: Overflow, earlier: Overflow) -> bool:
+    """Once the loss scale has sunk so far that huge gradients fit, they wreck the weights."""
+    in_forward = event.phase == "forward" and event.cause != "batch"
+    soon = event.since < earlier.step + _FIRST_GAP
+    return in_forward and soon and bool(earlier.module) and earlier.phase != "forward"

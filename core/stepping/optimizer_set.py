@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch.optim import Optimizer
 
 from ..purity.subject import Subject
@@ -18,15 +19,21 @@ def _parameters(optimizer: Optimizer) -> set[int]:
     return {id(each) for group in optimizer.param_groups for each in group["params"]}
 
 
+def _is_on(optimizer: Optimizer, device: torch.device) -> bool:
+    """Any other updates as it would without cgtop."""
+    return all(each.device == device for group in optimizer.param_groups for each in group["params"])
+
+
 class OptimizerSet:
     def __init__(self, subject: Subject, given: Sequence[GraphedOptimizer] | None) -> None:
         self._device, self._fixed = subject.device, given is not None
-        self.all = list(given or (GraphedOptimizer(each, subject.device) for each in subject.optimizers))
+        own = (each for each in subject.optimizers if _is_on(each, subject.device))
+        self.all = list(given or (GraphedOptimizer(each, subject.device) for each in own))
         self._noticed: dict[int, Optimizer] = {}
-        self._thread, own = 0, weakref.ref(self)
+        self._thread, reference = 0, weakref.ref(self)
 
         def notice(optimizer: Optimizer, *_: object) -> None:
-            if this := own():
+            if this := reference():
                 this._note(optimizer)
 
         self._notice = notice
@@ -66,6 +73,7 @@ class OptimizerSet:
         known = {id(each.optimizer) for each in self.all}
         # One with no groups of its own, such as Lightning's, only passes calls on to another.
         known |= {key for key, each in found.items() if "param_groups" not in vars(each)}
+        known |= {key for key in found.keys() - known if not _is_on(found[key], self._device)}
         noticed = [] if self._fixed else [each for key, each in found.items() if key not in known]
         if noticed and len(self.all) >= MOST_OPTIMIZERS:  # the step makes its own each time
             self.all[1:] = [each for each in self.all[1:] if each.attempts]

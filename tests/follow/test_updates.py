@@ -95,3 +95,22 @@ def test_a_hook_for_all_optimizers_sees_every_update(eager_updates):
         handles.pop().remove()
     assert sum(calls) == 2 * (STEPS - CHANGE)
     assert 0 < len(eager_updates) < CHANGE and not eager_updates[-1]
+
+
+def test_an_optimizer_of_weights_on_the_host_updates_as_plainly():
+    def script(wrap):
+        model, head = network("cuda"), torch.nn.Linear(1, 1)
+        optimizers = [optim.SGD(each.parameters(), 0.02) for each in (model, head)]
+
+        @wrap
+        def step(x):
+            head(model(x).cpu().reshape(-1, 1)).square().mean().backward()
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+
+        for x, _ in batches("cuda", STEPS):
+            step(x)
+        return model.state_dict(), head.state_dict()
+
+    assert both_ways(script, "cuda").followed > STEPS / 2

@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from training_tools import regression
 
 from cgtop.core import graphed, watch
+from cgtop.core.layers.watching import LayerWatch
 from cgtop.core.protocol import events as ev
 
 FAULTS = [("fp16", "forward"), ("fp16", "backward"), ("fp16", "gradient"), ("bf16", "forward"), ("fp16", "")]
@@ -98,6 +99,20 @@ def test_in_a_script(device, tmp_path, precision, phase):
     assert heard.state.totals.graph_steps > len(case.data) / 2
     assert any(not math.isnan(each.figures["gradient"][0]) for each in heard.state.layer_samples)
     assert_same(case.model.state_dict(), expected, device, loose=True)
+
+
+@pytest.mark.parametrize(("phase", "late"), [("backward", 21), ("gradient", 22)])
+def test_weights_that_a_named_overflow_goes_on_to_wreck_are_no_news(tmp_path, monkeypatch, phase, late):
+    """The look comes on the one step at which the huge gradient fits, and the weights are still sound."""
+    tend = LayerWatch.tend
+    monkeypatch.setattr(
+        LayerWatch, "tend", lambda layers, done: START <= done < START + late or tend(layers, done)
+    )
+    (path := tmp_path / "train.py").write_text(SCRIPT)
+    case = Case("cpu", "fp16", phase)
+    event = named(under_cgtop(path, device="cpu", **vars(case) | {"data": regression(START + 40)}).events)
+    assert (event.module, event.phase) == ("3", phase)
+    assert max(each.abs().max() for each in case.model.parameters()) > 65504
 
 
 @pytest.mark.parametrize(("precision", "phase"), [*FAULTS[1:2], *FAULTS[3:]])

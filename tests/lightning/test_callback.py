@@ -36,15 +36,9 @@ def test_commands_change_no_number(device, tmp_path):
     actual = fit(Regressor(), device, loader(30), [steer, callback])
     assert_alike(actual, fit(Regressor(), device, loader(30), max_steps=25), device)
     state = state_of("run")
-    assert [row["step"] for row in rows_of("run") if row["mode"] == "eager"] == [
-        1,
-        2,
-        3,
-        6,
-        7,
-        8,
-        24,
-    ]  # for the profile
+    eager = [row["step"] for row in rows_of("run") if row["mode"] == "eager"]
+    assert eager[:7] == [1, 2, 3, 6, 7, 8, 24]  # the last for the profile
+    assert eager[7:] in ([], [25], [25, 26])  # which traces again if the tracer gave nothing
     assert (state.capture_steps, state.status.status) == ([3, 8, 10], "stopped")
     assert state.verified.same
     assert state.profiles["graph"].top

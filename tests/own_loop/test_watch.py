@@ -60,15 +60,9 @@ def test_commands_act_between_steps_and_change_no_number(device):
     state, rows = state_of("run"), rows_of("run")
     assert_same([row["loss"] for row in rows], expected, device)
     assert_same(model.state_dict(), weights, device)
-    assert [row["step"] for row in rows if row["mode"] == "eager"] == [
-        1,
-        2,
-        3,
-        7,
-        8,
-        9,
-        32,
-    ]  # the last, for the profile
+    eager = [row["step"] for row in rows if row["mode"] == "eager"]
+    assert eager[:7] == [1, 2, 3, 7, 8, 9, 32]  # the last for the profile
+    assert eager[7:] in ([], [33], [33, 34])  # which traces again if the tracer gave nothing
     assert [rows[index]["lr"] for index in (19, 20, 30)] == pytest.approx([0.1, 0.025, 0.0125])
     assert state.capture_steps == [3, 9, 12]
     assert state.verified.same
