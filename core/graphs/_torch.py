@@ -7,12 +7,14 @@ from contextlib import AbstractContextManager, suppress
 from functools import cache, partial
 from importlib import import_module
 from operator import attrgetter
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from .features import TorchLimit
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 NEWEST_READ = (2, 16)
 _CHEAPER_WITHOUT_GRADIENTS = frozenset(
@@ -41,6 +43,20 @@ tree_map_only = private("torch.utils._pytree", "tree_map_only")
 
 def without_dispatch_modes() -> AbstractContextManager[object]:
     return private("torch.utils._python_dispatch", "_disable_current_modes")()
+
+
+def never_compile(function: _Function, callees: str = "SKIP") -> _Function:
+    """Nor what it calls. Dynamo takes every frame that starts inside a compiled call, a hook's too."""
+    frames = partial(private, "torch._C._dynamo.eval_frame")
+    action = frames("_FrameAction")
+    strategy = frames("_FrameExecStrategy")(action.SKIP, getattr(action, callees))
+    frames("set_code_exec_strategy")(function.__code__, strategy)
+    return function
+
+
+def unseen_by_dynamo(wrapper: _Function) -> _Function:
+    """What it wraps is compiled, or not, as if it were called directly."""
+    return never_compile(wrapper, "DEFAULT")
 
 
 def in_dispatch_mode() -> bool:

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable
 from functools import cache
+from traceback import walk_stack
 from typing import Any
 
 from torch import Tensor
@@ -10,6 +11,7 @@ from torch import Tensor
 from ..graphs._torch import compilations, private, schema
 
 _DISPATCH = "torch.utils._python_dispatch"
+_COMPILED_CALL = "torch._dynamo.eval_frame", "compile_wrapper"
 
 
 def foreach(name: str) -> Any:
@@ -65,6 +67,14 @@ def hook_count(tensor: Tensor) -> int:
 
 def has_compiled() -> bool:
     return "torch._dynamo" in sys.modules and compilations() > 0
+
+
+def in_compiled_call() -> bool:
+    """When one returns it puts back the dispatcher's keys, so no dispatch mode may come or go inside it."""
+    return any(
+        (frame.f_globals.get("__name__"), frame.f_code.co_name) == _COMPILED_CALL
+        for frame, _ in walk_stack(sys._getframe())
+    )
 
 
 def uncompiled(module: Any) -> Any:

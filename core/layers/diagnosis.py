@@ -67,13 +67,13 @@ def of_loss(row: StepRow, trouble: Trouble, last: ModuleCall, largest: Extent | 
 def of_spread(trouble: Trouble, copied_at: int | None, steps: int) -> Diagnosis:
     """The weights are NaN, and nothing tells where that began."""
     message = f"The loss is not finite since step {trouble.since:,}, and the weights are full of NaN."
-    if copied_at is None or not steps:
+    if copied_at is not None and has_compiled():
+        fix = "Check that step's batch and the learning rate. Compiled code may hide the layer: run without "
+        fix += f"torch.compile to find it. {LOST_WEIGHTS}"
+    elif copied_at is None or not steps:
         fix = (
             "That hides where it began. Resume from a checkpoint with a loss scale, which skips such a step."
         )
-    elif has_compiled():
-        fix = "Check that step's batch and the learning rate. Compiled code may hide the layer: run without "
-        fix += f"torch.compile to find it. {LOST_WEIGHTS}"
     else:
         message += f" With those of step {copied_at:,}, every module was finite on {steps} later batches."
         fix = f"Check that step's batch, the learning rate, and the loss's own code. {LOST_WEIGHTS}"

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ..follow._torch import insert_mode, is_on_stack, remove_mode
-from ..graphs._torch import rounds_otherwise, without_dispatch_modes
+from ..graphs._torch import never_compile, rounds_otherwise, without_dispatch_modes
 from ..purity._torch import without_function_modes
 from ..purity.places import author_of_file
 from ._torch import after_backward, has_compiled, hook_count
@@ -243,6 +243,7 @@ class Look:
             self._handles.append(node.register_hook(partial(self._passes, step)))
         return step
 
+    @never_compile
     def _passes(self, step: GradientStep, passed: tuple[Tensor | None, ...], given: object) -> None:
         if not self.full:
             with self._reading():
@@ -252,6 +253,7 @@ class Look:
                     )
                 )
 
+    @never_compile
     def _accumulates(self, step: GradientStep, given: object) -> None:
         if self._deep:
             self._passes(step, (), given)
@@ -260,6 +262,7 @@ class Look:
         assert step.leaf is not None
         self._reached.append(step.leaf)
 
+    @never_compile
     def _backward_ended(self) -> None:
         reached, self._reached = self._reached, []
         with self._reading():

@@ -13,6 +13,7 @@ from ..graphs._torch import (
     TorchDispatchMode,
     in_fake_mode,
     is_higher_order,
+    never_compile,
     tree_leaves,
     tree_map_only,
     without_dispatch_modes,
@@ -26,6 +27,7 @@ from ._torch import (
     backward_rounds_otherwise,
     gives_tensors,
     in_backward,
+    in_compiled_call,
     is_rnn,
     remove_dispatch_mode,
 )
@@ -88,7 +90,8 @@ class Shadowing(TorchDispatchMode):
         """The shadows' backward has a loss scale that is `boost` times the step's."""
         super().__init__()
         self.spare, self.boost = spare, boost
-        self.failed = False  # the shadows are gone, as for want of memory
+        # No shadows: for want of memory, or since this step will end where the last did, in a compiled call.
+        self.failed = in_compiled_call()
         self.losses = Extents(self.of)  # those that a backward has begun from
         self._shadows, self._process = Shadows(), os.getpid()
         self._device = spare.weights[0].device
@@ -109,7 +112,9 @@ class Shadowing(TorchDispatchMode):
         if in_backward() or self.failed:
             return
         self._follows = True
-        if not self._begun:
+        if not self._begun and in_compiled_call():
+            self._give_up()
+        elif not self._begun:
             self._begun = True
             self._guarded(partial(self._shadows.begin, self.spare))
             add_dispatch_mode(self)
@@ -121,7 +126,8 @@ class Shadowing(TorchDispatchMode):
 
     def close(self) -> None:
         self._closed = True
-        remove_dispatch_mode(self)
+        if not in_compiled_call():  # else it stays, and only passes ops on
+            remove_dispatch_mode(self)
         for handle in self._handles:
             handle.remove()
         self._handles, self._to_hide = [], []
@@ -208,6 +214,7 @@ class Shadowing(TorchDispatchMode):
                 loss = tensor.detach()
             self._handles.append(tensor.grad_fn.register_prehook(partial(self._backward_reaches, loss)))
 
+    @never_compile
     def _backward_reaches(self, loss: Tensor, gradients: tuple[Tensor | None, ...]) -> None:
         """The first loss that it reaches is the one that it began from."""
         if self._in_pass or self.failed or torch.is_grad_enabled():  # a gradient penalty is part of forward
@@ -223,6 +230,7 @@ class Shadowing(TorchDispatchMode):
 
         self._guarded(begin)
 
+    @never_compile
     def _backward_ended(self) -> None:
         self._in_pass = self._follows = False
 
@@ -230,7 +238,11 @@ class Shadowing(TorchDispatchMode):
         """Their backward goes unseen, or it would give other bits. Autograd then puts the mode back."""
         while self._to_hide:
             if (node := self._to_hide.pop().grad_fn) is not None:
-                self._handles.append(node.register_prehook(lambda _: remove_dispatch_mode(self)))
+                self._handles.append(node.register_prehook(self._step_out))
+
+    @never_compile
+    def _step_out(self, gradients: object) -> None:
+        remove_dispatch_mode(self)
 
     def _guarded(self, work: Callable[[], None]) -> None:
         try:

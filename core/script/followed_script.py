@@ -143,7 +143,8 @@ class FollowedScript:
     def is_aside(self) -> bool:
         """The step is followed, and this is a part of it that the follower does not look into."""
         watched = self._followed.modules.watching is not None
-        return self._entered and active.follower is None and not (watched or capturing(self.device))
+        followed = self._entered and self._obstacle is None
+        return followed and active.follower is None and not (watched or capturing(self.device))
 
     @contextmanager
     def following_again(self) -> Iterator[None]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch.compiler import is_dynamo_compiling
 
+from ..graphs._torch import unseen_by_dynamo
 from ._torch import dynamo_callback, never_compiled
 
 _ABSENT = object()
@@ -32,6 +33,7 @@ class StandIns:
         after = compiled and never_compiled(lambda *args, **kwargs: compiled(*args, **kwargs))
 
         @functools.wraps(original)
+        @unseen_by_dynamo
         def stand_in(*args: Any, **kwargs: Any) -> Any:
             if not is_dynamo_compiling() and dynamo_callback() is None:
                 return tap(original, *args, **kwargs) if self.on else original(*args, **kwargs)

@@ -1,8 +1,13 @@
 """A script that calls torch.compile."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from in_process_script import plainly, under_cgtop
+
+from cgtop import core
+from cgtop.core.protocol import events as ev
 
 LOOP = """
 fast = torch.compile({compiled}, backend="{backend}")
@@ -114,6 +119,56 @@ def test_a_step_that_is_compiled_whole_is_counted_and_can_be_stopped(script, dev
     assert len(heard.scope["seen"]) == 20
     assert heard.scope["seen"] == pytest.approx(want[:20], rel=0 if device == "cpu" else 1e-4, abs=0)
     assert list(heard.column("loss").values())[:20] == pytest.approx(want[:20], rel=1e-4)
+    assert compiled_of_cgtop() == set()
+
+
+def compiled_of_cgtop():
+    codes = [each() for each in torch._dynamo.convert_frame.input_codes.seen]
+    assert codes
+    folder = Path(core.__file__).parent
+    return {each.co_name for each in codes if each and Path(each.co_filename).is_relative_to(folder)}
+
+
+LATE_UPDATE = """
+opt = torch.optim.SGD(model.parameters(), lr=0.1)
+def update(loss): loss.backward(); opt.step(); opt.zero_grad()
+fast = torch.compile(update, backend="aot_eager")
+for i in range(50):
+    x, y = batch()
+    if i == {ruined_at}: model[4].weight.data.mul_(float("inf"))
+    (update if i < 14 else fast)(loss := F.mse_loss(model(x), y))
+    seen.append(loss.item())
+"""
+
+
+@pytest.mark.parametrize("compiled_autograd", [False, True])
+def test_a_compiled_backward_through_a_graph_compiles_nothing_of_cgtops(same_as_plain, compiled_autograd):
+    with torch._dynamo.config.patch(compiled_autograd=compiled_autograd):
+        same_as_plain(LATE_UPDATE.format(ruined_at=None), replayed=0.05)
+    assert compiled_of_cgtop() == set()
+
+
+def test_an_overflow_in_a_step_that_ends_in_a_compiled_call_is_told_and_the_script_goes_on(same_as_plain):
+    heard = same_as_plain(LATE_UPDATE.format(ruined_at=20), replayed=0.05)
+    (event,) = heard.of(ev.Overflow)
+    assert (event.since, event.cause) == (21, "weights")
+    assert "without torch.compile" in event.fix
+    assert compiled_of_cgtop() == set()
+
+
+def test_compiled_autograd_round_a_backward_through_two_graphs(same_as_plain):
+    same_as_plain(
+        """
+        for i in range(30):
+            x, y = batch()
+            hidden = model[1](model[0](x)); seen.append(hidden.std().item())
+            loss = F.mse_loss(model[4](hidden), y)
+            with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+                loss.backward()
+            opt.step(); opt.zero_grad()
+    """,
+        replayed=0.2,
+    )
 
 
 def test_a_part_that_cannot_be_laid_out_runs_as_it_is(same_as_plain):

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from ...graphs._torch import unseen_by_dynamo
 from ...stepping.following import active
 from .. import _torch
 from .handles import Handle, launched
@@ -169,4 +170,5 @@ def _replace(owner: Any, name: str, wrap: Callable[[Any], Any]) -> None:
     wrapped = getattr(owner, name)
     if (made := _made.get((owner, name))) is None or made[0] != wrapped:
         made = _made[owner, name] = wrapped, wrap(wrapped)
+        unseen_by_dynamo(getattr(made[1], "__func__", made[1]))
     setattr(owner, name, made[1])

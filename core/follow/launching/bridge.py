@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ...doctor.rules import Verdict
-from ...graphs._torch import version
+from ...graphs._torch import never_compile, version
 from ...graphs.undo import storage_id
 from .._torch import any_hooks, backward_id, held_only_by_python, keeps_graph, no_function_modes, will_run
 from ..calls.observing import CallObserver
@@ -260,6 +260,7 @@ class Bridge(torch.autograd.Function):
         return tuple([launch.owners[at] for at in group.owners[: group.outputs]])
 
     @staticmethod
+    @never_compile
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         with no_function_modes():
             found = ctx.launch.backward(group := ctx.group, grads)
@@ -282,6 +283,7 @@ class _Derivative(torch.autograd.Function):
         return tuple(each.detach().clone() for each in inner)
 
     @staticmethod
+    @never_compile
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         if ctx.launch.overwritten:
             raise RuntimeError(TWICE)

@@ -104,14 +104,6 @@ SETTINGS: dict[str, Callable[[], object]] = {
 dict_version = _C._dynamo.guards.dict_version
 
 
-def never_compile(code: CodeType) -> None:
-    """Dynamo takes every frame that starts inside a compiled call, a trace function's too."""
-    frames = _C._dynamo.eval_frame
-    frames.set_code_exec_strategy(
-        code, frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
-    )
-
-
 def original_of(code: CodeType) -> CodeType | None:
     """The code that Dynamo rewrote into this, if it did."""
     return getattr(sys.modules.get("torch._dynamo.utils"), "orig_code_map", {}).get(code)

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ...graphs._torch import never_compile
 from ..places import author_of_file
 from . import _torch, bytecode, harmless, trust
 from .bytecode import Chain, Line, Operands
@@ -140,6 +141,7 @@ class Tracer:
             self.trace.fault = repr(error)
             return None
 
+    @never_compile
     def _call(self, frame: FrameType, event: str, arg: object) -> Any:
         return self._safely(self._enter, frame)
 
@@ -184,6 +186,7 @@ class Tracer:
             self._note(line, frame, None)
         return self._on_line
 
+    @never_compile
     def _unhide(self, frame: FrameType, event: str, arg: object) -> Any:
         if event == "return":
             self._hidden = False
@@ -208,6 +211,7 @@ class Tracer:
         self.trace.codes.add(code)
         self.trace.made.update(inner for inner in code.co_consts if isinstance(inner, CodeType))
 
+    @never_compile
     def _line(self, frame: FrameType, event: str, arg: object) -> Any:
         if event == "line" and (line := self._readings[id(frame.f_code)].lines.get(frame.f_lineno)):
             self._safely(self._note, line, frame, frame.f_lineno)
@@ -297,6 +301,7 @@ class Tracer:
         if key not in self.trace.wide:
             self.trace.wide[key] = self._place(frame)
 
+    @never_compile
     def _c_call(self, frame: FrameType, event: str, function: Any) -> None:
         if event == "c_call" and frame.f_trace is self._on_line:
             self._safely(self._note_c_call, frame, function)
@@ -391,7 +396,3 @@ def instance_dict(owner: object) -> dict[str, Any] | None:
     if isinstance(descriptor, MemberDescriptorType | GetSetDescriptorType):
         return descriptor.__get__(owner)
     return None
-
-
-for _hook in (Tracer._call, Tracer._line, Tracer._c_call, Tracer._unhide):
-    _torch.never_compile(_hook.__code__)
