@@ -26,6 +26,8 @@ in_functorch = private("torch._C", "_are_functorch_transforms_active")
 # False in the forward of a custom Function, whose results C++ gives a history, and in inference mode.
 outside_function = private("torch._C", "_is_fwd_grad_enabled")
 is_tracing = private("torch._C", "_is_tracing")
+# With `record_shapes` it keeps a weak reference to each input of an op, which then cannot be swapped.
+is_profiling = private("torch._C._autograd", "_profiler_enabled")
 keeps_graph = private("torch._C._autograd", "_get_current_graph_task_keep_graph")
 backward_id = private("torch._C", "_current_graph_task_id")
 will_run = private("torch._C", "_will_engine_execute_node")  # a node, in the backward that is running
@@ -196,6 +198,23 @@ def modes_in_blocks() -> int:
 def is_on_stack(mode: object) -> bool:
     """False inside its own `__torch_function__`."""
     return any(map(is_, map(_mode_at, range(_modes())), repeat(mode)))
+
+
+def op_namespace(func: object) -> str | None:
+    """Of a function from `torch.ops`."""
+    package, _, namespace = (getattr(func, "__module__", None) or "").rpartition(".")
+    return namespace if package == "torch._ops" else None
+
+
+def _present(*places: tuple[str, str]) -> list[tuple[Any, str]]:
+    """TorchScript is deprecated, so any of its names may go."""
+    return [(sys.modules[module], name) for module, name in places if hasattr(sys.modules.get(module), name)]
+
+
+UNSCRIPTED_ATTRIBUTES = _present(("torch.jit._recursive", "ignored_attributes"))
+TRACERS = _present(
+    ("torch.jit._trace", "_trace_impl"), ("torch.jit", "trace_module"), ("torch.jit", "_get_trace_graph")
+)
 
 
 def compile_entry() -> tuple[Any, str] | None:

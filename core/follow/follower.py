@@ -213,8 +213,11 @@ class Follower(TorchFunctionMode):
             self._listener.stop()
             self._cut()
 
-    def aside(self, what: str = "", name: str = "", ops: int = 0) -> "_Aside":
-        """Launch what is pending, and give a context without the mode, for work worth `ops` eager ops."""
+    def aside(self, what: str = "", name: str = "", ops: int = 0, given: object = None) -> "_Aside":
+        """Launch what is pending, and give a context without the mode, for work worth `ops` eager ops.
+
+        `given` is its arguments, if they are known.
+        """
         if self.stretch.call.depth or self._listener.on:
             with self.lock:
                 self._listener.stop()
@@ -224,7 +227,7 @@ class Follower(TorchFunctionMode):
         self.stretch.disturbed = True
         if what:
             self.met_compiled |= what == "compiled"
-            self._sharing.used_unseen()
+            self._sharing.used_unseen(given)
         return _Aside(self)
 
     def update(self, optimizer: GraphedOptimizer, attempt: Callable[[], None]) -> None:

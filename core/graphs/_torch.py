@@ -54,6 +54,10 @@ def never_compile(function: _Function, callees: str = "SKIP") -> _Function:
     return function
 
 
+# None unless Dynamo would compile the next Python frame. It is C's, so it makes none itself.
+dynamo_callback: Callable[[], object] = private("torch._C._dynamo.eval_frame", "get_eval_frame_callback")
+
+
 def unseen_by_dynamo(wrapper: _Function) -> _Function:
     """What it wraps is compiled, or not, as if it were called directly."""
     return never_compile(wrapper, "DEFAULT")

@@ -79,4 +79,5 @@ def in_compiled_call() -> bool:
 
 def uncompiled(module: Any) -> Any:
     """The module that `torch.compile` was given."""
-    return vars(module)["_modules"].get("_orig_mod", module)
+    parts = module._modules  # TorchScript's has no `get`
+    return parts["_orig_mod"] if "_orig_mod" in parts else module  # noqa: SIM401

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ..follow._torch import insert_mode, is_on_stack, remove_mode
+from ..follow._torch import insert_mode, is_on_stack, is_tracing, remove_mode
 from ..graphs._torch import never_compile, rounds_otherwise, without_dispatch_modes
 from ..purity._torch import without_function_modes
 from ..purity.places import author_of_file
@@ -87,6 +87,8 @@ class _OpListener(TorchFunctionMode):
         self._heard, self._shadowed = heard, shadowed
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return func(*args, **kwargs or {})
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         unseen = self._shadowed and rounds_otherwise(name, args, kwargs)
         with without_dispatch_modes() if unseen else nullcontext():
@@ -124,7 +126,7 @@ class Look:
     def around(self, module: nn.Module, run: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         thread = threading.get_ident()
         parent = self._inside.get(thread)
-        if self.full or (parent and not self._deep):
+        if self.full or (parent and not self._deep) or is_tracing():
             return run(*args, **kwargs)
         line = _calling_line(intercepted_frame(), parent is None) if self._deep else None
         call = ModuleCall(module, parent, line)

@@ -19,8 +19,6 @@ LOADER_ITERATOR = private("torch.utils.data.dataloader", "_BaseDataLoaderIter")
 never_compiled: Callable[[Callable[..., Any]], Callable[..., Any]] = private(
     "torch._compile", "_disable_dynamo"
 )
-# None unless Dynamo would compile the next Python frame. It is C's, so it makes none itself.
-dynamo_callback: Callable[[], object] = private("torch._C._dynamo.eval_frame", "get_eval_frame_callback")
 
 
 def overflows_of(scaler: GradScaler, optimizer: torch.optim.Optimizer) -> list[Tensor]:

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch.compiler import is_dynamo_compiling
 
-from ..graphs._torch import unseen_by_dynamo
-from ._torch import dynamo_callback, never_compiled
+from ..graphs._torch import dynamo_callback, unseen_by_dynamo
+from ._torch import never_compiled
 
 _ABSENT = object()
 

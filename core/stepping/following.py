@@ -7,7 +7,9 @@ from typing import Any, Protocol
 
 
 class ActiveFollower(Protocol):
-    def aside(self, what: str = "", name: str = "", ops: int = 0) -> AbstractContextManager[None]:
+    def aside(
+        self, what: str = "", name: str = "", ops: int = 0, given: object = None
+    ) -> AbstractContextManager[None]:
         """Launch what is pending, and leave the mode for a while."""
 
     def update(self, optimizer: Any, attempt: Callable[[], None]) -> None:

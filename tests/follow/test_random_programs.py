@@ -2,7 +2,7 @@ from collections import Counter
 
 from program_runs import compare
 
-ONCE_WRONG = (1487, 2419, 4677, 9562, 14353)
+ONCE_WRONG = (1487, 2419, 4677, 9562, 14353, 18040)
 
 
 def test_random_programs_observe_what_they_do_in_plain_pytorch(device):

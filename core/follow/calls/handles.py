@@ -71,11 +71,18 @@ def become(handle: Tensor, real: Tensor) -> tuple[Tensor, Tensor | None]:
             handle.register_hook(lambda grad: torch.autograd.backward(real, grad, retain_graph=True))
         return real, None
     if _torch.use_count(real) > 1:
-        with torch.set_grad_enabled(real.grad_fn is not None):
-            real = real.view_as(real) if real.requires_grad else real.detach()
-    _torch.swap_contents(handle, real)
+        real = _alias(real)
+    try:
+        _torch.swap_contents(handle, real)
+    except RuntimeError:  # C++ holds it weakly, as a profiler does
+        _torch.swap_contents(handle, real := _alias(real))
     handle.__class__, real.__class__ = Tensor, Handle
     return handle, real
+
+
+def _alias(real: Tensor) -> Tensor:
+    with torch.set_grad_enabled(real.grad_fn is not None):
+        return real.view_as(real) if real.requires_grad else real.detach()
 
 
 def launched(tree: Any) -> Any:

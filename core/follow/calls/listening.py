@@ -34,6 +34,8 @@ class UnseenListener:
         if event != "c_call" or not self._stretch.call.depth or not is_unseen(function):
             return
         file = frame.f_code.co_filename
+        if file.startswith("<frozen importlib"):  # a launch may import, and the import's lock is half taken
+            return
         # A call from torch/_ops.py reaches the mode.
         if author_of_file(file) != "cgtop" and not file.endswith("torch/_ops.py"):
             self._heard(function.__name__)

@@ -16,7 +16,8 @@ from .._torch import CUDNN_RNN
 from .arguments import tensors_of
 from .draws import Draws
 
-_UNKNOWN_OP = Verdict("unsupported", "is not one of torch's own ops, and may do more than a graph can repeat")
+OWN_NAMESPACES = ("aten", "prim", "profiler")
+UNKNOWN_OP = Verdict("unsupported", "is not one of torch's own ops, and may do more than a graph can repeat")
 _NOT_DENSE = Verdict("dynamic-shape", "works on a sparse or nested tensor, whose size depends on the data")
 _HOST_WORK = Verdict("host-to-device", "works on a host tensor, whose value a graph would freeze")
 _OWN_DRAWS = Verdict("unsupported", "draws random numbers in a way that cannot be put off until the launch")
@@ -42,9 +43,9 @@ class CallObserver(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if is_higher_order(func) or func.namespace not in ("aten", "prim", "profiler"):
+        if is_higher_order(func) or func.namespace not in OWN_NAMESPACES:
             self.ops += 1
-            self.verdict = self.verdict or _UNKNOWN_OP
+            self.verdict = self.verdict or UNKNOWN_OP
             return func(*args, **kwargs)
         given = tensors_of(args, kwargs)
         if self.verdict is None and func.namespace == "aten":

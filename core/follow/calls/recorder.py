@@ -12,14 +12,14 @@ from ...doctor.explain import summary
 from ...doctor.rules import Verdict
 from ...graphs._torch import rounds_otherwise, version
 from ...graphs.undo import storage_id
-from .._torch import default_device, no_function_modes
+from .._torch import default_device, no_function_modes, op_namespace
 from .arguments import Template, Unrecordable, template_of
 from .changing_numbers import Formula, formula_for
 from .context import GRAD, Context
 from .handles import Handle, TensorLayout, new_handle
 from .kinds import name_of
 from .matching import MISS, PLAIN, test_for
-from .observing import CallObserver, is_dense
+from .observing import OWN_NAMESPACES, UNKNOWN_OP, CallObserver, is_dense
 from .recording import Outside, RecordedCall, Source
 from .stretch import Stretch
 
@@ -74,6 +74,8 @@ def describe(func: Any, args: Any, kwargs: Any, context: Context, device: torch.
     owner = getattr(func, "__module__", None) or "torch"
     if owner.partition(".")[0] != "torch" or owner.startswith("torch.distributed"):
         return HOST_EFFECT
+    if op_namespace(func) not in (None, *OWN_NAMESPACES):  # one that is Python shows only the ops it calls
+        return UNKNOWN_OP
     try:
         template = template_of((tuple(args), kwargs), tensors, numbers)
     except Unrecordable as kind:

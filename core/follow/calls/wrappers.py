@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from ...graphs._torch import unseen_by_dynamo
-from ...stepping.following import active
+from ...stepping.following import active, unfollowed
 from .. import _torch
 from .handles import Handle, launched
 
@@ -38,7 +38,7 @@ def _apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
     apply = super(_torch.FUNCTION_BASE, cls).apply
     if active.follower is None:
         return apply(*args, **kwargs)
-    with active.follower.aside("function", cls.__name__):
+    with active.follower.aside("function", cls.__name__, given=(args, kwargs)):
         return apply(*args, **kwargs)
 
 
@@ -52,8 +52,18 @@ def _scripted(call: Callable[..., Any]) -> Callable[..., Any]:
     def wrapper(function: Any, *args: Any, **kwargs: Any) -> Any:
         if active.follower is None:
             return call(function, *args, **kwargs)
-        with active.follower.aside("script", function.name):
+        with active.follower.aside("script", function.name, given=(args, kwargs)):
             return call(function, *args, **kwargs)
+
+    return wrapper
+
+
+def _tracing(trace: Callable[..., Any]) -> Callable[..., Any]:
+    """A launch would become part of the trace, and a handle a constant in it."""
+
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        with unfollowed(ops=0):
+            return trace(*args, **kwargs)
 
     return wrapper
 
@@ -152,6 +162,10 @@ def install() -> None:
         for owner, name in _WAKERS:
             _replace(owner, name, _after_writes)
         _replace(torch.Tensor, _torch.MAKE_SUBCLASS, _from_real_data)
+        for owner, name in _torch.UNSCRIPTED_ATTRIBUTES:
+            _replace(owner, name, lambda names: [*names, _torch.MODULE_CALL])
+        for owner, name in _torch.TRACERS:
+            _replace(owner, name, _tracing)
         if entry := _torch.compile_entry():
             _replace(*entry, _compiling)
 
@@ -170,5 +184,6 @@ def _replace(owner: Any, name: str, wrap: Callable[[Any], Any]) -> None:
     wrapped = getattr(owner, name)
     if (made := _made.get((owner, name))) is None or made[0] != wrapped:
         made = _made[owner, name] = wrapped, wrap(wrapped)
-        unseen_by_dynamo(getattr(made[1], "__func__", made[1]))
+        if callable(function := getattr(made[1], "__func__", made[1])):
+            unseen_by_dynamo(function)
     setattr(owner, name, made[1])

@@ -14,7 +14,15 @@ from torch import Tensor
 from ...doctor.rules import Verdict
 from ...graphs._torch import never_compile, version
 from ...graphs.undo import storage_id
-from .._torch import any_hooks, backward_id, held_only_by_python, keeps_graph, no_function_modes, will_run
+from .._torch import (
+    any_hooks,
+    backward_id,
+    held_only_by_python,
+    is_profiling,
+    keeps_graph,
+    no_function_modes,
+    will_run,
+)
 from ..calls.observing import CallObserver
 from .backward import BackwardGraph, Differentiate, Gradients
 from .history import MADE_BY, OutputGroup, PartialBackward, SegmentHistory
@@ -257,7 +265,8 @@ class Bridge(torch.autograd.Function):
     def forward(ctx: Any, launch: Launch, group: OutputGroup, *inputs: Tensor) -> tuple[Tensor, ...]:
         ctx.launch, ctx.group, launch.nodes[group] = launch, group, weakref.ref(ctx)
         ctx.set_materialize_grads(False)
-        return tuple([launch.owners[at] for at in group.owners[: group.outputs]])
+        outputs = [launch.owners[at] for at in group.owners[: group.outputs]]
+        return tuple(map(Tensor.detach, outputs) if is_profiling() else outputs)
 
     @staticmethod
     @never_compile

@@ -7,8 +7,10 @@ import weakref
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
+from ..calls.arguments import tensors_of
 from ..calls.context import GRAD
 from ..calls.recording import RecordedCall
 from ..calls.stretch import Stretch
@@ -86,9 +88,12 @@ class Sharing:
         places = launch.history.repeated
         self._summed |= dict.fromkeys([id(launch.outside[at]) for at in places], weakref.ref(launch))
 
-    def used_unseen(self) -> None:
-        """Any tensor may be."""
-        self.used(set(self._summed))
+    def used_unseen(self, given: object) -> None:
+        """Any tensor may be. Of views, only those that the call is `given` count, if that is known."""
+        views = set(self._views) if torch.is_grad_enabled() else set()
+        if views and given is not None:
+            views.intersection_update(map(id, tensors_of(given)))
+        self.used(views.union(self._summed))
 
     def note_views(self, views: Iterable[Tensor], last: RecordedCall) -> None:
         self._views |= {id(each): (each, last) for each in views}

@@ -10,8 +10,10 @@ from typing import Any
 import torch
 from msgspec.structs import replace
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 from torch.nn.parallel import DistributedDataParallel
 
+from ...graphs._torch import dynamo_callback, unseen_by_dynamo
 from ...graphs.nesting import flatten
 from ...protocol.codes import finding
 from ...protocol.findings import Finding
@@ -138,13 +140,16 @@ class _Door:
         self._changes = self._splits = 0
         self.called = self.given_up = self._has_odd_arguments = False
 
+    @unseen_by_dynamo
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return self._run(*args, **kwargs)
         owner, follower = self._owner, self._owner.follower
         caller = sys._getframe(1).f_locals.get("self", self.module)
         if caller is not self.module:  # a copy of its attributes has taken this along
             return _torch.plain_call(caller)(*args, **kwargs)
         self.called = True
-        if owner.inside or self.given_up:
+        if owner.inside or self.given_up or dynamo_callback() is not None:
             return self._run(*args, **kwargs)
         if owner.watching == threading.get_ident():
             return self._watch(args, kwargs)
