@@ -1,5 +1,6 @@
 """The follower: a function mode that answers the calls it knows with handles, and launches them as graphs."""
 
+import sys
 import threading
 from collections.abc import Callable, Hashable
 from typing import Any, Self
@@ -31,6 +32,7 @@ from .calls.kinds import (
 )
 from .calls.listening import UnseenListener
 from .calls.matching import MISS
+from .calls.patched import C_FUNCTIONS, genuine, unpatched
 from .calls.recording import RecordedCall
 from .calls.stretch import Stretch
 from .calls.uploads import UPLOADS, Uploads
@@ -144,6 +146,8 @@ class Follower(TorchFunctionMode):
             self._matcher.forget()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if type(func) not in C_FUNCTIONS and func not in genuine:
+            func = unpatched(func, sys._getframe(1))
         kind, stretch = KINDS.get(func), self.stretch
         if kind is None:
             if not self._listener.on:

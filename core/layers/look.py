@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ..follow._torch import insert_mode, is_on_stack, is_tracing, remove_mode
+from ..follow.calls.patched import unpatched
 from ..graphs._torch import never_compile, rounds_otherwise, without_dispatch_modes
 from ..purity._torch import without_function_modes
 from ..purity.places import author_of_file
@@ -89,6 +90,7 @@ class _OpListener(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return func(*args, **kwargs or {})
+        func = unpatched(func, sys._getframe(1))
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         unseen = self._shadowed and rounds_otherwise(name, args, kwargs)
         with without_dispatch_modes() if unseen else nullcontext():

@@ -1,6 +1,7 @@
 """The private torch names that a step inside a user's loop needs. Checked against torch 2.11 to 2.16."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from ..graphs._torch import MissingInternal, has_step_hooks, private
 
 GLOBAL_PRE_HOOKS: dict[int, Any] = private("torch.optim.optimizer", "_global_optimizer_pre_hooks")
 _GLOBAL_POST_HOOKS: dict[int, Any] = private("torch.optim.optimizer", "_global_optimizer_post_hooks")
+_OWN_KEY = -1  # among hooks, whose handles count up from 0
 increment_versions: Callable[[Sequence[Tensor]], None] = private("torch._C", "_increment_version")
 
 
@@ -76,6 +78,33 @@ def has_foreign_hooks(optimizer: torch.optim.Optimizer) -> bool:
         if not _home(hook).startswith(f"{__package__}."):
             return True
     return has_step_hooks(optimizer)
+
+
+@contextmanager
+def inside_hooks(
+    optimizer: torch.optim.Optimizer, enter: Callable[[], None], leave: Callable[[], None]
+) -> Iterator[None]:
+    """Has `step` call those after its last hook before the update, and before its first one after it."""
+    before: Any = optimizer._optimizer_step_pre_hooks
+    after: Any = optimizer._optimizer_step_post_hooks
+    key = next(reversed(before), _OWN_KEY)  # a hook may remove itself only while it is the last
+    last = before.get(key)
+
+    def last_then_enter(*args: Any) -> Any:
+        result = None if last is None else last(*args)
+        enter()
+        return result
+
+    before[key], after[_OWN_KEY] = last_then_enter, lambda *_: leave()
+    after.move_to_end(_OWN_KEY, last=False)
+    try:
+        yield
+    finally:
+        after.pop(_OWN_KEY, None)
+        if last is None:
+            before.pop(key, None)
+        elif key in before:
+            before[key] = last
 
 
 def is_torchs_own(step: Any) -> bool:

@@ -1,7 +1,7 @@
 """Make an optimizer's update capturable, and skippable on the device, without leaving a trace in it."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from itertools import chain
 from operator import is_
@@ -22,12 +22,13 @@ from ..graphs.backend import capturing
 from ..graphs.conditional import when
 from ..graphs.driver import DriverError
 from ..graphs.numbers import Numbers
-from ..graphs.opaque import opaque
+from ..graphs.opaque import opaque, own_ops
+from ..graphs.tape import recording
 from ..kernels.update import KINDS, UpdateKernel
 from ..protocol.codes import finding
 from ..protocol.findings import Finding
 from ..purity._torch import without_function_modes
-from ._torch import has_foreign_hooks, is_torchs_own
+from ._torch import has_foreign_hooks, inside_hooks, is_torchs_own
 from .following import active, unfollowed
 from .overrides import override, overriding, put_back
 from .untouched import untouched_check
@@ -94,6 +95,7 @@ class GraphedOptimizer:
         self.attempts: list[Tensor | None] = []  # each update of the last call: GradScaler's `found_inf`
         self.ready = True  # False after a call whose skip left some state unmade
         self.after_update: Callable[[], None] = lambda: None
+        self._rebinds = False  # the last update's hooks have changed some `.grad`
         self._stood_for: object = None
         self._stand_ins: dict[str, object] = {}
         self._replaced: list[dict[str, object]] = []
@@ -264,9 +266,12 @@ class GraphedOptimizer:
         if not capturing(self._device):
             opaque(self.push_lrs)
         run: Callable[[], object] = partial(step, **kwargs)
-        if self._kernel is not None and self._follows_groups and not kwargs and self._runs_only_torch(step):
+        alone = self._runs_only_torch(step)
+        if self._kernel is not None and self._follows_groups and not kwargs and alone:
             run = partial(self._kernel.step, run)
-        update = partial(self._update, run, grads)
+        if self._rebinds and not alone and recording() is not None:  # it would run the hook only in replays
+            raise RuntimeError("an optimizer's hook sets `.grad`, which the CPU tape cannot repeat")
+        update = partial(self._update, run, grads, alone)
         if self._flags is not None and not (self._device.type == "cuda" and has_step_hooks(self.optimizer)):
             update = partial(opaque, update, [*(each for pair in grads for each in pair)])
 
@@ -290,30 +295,43 @@ class GraphedOptimizer:
     def _fused(self) -> bool:
         return self._device.type == "cuda" and self._flags is not None and "fused" in self._flags
 
-    def _update(self, step: Callable[[], object], grads: list[tuple[Tensor, Tensor]]) -> None:
-        # The tape calls this again long after the step's Python has dropped or rebound the gradients.
-        bound = [(p, p.grad) for group in self.optimizer.param_groups for p in group["params"]]
-        rebind = self._device.type == "cpu"
-        saved = [dict(group) for group in self.optimizer.param_groups] if self._flags is not None else []
-        try:
-            if rebind:
-                for parameter, grad in [*((p, None) for p, _ in bound), *grads]:
-                    parameter.grad = grad
-            if self._flags is not None:
-                self._configure(self._flags)
-            sharded = self._fused() and any(local_part(grad) is not grad for _, grad in grads[:1])
+    def _update(self, step: Callable[[], object], grads: list[tuple[Tensor, Tensor]], alone: bool) -> None:
+        """Unless it is `alone`, `step` has hooks or a wrapper, which must meet the groups as they are."""
+        sharded = self._fused() and any(local_part(grad) is not grad for _, grad in grads[:1])
+        with ExitStack() as stack, ExitStack() as configured:
+
+            def enter() -> None:
+                if not alone and not capturing(self._device):
+                    with own_ops():
+                        self.push_lrs()
+                configured.callback(self._put_back, [dict(group) for group in self.optimizer.param_groups])
+                self._configure(self._flags or {})
+
+            if self._device.type == "cpu":
+                self._rebind(grads, stack)
+            if self._flags is not None and (alone or not self._follows_groups):  # then only `lrs` is current
+                enter()
+            elif self._flags is not None:
+                stack.enter_context(inside_hooks(self.optimizer, enter, configured.close))
             with FusedSgdOnShards() if sharded else nullcontext():
                 step()
-        finally:
-            for group, original in zip(self.optimizer.param_groups, saved, strict=False):
-                group.clear()
-                group.update(original)
-            if rebind:
-                for parameter, grad in bound:
-                    parameter.grad = grad
+            self._rebinds = not alone and any(parameter.grad is not grad for parameter, grad in grads)
         self._primed.update(id(parameter) for parameter, _ in grads)
         if self._fused() and grads:  # unlike the others, the fused kernels leave the versions as they were
             torch.autograd.graph.increment_version([parameter for parameter, _ in grads])
+
+    def _rebind(self, grads: list[tuple[Tensor, Tensor]], stack: ExitStack) -> None:
+        """The tape updates again long after the step's Python has dropped or rebound the gradients."""
+        wanted = {id(parameter): grad for parameter, grad in grads}
+        for parameter in (each for group in self.optimizer.param_groups for each in group["params"]):
+            if parameter.grad is not wanted.get(id(parameter)):
+                stack.callback(setattr, parameter, "grad", parameter.grad)
+                parameter.grad = wanted.get(id(parameter))
+
+    def _put_back(self, saved: list[dict[str, Any]]) -> None:
+        for group, original in zip(self.optimizer.param_groups, saved, strict=False):
+            group.clear()
+            group.update(original)
 
     def _configure(self, flags: dict[str, object]) -> None:
         for index, group in enumerate(self.optimizer.param_groups):

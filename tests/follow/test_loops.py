@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from own_loops import batches, both_ways
-from torch import nn
+from torch import nn, optim
 from torch.nn.utils import parametrizations, prune
 from torch.utils.checkpoint import checkpoint
 
@@ -442,6 +442,47 @@ def a_weight_used_twice_under_autocast_with_a_read_between(loop):
             loop.seen.append(x.sum().item())
             hidden = first + loop.net[0](x.flip(0))
         return F.mse_loss(loop.net[1:](hidden.float()), y)
+
+
+@case("followed")
+def hooks_that_schedule_and_clear(loop):
+    optimizer = loop.optimizer
+    schedule = optim.lr_scheduler.ExponentialLR(optimizer, 0.8)
+
+    def warm_up(*_):
+        loop.seen.append(optimizer.param_groups[0]["lr"])
+        optimizer.param_groups[0]["lr"] *= 1.5 if loop.call % 3 else 0.5
+
+    optimizer.register_step_pre_hook(warm_up)
+    optimizer.register_step_post_hook(lambda *_: (schedule.step(), optimizer.zero_grad()))
+
+    @instead(loop)
+    def step(x, y):
+        loop.loss(x, y).backward()
+        optimizer.step()
+
+
+@case("replayed")
+def a_hook_that_only_clears_and_one_that_removes_itself(loop):
+    loop.optimizer.register_step_post_hook(lambda optimizer, *_: optimizer.zero_grad())
+    once = loop.optimizer.register_step_pre_hook(lambda *_: once.remove())
+
+    @instead(loop)
+    def step(x, y):
+        loop.loss(x, y).backward()
+        loop.optimizer.step()
+
+
+@case("followed")
+def a_wrapper_of_step_that_sets_the_rate(loop):
+    update = loop.optimizer.step
+
+    def scheduled():
+        loop.optimizer.param_groups[0]["lr"] = 0.1 / (1 + loop.call)
+        update()
+        loop.seen.append(loop.optimizer.param_groups[0]["lr"])
+
+    loop.optimizer.step = scheduled
 
 
 def counts_of(stats):

@@ -1,4 +1,4 @@
-"""A script that profiles, exports, compiles or imports something while its graphs are in use."""
+"""A script that profiles, exports, copies, patches or imports something while its graphs are in use."""
 
 import sys
 
@@ -115,6 +115,39 @@ def test_a_first_import_while_calls_are_pending(same_as_plain, tmp_path, monkeyp
     monkeypatch.setattr(StretchRunner, "split", importing)
     each = "x = x.sin(); import late_import, sys; del sys.modules['late_import']"
     same_as_plain(loop(each))
+
+
+PATCHES = {
+    "a function in Python": ("F", "mse_loss", "0.5 * plain(*args, **kwargs)"),
+    "a method in C": ("torch.Tensor", "tanh", "plain(*args).sin()"),
+    "the method behind an operator": ("torch.Tensor", "mul", "plain(*args) + 1"),
+    "backward": ("torch.Tensor", "backward", "plain(args[0] * 0.5)"),
+}
+
+
+@pytest.mark.parametrize("patch", PATCHES)
+def test_a_scripts_wrapper_of_a_torch_function_runs_once(same_as_plain, patch):
+    owner, name, call = PATCHES[patch]
+    before = f"""
+import functools, unittest.mock
+plain = {owner}.{name}
+wrapper = functools.wraps(plain)(lambda *args, **kwargs: (seen.append(0), {call})[1])
+(patch := unittest.mock.patch.object({owner}, "{name}", wrapper)).start()
+"""
+    same_as_plain(loop(before=before, after="patch.stop()"))
+
+
+def test_a_module_with_a_getstate_of_its_own_is_copied(same_as_plain):
+    before = "import copy; Scaled.__getstate__ = lambda self: vars(self)"
+    same_as_plain(loop("if i % 10 == 9: seen.append(copy.deepcopy(model)(x).detach())", before))
+
+
+def test_the_rate_that_a_hook_of_the_optimizer_sets_stays(same_as_plain):
+    before = """
+schedule = torch.optim.lr_scheduler.ExponentialLR(opt, 0.9)
+opt.register_step_post_hook(lambda *_: schedule.step())
+"""
+    same_as_plain(loop("seen.append(100 * opt.param_groups[0]['lr'])", before))
 
 
 @pytest.fixture(autouse=True)

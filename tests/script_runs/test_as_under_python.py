@@ -302,3 +302,34 @@ def test_ctrl_c_reaches_the_script_once(shell):
     os.killpg(process.pid, signal.SIGINT)
     result = finish(process)
     assert (result.returncode, result.stdout) == (0, "saved\n")
+
+
+@slow
+def test_the_scripts_signal_handlers_use_tensors_and_raise(shell):
+    """The timer is so quick that most signals come inside cgtop."""
+    trainer(
+        shell,
+        """
+        import signal
+        class TimeUp(Exception): pass
+        def read(*_):
+            torch.stack([model(torch.ones(4)).detach() for _ in range(2)]).tolist()
+            signal.setitimer(signal.ITIMER_REAL, 0.001)
+        def stop(*_): raise TimeUp
+        print(signal.signal(signal.SIGALRM, read), signal.getsignal(signal.SIGALRM) is read)
+        read()
+        for _ in range(150): step()
+        print(signal.signal(signal.SIGALRM, signal.SIG_IGN) is read, losses[-1])
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, stop)
+        for trial in range(40):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, 0.002 + trial / 5000)
+                for _ in range(2000): step()
+                print("lost")
+            except TimeUp:
+                torch.set_grad_enabled(True)
+        """,
+    )
+    result = both_ways(shell, "train.py")
+    assert "fault" not in result.stdout and summary(result)["graph_steps"] > 50

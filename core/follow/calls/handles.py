@@ -1,5 +1,6 @@
 """Handles: what Python gets from a call that has not been launched. Each becomes a real tensor in place."""
 
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ from torch import Tensor
 from ...graphs._torch import tree_map_only
 from .. import _torch
 from .arguments import tensors_of
+from .patched import unpatched
 
 # One for each follower that is active: it launches, if the handle is one of its own.
 launchers: list[Callable[[Tensor], None]] = []
@@ -36,7 +38,7 @@ class Handle(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         args, kwargs = launched((args, kwargs or {}))
-        return func(*args, **kwargs)
+        return unpatched(func, sys._getframe(1))(*args, **kwargs)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]

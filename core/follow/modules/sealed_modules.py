@@ -167,6 +167,10 @@ class _Door:
             return self._learn(known, entry, args, kwargs)
         return self._run(*args, **kwargs) if self._signatures else self._probe(args, kwargs)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A module with a `__getstate__` of its own takes this along. Its copy gets none."""
+        return type(None), ()
+
     def _probe(self, args: Any, kwargs: Any) -> Any:
         """Watching costs eager steps, and following shows for free that most modules are not worth it."""
         owner, follower = self._owner, self._owner.follower

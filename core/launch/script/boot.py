@@ -17,6 +17,7 @@ from ...system.fatal_signals import FatalSignals
 from ...system.imports import AfterImports
 from .as_main import run_as_main
 from .endings import Ending, ending_of, ending_of_exit, show_as_python
+from .handlers import DeferredHandlers
 from .interrupts import Interrupts
 from .link import ScriptLink
 from .no_input import ADVICE, NoInput
@@ -68,6 +69,7 @@ class ScriptSession(FatalSignals):
         if plan.link is not None:
             self._link = ScriptLink(plan.link, plan.folder, plan.streams, self._interrupts.command)
         super().__init__(self._leave_early, wanted=self._link is not None)
+        self._handlers = DeferredHandlers()
         self._no_input = None if plan.has_input else NoInput(functools.partial(self._say, level="warning"))
         if plan.streams:
             faulthandler.enable()
@@ -153,6 +155,7 @@ class ScriptSession(FatalSignals):
 
             self._training.control.publish(Phase("training"))
         self._interrupts.has_stepped = True
+        self._handlers.run_waiting()
         if self._stopwatch and not self._ignored:
             self._stopwatch.mark(steps)
         if self._plan.most_steps is not None and steps >= self._plan.most_steps:
