@@ -143,6 +143,8 @@ class GraphedStep:
         if self._optimizers.adopt(self.sealed.take_optimizers()):
             self._adoptions += 1
             self._unseal(self.sealed.reasons if self._adoptions > MOST_ADOPTIONS else ())
+        if self._optimizers.obstacle is not None:
+            self.report(self._optimizers.obstacle)
         if self.sealed.graphs and compilations() != compiled:
             self._publish(Message("torch.compile compiled the model again, for a batch with no graph yet."))
         return result

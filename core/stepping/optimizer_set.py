@@ -8,11 +8,19 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from ..protocol.codes import finding
+from ..protocol.findings import Finding
 from ..purity.subject import Subject
 from ._torch import GLOBAL_PRE_HOOKS
 from .optimizers import GraphedOptimizer
 
 MOST_OPTIMIZERS = 16
+
+_ELSEWHERE = finding(
+    "unsupported",
+    "An optimizer with a weight on another device runs as written, and a graph would freeze its settings.",
+    fix="Move all its weights to the step's device.",
+)
 
 
 def _parameters(optimizer: Optimizer) -> set[int]:
@@ -29,6 +37,7 @@ class OptimizerSet:
         self._device, self._fixed = subject.device, given is not None
         own = (each for each in subject.optimizers if _is_on(each, subject.device))
         self.all = list(given or (GraphedOptimizer(each, subject.device) for each in own))
+        self.obstacle: Finding | None = None  # to sealing
         self._noticed: dict[int, Optimizer] = {}
         self._thread, reference = 0, weakref.ref(self)
 
@@ -73,7 +82,10 @@ class OptimizerSet:
         known = {id(each.optimizer) for each in self.all}
         # One with no groups of its own, such as Lightning's, only passes calls on to another.
         known |= {key for key, each in found.items() if "param_groups" not in vars(each)}
-        known |= {key for key in found.keys() - known if not _is_on(found[key], self._device)}
+        elsewhere = {key for key in found.keys() - known if not _is_on(found[key], self._device)}
+        if elsewhere and not self._fixed:
+            self.obstacle = _ELSEWHERE
+        known |= elsewhere
         noticed = [] if self._fixed else [each for key, each in found.items() if key not in known]
         if noticed and len(self.all) >= MOST_OPTIMIZERS:  # the step makes its own each time
             self.all[1:] = [each for each in self.all[1:] if each.attempts]

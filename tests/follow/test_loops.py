@@ -485,6 +485,16 @@ def a_wrapper_of_step_that_sets_the_rate(loop):
     loop.optimizer.step = scheduled
 
 
+@case("followed")
+def a_scheduled_optimizer_with_an_idle_weight_on_another_device(loop):
+    idle = nn.Parameter(torch.ones(3, device="meta" if loop.device == "cpu" else "cpu"))
+    loop.optimizer = optim.SGD([*loop.net.parameters(), idle], 0.05, momentum=0.5)
+
+    @instead(loop)
+    def halfway():
+        loop.optimizer.param_groups[0]["lr"] = 0.005
+
+
 def counts_of(stats):
     return {"sealed": stats.sealed, "followed": stats.followed, "replayed": stats.sealed + stats.followed}
 
