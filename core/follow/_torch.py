@@ -44,7 +44,6 @@ _DEVICE: Any = __import__("torch.utils._device", fromlist=["CURRENT_DEVICE"])
 _pop_mode, _push_mode = _C._pop_torch_function_stack, _C._push_on_torch_function_stack
 _modes, _mode_at = _C._len_torch_function_stack, _C._get_function_stack_at
 _run_backward = private("torch.autograd.graph", "_engine_run_backward")
-TENSOR_BASE: Any = _C.TensorBase
 use_count = _C.TensorBase._use_count  # 1 if only Python holds it
 # Memory, shape and autograd history. Nothing but Python may hold either tensor.
 swap_contents = private("torch._C", "_swap_tensor_impl")

@@ -309,7 +309,8 @@ class GraphedOptimizer:
 
             if self._device.type == "cpu":
                 self._rebind(grads, stack)
-            if self._flags is not None and (alone or not self._follows_groups):  # then only `lrs` is current
+            # Where someone else keeps `lrs`, the groups' own are stale, so hooks must see those too.
+            if self._flags is not None and (alone or not self._follows_groups):
                 enter()
             elif self._flags is not None:
                 stack.enter_context(inside_hooks(self.optimizer, enter, configured.close))

@@ -13,15 +13,19 @@ from typing import Any, ClassVar
 from ._python import start_unlisted
 
 _GRACE = 3.0  # seconds for the main thread to get out of a call, before the signal takes its course
-_OWN_CODE = __name__.rsplit(".", 2)[0] + "."
-_LAUNCHER = f"{_OWN_CODE}launch.script."  # under every frame of a script
+OWN_CODE = __name__.rsplit(".", 2)[0] + "."
+_LAUNCHER = f"{OWN_CODE}launch.script."  # under every frame of a script
+
+
+def is_at_work(module: str) -> bool:
+    """Whether a frame of this module is cgtop's own work."""
+    return module.startswith(OWN_CODE) and not module.startswith(_LAUNCHER)
 
 
 def is_midway(frame: FrameType | None) -> bool:
     """Whether cgtop's own code has been interrupted."""
     while frame is not None:
-        module = str(frame.f_globals.get("__name__"))
-        if module.startswith(_OWN_CODE) and not module.startswith(_LAUNCHER):
+        if is_at_work(str(frame.f_globals.get("__name__"))):
             return True
         frame = frame.f_back
     return False

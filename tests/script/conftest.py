@@ -49,3 +49,9 @@ def same_as_plain(script, device):
         return heard
 
     return compare
+
+
+@pytest.fixture
+def fresh_dynamo():
+    yield
+    torch.compiler.reset()

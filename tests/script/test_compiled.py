@@ -9,6 +9,8 @@ from in_process_script import plainly, under_cgtop
 from cgtop import core
 from cgtop.core.protocol import events as ev
 
+pytestmark = pytest.mark.usefixtures("fresh_dynamo")
+
 LOOP = """
 fast = torch.compile({compiled}, backend="{backend}")
 for i in range(36):
@@ -27,12 +29,6 @@ BODIES = {
     "weight_moved": "fast(x).std().backward()\n    if i == 18: model[0].bias.data = model[0].bias * 2",
     "validated": "F.mse_loss(fast(x), y).backward()\n    with torch.no_grad(): seen.append(fast(x))",
 }
-
-
-@pytest.fixture(autouse=True)
-def fresh_dynamo():
-    yield
-    torch.compiler.reset()
 
 
 def loop(body, backend, compiled="model", size=""):

@@ -8,7 +8,10 @@ import torch
 from cgtop.core.follow.stretch_runner import StretchRunner
 from cgtop.core.protocol import events as ev
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit:DeprecationWarning")
+pytestmark = [
+    pytest.mark.usefixtures("fresh_dynamo"),
+    pytest.mark.filterwarnings("ignore:.*torch.jit:DeprecationWarning"),
+]
 
 LOOP = """
 class Scaled(nn.Module):
@@ -148,9 +151,3 @@ schedule = torch.optim.lr_scheduler.ExponentialLR(opt, 0.9)
 opt.register_step_post_hook(lambda *_: schedule.step())
 """
     same_as_plain(loop("seen.append(100 * opt.param_groups[0]['lr'])", before))
-
-
-@pytest.fixture(autouse=True)
-def fresh_dynamo():
-    yield
-    torch.compiler.reset()

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function
 
-from .._torch import TENSOR_BASE
+from ...purity.sealing._torch import TensorBase
 from .kinds import KINDS
 
-C_FUNCTIONS = frozenset(map(type, (torch.add, TENSOR_BASE.add, TENSOR_BASE.__getitem__, Tensor.grad.__get__)))  # type: ignore[union-attr]
+C_FUNCTIONS = frozenset(map(type, (torch.add, TensorBase.add, TensorBase.__getitem__, Tensor.grad.__get__)))  # type: ignore[union-attr]
 genuine: set[object] = set()
 
 
@@ -25,7 +25,7 @@ def unpatched(func: Any, caller: FrameType) -> Any:
         genuine.add(func)
         return func
     if caller.f_code is not handle_torch_function.__code__:  # C++ has looked a method up in the class
-        own = (getattr(TENSOR_BASE, name, func) for name, each in vars(Tensor).items() if each is func)
+        own = (getattr(TensorBase, name, func) for name, each in vars(Tensor).items() if each is func)
         found = next(own, func)
     elif caller.f_back is not None and _is_in(caller.f_back.f_globals, "torch."):
         found = _function_of(caller.f_back.f_code) or func

@@ -12,10 +12,10 @@ from types import FrameType
 from typing import Any
 
 from ...system._python import start_unlisted
+from ...system.fatal_signals import OWN_CODE, is_at_work
 
 _RETRY = signal.SIGRTMIN + 3
 _PATIENCE, _EVERY = 2.0, 0.002  # seconds
-_OWN, _LAUNCHER = __name__.rsplit(".", 3)[0] + ".", f"{__package__}."
 
 Handler = Callable[[int, FrameType | None], object]
 
@@ -24,10 +24,10 @@ def _in_cgtop(frame: FrameType | None) -> bool:
     """Or in torch or the standard library, on its behalf."""
     while frame is not None:
         module = str(frame.f_globals.get("__name__"))
-        if module.startswith(_OWN):
-            if not module.startswith(_LAUNCHER):  # which is under every frame of a script
-                return True
-        elif (package := module.partition(".")[0]) != "torch" and package not in sys.stdlib_module_names:
+        if is_at_work(module):
+            return True
+        package = module.partition(".")[0]
+        if not (module.startswith(OWN_CODE) or package == "torch" or package in sys.stdlib_module_names):
             return False
         frame = frame.f_back
     return False
@@ -38,7 +38,7 @@ class DeferredHandlers:
         self._pid = os.getpid()
         self._waiting: deque[tuple[Handler, int, float]] = deque()  # with the time to give up
         self._theirs: dict[int, Handler] = {}
-        self._set, self._get, self._retries = signal.signal, signal.getsignal, False
+        self._set, self._get = signal.signal, signal.getsignal
         signal.signal = functools.wraps(self._set)(lambda signalnum, handler: self._put(signalnum, handler))
         signal.getsignal = functools.wraps(self._get)(lambda signalnum: self._handler_of(signalnum))
 
@@ -58,10 +58,8 @@ class DeferredHandlers:
     def _put(self, number: int, handler: Any) -> Any:
         previous = self._handler_of(number)
         is_theirs = callable(handler) and handler is not signal.default_int_handler
-        if is_theirs and not str(getattr(handler, "__module__", "")).startswith(_OWN):
-            if not self._retries:
-                self._set(_RETRY, self._retry)  # off the main thread it raises, as theirs would
-                self._retries = True
+        if is_theirs and not str(getattr(handler, "__module__", "")).startswith(OWN_CODE):
+            self._set(_RETRY, self._retry)  # off the main thread it raises, as theirs would
             self._theirs[number], handler = handler, self._on_signal
         try:
             self._set(number, handler)
