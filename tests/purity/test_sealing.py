@@ -3,6 +3,7 @@
 import gc
 import sys
 import textwrap
+import time
 import weakref
 
 import pytest
@@ -416,3 +417,23 @@ def test_an_object_that_is_often_written_to_is_still_guarded(program, change):
     exec(change, scope)
     assert "`box." in guard.changed()
     assert "`box." in guard.changed()
+
+
+def test_a_finalizer_that_the_collector_runs_is_no_part_of_the_call():
+    class Garbage:
+        def __init__(self):
+            self.cycle = self
+
+        def __del__(self):
+            finalized.append(time.time())
+
+    def trusted_loop():
+        Garbage()
+        gc.collect(0)
+
+    # Only what this calls is watched, and a finalizer looks like a call of its own.
+    trusted_loop.__code__ = trusted_loop.__code__.replace(co_filename="/loop.py")
+    Garbage.__init__.__code__ = Garbage.__init__.__code__.replace(co_filename="/loop.py")
+    finalized = []
+    assert isinstance(verdict(lambda: trusted_loop(), trusted=["/loop.py"]), Guard)
+    assert len(finalized) >= 2

@@ -5,9 +5,11 @@ import gc
 import importlib.util
 import re
 import sys
+import threading
 import weakref
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
 from types import CodeType, FrameType, GetSetDescriptorType, MemberDescriptorType, MethodType, ModuleType
@@ -103,7 +105,8 @@ class Tracer:
         self._readings: dict[int, bytecode.Reading] = {}
         self._seen: set[tuple[int, int | None]] = set()
         self._rewritten: dict[CodeType, dict[str, Any]] = {}
-        self._hidden = False
+        self._hidden = self._collecting = False
+        self._thread = threading.get_ident()
         self._base: FrameType | None = None
         # Bound once: a frame is watched if its f_trace is this very object.
         self._on_line, self._on_c_call = self._line, self._c_call
@@ -112,6 +115,7 @@ class Tracer:
         outer, on_call = sys.gettrace(), self._call
         self._base = sys._getframe()
         with torch.autograd.set_multithreading_enabled(False):
+            gc.callbacks.append(self._collection)
             sys.setprofile(self._on_c_call)
             sys.settrace(on_call)
             try:
@@ -124,9 +128,17 @@ class Tracer:
                 if profiler is self._on_c_call:
                     sys.setprofile(None)
                 self._base = None
+                with suppress(ValueError):  # the call may have emptied the list
+                    gc.callbacks.remove(self._collection)
         self.trace.displaced = tracer is not on_call or profiler is not self._on_c_call
         self._safely(self._finish)
         return result
+
+    @never_compile
+    def _collection(self, phase: str, info: object) -> None:
+        """The finalizers of old garbage run at any time, and are no part of the call."""
+        if threading.get_ident() == self._thread:
+            self._collecting = phase == "start"
 
     def _finish(self) -> None:
         self.trace.handed.drop_temporaries()
@@ -146,7 +158,7 @@ class Tracer:
         return self._safely(self._enter, frame)
 
     def _enter(self, frame: FrameType) -> Any:
-        if self._hidden:
+        if self._hidden or self._collecting:
             return None
         code, caller = frame.f_code, frame.f_back
         known = self._treatments.get(id(code))
