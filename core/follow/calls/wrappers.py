@@ -3,9 +3,11 @@
 import functools
 import sys
 import threading
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
+from itertools import starmap
 from typing import Any
 
 import torch
@@ -15,7 +17,6 @@ from ...stepping.following import active, unfollowed
 from .. import _torch
 from .handles import Handle, launched
 
-_ABSENT = object()
 # Queues and events wake a thread through a condition.
 _WAKERS = ((threading.Thread, "start"), (threading.Condition, "notify"), (ThreadPoolExecutor, "submit"))
 _FAST_PATH_FILES = ("torch/nn/modules/transformer.py", "torch/nn/modules/activation.py")
@@ -29,7 +30,7 @@ thread = _Thread()
 clear_autocast_cache = torch.clear_autocast_cache
 _lock = threading.Lock()
 _users = 0
-_replaced: list[tuple[Any, str, Any]] = []
+_wrappers: "_Wrappers | None" = None
 _made: dict[tuple[Any, str], tuple[Any, Any]] = {}  # each with its wrapper, which guards know by identity
 
 
@@ -143,47 +144,74 @@ def _with_real_data(new: Callable[..., Any]) -> Any:
     return staticmethod(wrapper)
 
 
+def _places() -> Iterator[tuple[Any, str, Callable[[Any], Any]]]:
+    """Each with what makes its wrapper from the original."""
+    yield _torch.FUNCTION_BASE, "apply", _functions
+    if not isinstance(vars(torch.autograd.Function)["apply"], classmethod):  # from 2.14 it is C++'s own
+        yield torch.autograd.Function, "apply", _functions
+    yield torch, "clear_autocast_cache", _clearing
+    yield torch.overrides, "has_torch_function", _asks_for_modes
+    yield torch.nn.Parameter, "__new__", _with_real_data
+    yield torch.Tensor, _torch.MAKE_SUBCLASS, _from_real_data
+    for kind in (torch.jit.ScriptFunction, torch.ScriptMethod):
+        yield kind, "__call__", _scripted
+    for owner, name in _torch.DTYPE_SETTERS:
+        yield owner, name, _after_pending
+    for owner, name in _WAKERS:
+        yield owner, name, _after_writes
+    for owner, name in _torch.UNSCRIPTED_ATTRIBUTES:
+        yield owner, name, lambda names: [*names, _torch.MODULE_CALL]
+    for owner, name in _torch.TRACERS:
+        yield owner, name, _tracing
+    if entry := _torch.compile_entry():
+        yield *entry, _compiling
+
+
+def _wrapper_at(owner: Any, name: str, wrap: Callable[[Any], Any]) -> Any:
+    wrapped = getattr(owner, name)
+    if (made := _made.get((owner, name))) is None or made[0] != wrapped:
+        made = _made[owner, name] = wrapped, wrap(wrapped)
+        if callable(function := getattr(made[1], "__func__", made[1])):
+            unseen_by_dynamo(function)
+    return made[1]
+
+
+class _Wrappers:
+    """For the originals of the moment. Each followed call swaps them in and out, so C loops do that."""
+
+    def __init__(self) -> None:
+        places, self._compile_entry = list(_places()), _torch.compile_entry()
+        self._owners, self._names, _ = zip(*places, strict=True)
+        self._originals = list(map(getattr, self._owners, self._names))
+        self._wrappers = [(owner, name, _wrapper_at(owner, name, wrap)) for owner, name, wrap in places]
+        self._own = [(owner, name, vars(owner)[name]) for owner, name, _ in places if name in vars(owner)]
+        self._inherited = [(owner, name) for owner, name, _ in places if name not in vars(owner)]
+
+    def are_current(self) -> bool:
+        originals = list(map(getattr, self._owners, self._names))
+        return originals == self._originals and _torch.compile_entry() == self._compile_entry
+
+    def put_in(self) -> None:
+        deque(starmap(setattr, self._wrappers), 0)
+
+    def take_out(self) -> None:
+        deque(starmap(setattr, self._own), 0)
+        deque(starmap(delattr, self._inherited), 0)
+
+
 def install() -> None:
-    global _users
+    global _users, _wrappers
     with _lock:
         _users += 1
-        if _users > 1:
-            return
-        _replace(_torch.FUNCTION_BASE, "apply", _functions)
-        if not isinstance(vars(torch.autograd.Function)["apply"], classmethod):  # from 2.14 it is C++'s own
-            _replace(torch.autograd.Function, "apply", _functions)
-        _replace(torch, "clear_autocast_cache", _clearing)
-        _replace(torch.overrides, "has_torch_function", _asks_for_modes)
-        _replace(torch.nn.Parameter, "__new__", _with_real_data)
-        for kind in (torch.jit.ScriptFunction, torch.ScriptMethod):
-            _replace(kind, "__call__", _scripted)
-        for owner, name in _torch.DTYPE_SETTERS:
-            _replace(owner, name, _after_pending)
-        for owner, name in _WAKERS:
-            _replace(owner, name, _after_writes)
-        _replace(torch.Tensor, _torch.MAKE_SUBCLASS, _from_real_data)
-        for owner, name in _torch.UNSCRIPTED_ATTRIBUTES:
-            _replace(owner, name, lambda names: [*names, _torch.MODULE_CALL])
-        for owner, name in _torch.TRACERS:
-            _replace(owner, name, _tracing)
-        if entry := _torch.compile_entry():
-            _replace(*entry, _compiling)
+        if _users == 1:
+            if _wrappers is None or not _wrappers.are_current():
+                _wrappers = _Wrappers()
+            _wrappers.put_in()
 
 
 def uninstall() -> None:
     global _users
     with _lock:
         _users -= 1
-        while _replaced and not _users:
-            owner, name, own = _replaced.pop()
-            delattr(owner, name) if own is _ABSENT else setattr(owner, name, own)
-
-
-def _replace(owner: Any, name: str, wrap: Callable[[Any], Any]) -> None:
-    _replaced.append((owner, name, vars(owner).get(name, _ABSENT)))
-    wrapped = getattr(owner, name)
-    if (made := _made.get((owner, name))) is None or made[0] != wrapped:
-        made = _made[owner, name] = wrapped, wrap(wrapped)
-        if callable(function := getattr(made[1], "__func__", made[1])):
-            unseen_by_dynamo(function)
-    setattr(owner, name, made[1])
+        if not _users and _wrappers is not None:
+            _wrappers.take_out()
