@@ -19,7 +19,7 @@ from cgtop.core.follow.modules import sealed_modules
 from cgtop.core.workloads import GPT, MLP, token_cross_entropy
 
 WARMUP = 130  # outlasts the first trial of whether following pays
-WINDOWS, WINDOW_SECONDS = 5, 0.15
+WINDOWS, WINDOW_SECONDS = 9, 0.15
 
 
 class Training:
@@ -48,19 +48,21 @@ class Training:
         self.last = self.update(x, y).item()
 
 
-def by_hand(name):
-    training = Training(name, capturable=True)
-    static, graph, stream = (
-        [each.clone() for each in training.batch],
-        torch.cuda.CUDAGraph(),
-        torch.cuda.Stream(),
-    )
+def hand_written_graph(training):
+    """With its static batch and loss."""
+    static, stream = [each.clone() for each in training.batch], torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         for _ in range(3):
             training.update(*static)
-    with torch.cuda.graph(graph, stream=stream):
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=stream):
         loss = training.update(*static)
+    return graph, static, loss
+
+
+def by_hand(name):
+    training = Training(name, capturable=True)
+    graph, static, loss = hand_written_graph(training)
 
     def step(*batch):
         for buffer, tensor in zip(static, batch, strict=True):

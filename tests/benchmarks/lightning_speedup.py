@@ -16,14 +16,16 @@ import warnings
 
 import lightning
 import torch
+from following import Training, hand_written_graph
 
 from cgtop.core.lightning import GraphCallback
 from cgtop.core.runs.folder import find_run
 from cgtop.core.runs.journal_reader import read_state
 from cgtop.core.workloads import GPT, MLP, token_cross_entropy
 
-TARGETS = {"mlp": 9, "gpt": 11}
-WARMUP, WINDOWS, WINDOW_SECONDS = 40, 5, 0.3
+LEAST_MLP_SPEEDUP, MOST_GPT_TO_BARE = 9, 1.1
+ROUNDS = 3  # of fits that take turns, since the host's speed drifts
+WARMUP, WINDOWS, WINDOW_SECONDS = 40, 3, 0.25
 CUDA = torch.cuda.is_available()
 
 
@@ -83,23 +85,38 @@ def seconds_a_step(name, callbacks):
     return statistics.median(data.seconds)
 
 
+def bare_replay_seconds(name):
+    training = Training(name, capturable=True)
+    graph, *_kept = hand_written_graph(training)
+    data = TimedBatches(())
+    for _ in data:
+        graph.replay()
+    return statistics.median(data.seconds)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--host", action="store_true")
-    names = ["host"] if parser.parse_args().host else list(TARGETS)
+    names = ["host"] if parser.parse_args().host else ["mlp", "gpt"]
     logging.disable(logging.INFO)
     warnings.simplefilter("ignore")
     print(torch.cuda.get_device_name() if CUDA else "CPU tape: the targets are for a GPU")
     missed = False
     for name in names:
-        plain, graphed = seconds_a_step(name, []), seconds_a_step(name, [GraphCallback(name)])
-        totals = read_state(find_run(name))[0].totals
-        target = TARGETS.get(name) if CUDA else None
-        missed |= target is not None and plain / graphed < target
+        callbacks = [GraphCallback(f"{name}-{turn}") for turn in range(ROUNDS)]
+        rounds = [(seconds_a_step(name, []), seconds_a_step(name, [each])) for each in callbacks]
+        plain, graphed = map(statistics.median, zip(*rounds, strict=True))
+        totals = read_state(find_run(callbacks[-1].run_name))[0].totals
         print(
-            f"{name}: plain {plain * 1e6:.0f} µs, callback {graphed * 1e6:.0f} µs, {plain / graphed:.1f}x"
-            f"{f' (target {target}x)' if target else ''}, {totals.graph_steps / totals.step:.1%} replayed"
+            f"{name}: plain {plain * 1e6:.0f} µs, callback {graphed * 1e6:.0f} µs, {plain / graphed:.1f}x, "
+            f"{totals.graph_steps / totals.step:.1%} replayed"
         )
+        if CUDA and name != "host":
+            bare = bare_replay_seconds(name)
+            print(f"  bare replay {bare * 1e6:.0f} µs; the callback takes {graphed / bare:.2f}x its time")
+            missed |= (
+                graphed / bare > MOST_GPT_TO_BARE if name == "gpt" else plain / graphed < LEAST_MLP_SPEEDUP
+            )
     return missed
 
 
