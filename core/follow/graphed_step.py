@@ -140,7 +140,7 @@ class GraphedStep:
         self._poll.may_have_changed = True
         if not self._warmup_left:
             self._edits.keep()
-        if self._optimizers.adopt(self.sealed.take_optimizers()):
+        if self._optimizers.adopt(*self.sealed.take_optimizers()):
             self._adoptions += 1
             self._unseal(self.sealed.reasons if self._adoptions > MOST_ADOPTIONS else ())
         if self._optimizers.obstacle is not None:

@@ -2,7 +2,6 @@
 
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any
@@ -14,7 +13,6 @@ from ..config.schema import Graph
 from ..control.enclosing import Enclosing
 from ..control.guest import GuestStep
 from ..control.run_control import RunControl
-from ..graphs._torch import TAKES_FOUND_INF
 from ..protocol.codes import finding
 from ..purity.subject import Subject
 from ..stepping.overrides import overriding
@@ -124,9 +122,6 @@ class BatchStep:
             trusted=internals.loop_files,
         )
         self._logs = Logs(trainer, internals, guest)
-        self._unscale_themselves = [
-            bool(getattr(each, TAKES_FOUND_INF, False)) for each in trainer.optimizers
-        ]
         strategies = internals.package.strategies
         self._is_sealable = (
             isinstance(trainer.strategy, strategies.SingleDeviceStrategy | strategies.DDPStrategy)
@@ -152,8 +147,6 @@ class BatchStep:
                 batch_idx = prepare_watch(trainer, internals, guest, batch_idx, stack)
             self._logs.postpone(postponed, stack)
             stack.enter_context(updates_postponed(self._metrics, postponed))
-            if self._scaler is not None:
-                self._unscale_first(self._scaler, stack)
             kwargs = OrderedDict(
                 batch=batch, **({"batch_idx": batch_idx} if internals.takes_batch_idx else {})
             )
@@ -180,21 +173,6 @@ class BatchStep:
         self._take_back_progress()
         for counter, key, more in made:
             counter[key] += more
-
-    def _unscale_first(self, scaler: Any, stack: ExitStack) -> None:
-        """Lightning neither unscales nor clips for an optimizer that can skip on the device, so only the
-        scaler may know that cgtop lets this one."""
-        scaler_step: Callable[..., Any] = scaler.step
-        skips = {id(each): vars(each).get(TAKES_FOUND_INF) for each in self._trainer.optimizers}
-
-        def step(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-            told = {TAKES_FOUND_INF: skips[id(optimizer)]} if id(optimizer) in skips else {}
-            with overriding(vars(optimizer), **told):
-                return scaler_step(optimizer, *args, **kwargs)
-
-        for optimizer, own in zip(self._trainer.optimizers, self._unscale_themselves, strict=True):
-            stack.enter_context(overriding(vars(optimizer), **{TAKES_FOUND_INF: own}))
-        stack.enter_context(overriding(vars(scaler), step=step))
 
 
 def _has_inner_hook(callback: object, base: type) -> bool:

@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import torch
@@ -74,16 +74,17 @@ class OptimizerSet:
         ):
             self._noticed[id(optimizer)] = optimizer
 
-    def adopt(self, reached: Sequence[Optimizer]) -> bool:
+    def adopt(self, reached: Sequence[Optimizer], stepped: Container[int]) -> bool:
         """Those, and the noticed ones. One that trains the weights of an idle one has replaced it."""
         if not (self._noticed or reached):
             return False
-        found, self._noticed = self._noticed | {id(each): each for each in reached}, {}
+        ran, self._noticed = self._noticed, {}
+        found = ran | {id(each): each for each in reached}
         known = {id(each.optimizer) for each in self.all}
         # One with no groups of its own, such as Lightning's, only passes calls on to another.
         known |= {key for key, each in found.items() if "param_groups" not in vars(each)}
         elsewhere = {key for key in found.keys() - known if not _is_on(found[key], self._device)}
-        if elsewhere and not self._fixed:
+        if not self._fixed and any(key in ran or key in stepped for key in elsewhere):
             self.obstacle = _ELSEWHERE
         known |= elsewhere
         noticed = [] if self._fixed else [each for key, each in found.items() if key not in known]

@@ -1,5 +1,6 @@
 """Make an optimizer's update capturable, and skippable on the device, without leaving a trace in it."""
 
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 from functools import partial
@@ -9,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, optim
+from torch.amp import grad_scaler
 
 from ..graphs._torch import (
     TAKES_FOUND_INF,
@@ -62,7 +64,10 @@ def takes_device_lr(optimizer: optim.Optimizer) -> bool:
 
 
 class _SkipsOnDevice:
-    """What GradScaler is told. Hooks, and Accelerate's stand-in for `step`, must see real skips."""
+    """What GradScaler alone is told: Lightning neither unscales nor clips for such an optimizer.
+
+    Hooks, and Accelerate's stand-in for `step`, must see real skips.
+    """
 
     def __init__(self, optimizer: optim.Optimizer, step: object) -> None:
         self._optimizer, self._step = optimizer, step
@@ -70,7 +75,9 @@ class _SkipsOnDevice:
 
     def __bool__(self) -> bool:
         optimizer = self._optimizer
-        return self._own or (vars(optimizer).get("step") is self._step and not has_step_hooks(optimizer))
+        if self._own or sys._getframe(1).f_globals is not vars(grad_scaler):
+            return self._own
+        return vars(optimizer).get("step") is self._step and not has_step_hooks(optimizer)
 
 
 class GraphedOptimizer:

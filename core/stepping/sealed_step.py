@@ -2,7 +2,7 @@
 
 import gc
 import time
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -217,10 +217,10 @@ class SealedStep:
         self.ran_backward = log.ran_backward
         return result
 
-    def take_optimizers(self) -> Sequence[torch.optim.Optimizer]:
-        """Those that the last watched call could reach."""
+    def take_optimizers(self) -> tuple[Sequence[torch.optim.Optimizer], Container[int]]:
+        """Those that the last watched call could reach, and the ids of the stock ones that it stepped."""
         reached, self._reached_optimizers = self._reached_optimizers, ()
-        return reached
+        return reached, self._watcher.updates
 
     def unseal(self, reasons: Iterable[Finding]) -> None:
         self.reasons = [replace(each, severity="note", effect="python") for each in reasons]

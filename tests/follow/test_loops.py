@@ -495,6 +495,16 @@ def a_scheduled_optimizer_with_an_idle_weight_on_another_device(loop):
         loop.optimizer.param_groups[0]["lr"] = 0.005
 
 
+@case("sealed")
+def an_optimizer_on_another_device_that_is_only_within_reach(loop):
+    idle = nn.Parameter(torch.ones(3, device="meta" if loop.device == "cpu" else "cpu"))
+    loop.others, usual = [optim.SGD([idle], 0.05)], loop.step
+
+    @instead(loop)
+    def step(x, y):
+        return usual(x, y) * len(loop.others)
+
+
 def counts_of(stats):
     return {"sealed": stats.sealed, "followed": stats.followed, "replayed": stats.sealed + stats.followed}
 

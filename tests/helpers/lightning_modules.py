@@ -111,6 +111,7 @@ def compare(make_module, device, data=None, more=dict, callback=None, loose=Fals
 
 
 def is_sealed(state):
+    print(*state.findings, sep="\n")  # pytest shows them if the test fails
     return state.totals.graph_steps > 0 and not any(each.effect == "python" for each in state.findings)
 
 

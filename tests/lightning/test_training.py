@@ -6,9 +6,11 @@ import lightning.pytorch as pl
 import pytest
 import pytorch_lightning
 import torch
+from lightning.fabric import Fabric
+from lightning.fabric.plugins import MixedPrecision
 from lightning_modules import Regressor, Steps, assert_alike, compare, fit, is_sealed, loader
 from no_sync import no_sync
-from own_loops import rows_of, state_of
+from own_loops import batches, both_ways, network, rows_of, state_of
 
 from cgtop.core.lightning import GraphCallback
 
@@ -67,6 +69,32 @@ def test_bf16_and_a_plateau_scheduler_on_the_validation_loss(device):
     assert state.totals.graph_steps >= 25
     assert state.totals.latest["lr"] == pytest.approx(0.005)
     assert list(state.validations[-1].metrics) == ["loss"]
+
+
+def test_bf16_with_clipping(device):
+    state = compare(Regressor, device, precision="bf16-mixed", gradient_clip_val=0.1, loose=True)
+    assert is_sealed(state)
+
+
+def test_fabric_clips_under_a_scaler(device):
+    def script(wrap):
+        scaler = torch.amp.GradScaler(device, init_scale=256)
+        fabric = Fabric(accelerator=device, devices=1, plugins=MixedPrecision("16-mixed", device, scaler))
+        model = network("cpu")
+        model, optimizer = fabric.setup(model, torch.optim.SGD(model.parameters(), 0.1))
+
+        @wrap
+        def step(x, y):
+            optimizer.zero_grad()
+            fabric.backward(loss := (model(x) - y).square().mean())
+            fabric.clip_gradients(model, optimizer, max_norm=0.1)
+            optimizer.step()
+            return loss.detach()
+
+        return [step(*batch) for batch in batches(device, 12)]
+
+    stats = both_ways(script, device, loose=True)
+    assert stats.sealed + stats.followed >= 6
 
 
 @pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.NAdam])
