@@ -1,7 +1,6 @@
 """What one call of a step leaves for the host: results, metrics, and calls put off until after it."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import is_dataclass
 from functools import cached_property
 from itertools import combinations
 from types import FunctionType
@@ -12,6 +11,7 @@ from torch import Tensor
 
 from ..graphs.backend import capturing
 from ..graphs.buffers import FreshCopies
+from ..graphs.containers import opened
 from ..graphs.copier import span_of
 from ..graphs.nesting import Constant, Node, constants, flatten, unflatten
 from ..graphs.undo import storage_id
@@ -46,7 +46,7 @@ class StepResult(Constant):
         self.learns = any(leaf.requires_grad for leaf in returned)
         self._own = not capturing(device)  # the step's Python has made this very result, for one call
         if self._own:
-            detached = {id(each): each.detach() for each in returned if _has_history(each)}
+            detached = {id(each): _detached(each) for each in returned if _has_history(each)}
             self._result = _with(detached, result) if detached else result
             self._deferred, self._metrics = deferred, dict(metrics)
             if not is_judged:
@@ -107,13 +107,18 @@ def uncopyable(result: object) -> str:
 
 def parts_of(result: object) -> Iterator[object]:
     """Its tensors, and the containers in it that can be changed. Only for one that is not `uncopyable`."""
-    if isinstance(result, Tensor | list | Mapping) or (is_dataclass(result) and not isinstance(result, type)):
+    parts = None if isinstance(result, Tensor) else opened(result)
+    if isinstance(result, Tensor) or (
+        parts and (not isinstance(result, tuple) or hasattr(result, "__dict__"))
+    ):
         yield result
-    inner = (
-        result.values() if isinstance(result, Mapping) else result if isinstance(result, tuple | list) else ()
-    )
-    for each in getattr(result, "__dict__", {}).values() if is_dataclass(type(result)) else inner:
+    for each in parts[1] if parts else ():
         yield from parts_of(each)
+
+
+def _detached(tensor: Tensor) -> Tensor:
+    vars(detached := tensor.detach()).update(vars(tensor))
+    return detached
 
 
 def _has_history(tensor: Tensor) -> bool:

@@ -1,15 +1,16 @@
 """Take the tensors out of any nesting of tuples, lists, mappings and dataclasses, and put others back."""
 
-import dataclasses
 import enum
 import math
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from types import FunctionType, NoneType
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from .containers import Form, opened, rebuilt
 
 MAX_DEPTH = 32
 
@@ -18,9 +19,10 @@ class Constant:
     """Never changes, so a graph may be keyed on its identity."""
 
 
+_BY_VALUE = (int, float, complex, str, bytes)
 # Values that a graph may freeze, since they are part of its signature. The doctor guards the last five.
 _CONSTANT = (
-    *(Constant, NoneType, bool, int, float, complex, str, bytes, range, type, enum.Enum, np.generic),
+    *(Constant, NoneType, *_BY_VALUE, range, type, enum.Enum, np.generic),
     *(torch.dtype, torch.device, torch.Size, FunctionType, torch.nn.Module, torch.optim.Optimizer),
     *(torch.amp.GradScaler, torch.optim.lr_scheduler.LRScheduler),
 )
@@ -39,7 +41,7 @@ class _NegativeZero:
 
 class Node(NamedTuple):
     kind: type
-    keys: Hashable = None  # a constant's value; a mapping's or dataclass's names
+    keys: Hashable = None  # a constant's value, or what `opened` gives
     children: tuple["Node", ...] | None = None
 
 
@@ -52,27 +54,26 @@ def flatten(tree: object) -> tuple[list[Tensor], Node]:
     return leaves, _flatten(tree, leaves, MAX_DEPTH)
 
 
-def _flatten(tree: Any, leaves: list[Tensor], room: int) -> Node:
+def _flatten(tree: Any, leaves: list[Tensor], room: int, owners: tuple[object, ...] = ()) -> Node:
+    """An attribute may lead back to one of its `owners`."""
     if isinstance(tree, Tensor) and tree.layout == torch.strided and not tree.is_nested:
         leaves.append(tree)
         return _TENSOR
-    if isinstance(tree, _CONSTANT):
+    if isinstance(tree, _CONSTANT) and not _is_more_than_its_value(tree):
         negative_zero = isinstance(tree, float) and tree == 0 and math.copysign(1, tree) < 0
         return Node(_NegativeZero if negative_zero else type(tree), tree)
     if not room:
         raise ValueError(f"a batch may be nested {MAX_DEPTH} deep at most")
-    keys: Hashable = None
-    if isinstance(tree, tuple | list):
-        values: Iterable[object] = tree
-    elif isinstance(tree, Mapping):
-        keys, values = tuple(tree.keys()), tree.values()
-    elif dataclasses.is_dataclass(tree):
-        fields = (field.name for field in dataclasses.fields(tree))
-        names = tuple(dict.fromkeys((*fields, *getattr(tree, "__dict__", ()))))  # more may have been set
-        keys, values = names, [getattr(tree, name) for name in names]
-    else:
+    if (parts := opened(tree)) is None or any(tree is each for each in owners):
         return Node(Foreign, Foreign(tree))
-    return Node(type(tree), keys, tuple([_flatten(value, leaves, room - 1) for value in values]))
+    keys, values = parts
+    if type(keys) is Form and keys.names:
+        owners = (*owners, tree)
+    return Node(type(tree), keys, tuple([_flatten(value, leaves, room - 1, owners) for value in values]))
+
+
+def _is_more_than_its_value(value: object) -> bool:
+    return isinstance(value, _BY_VALUE) and hasattr(value, "__dict__") and not isinstance(value, enum.Enum)
 
 
 def unflatten(node: Node, leaves: Iterable[Any], foreign: Callable[[Any], Any] = lambda value: value) -> Any:
@@ -80,23 +81,12 @@ def unflatten(node: Node, leaves: Iterable[Any], foreign: Callable[[Any], Any] =
 
 
 def _unflatten(node: Any, leaves: Iterator[Any], foreign: Callable[[Any], Any]) -> Any:
-    if node.children is None:
-        if node.kind is Tensor:
-            return next(leaves)
-        return foreign(node.keys.value) if node.kind is Foreign else node.keys
-    values = [_unflatten(child, leaves, foreign) for child in node.children]
-    if node.keys is None:
-        return node.kind(*values) if hasattr(node.kind, "_fields") else node.kind(values)
-    items = dict(zip(node.keys, values, strict=True))
-    if not issubclass(node.kind, Mapping):
-        instance = object.__new__(node.kind)  # `__post_init__` has run once already
-        for name, value in items.items():
-            object.__setattr__(instance, name, value)
-        return instance
-    try:
-        return node.kind(items)
-    except TypeError:  # defaultdict, for one
-        return items
+    kind, keys, children = node
+    if children is not None:
+        return rebuilt(kind, keys, [_unflatten(child, leaves, foreign) for child in children])
+    if kind is Tensor:
+        return next(leaves)
+    return foreign(keys.value) if kind is Foreign else keys
 
 
 def map_tensors(fn: Callable[[Tensor], Any], tree: object) -> Any:

@@ -90,12 +90,18 @@ class OwnStep:
         if script is None:
             steering.before(guest)
         device = guest.subject.device.type
-        autocast = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
+        # An `autocast` inside the step takes its defaults from the last two.
+        kind = (
+            torch.is_grad_enabled(),
+            torch.is_autocast_enabled(device),
+            torch.get_autocast_dtype(device),
+            torch.is_autocast_cache_enabled(),
+        )
         if script is None:
-            result = guest(args, kwargs, (torch.is_grad_enabled(), autocast))
+            result = guest(args, kwargs, kind)
         else:
             with script.calling(guest):
-                result = guest(args, kwargs, (torch.is_grad_enabled(), autocast))
+                result = guest(args, kwargs, kind)
         # The first call with any new argument runs its Python.
         if guest.step.route.way is not Way.SEALED and guest.step.form is not self._form:
             self._form = guest.step.form

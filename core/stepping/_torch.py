@@ -13,6 +13,8 @@ from ..graphs._torch import MissingInternal, has_step_hooks, private
 
 GLOBAL_PRE_HOOKS: dict[int, Any] = private("torch.optim.optimizer", "_global_optimizer_pre_hooks")
 _GLOBAL_POST_HOOKS: dict[int, Any] = private("torch.optim.optimizer", "_global_optimizer_post_hooks")
+# The starts of attributes that libraries put on tensors, and that decide nothing in a step.
+LIBRARY_MARKS = ("_dynamo_", "_has_dynamo_", "_specialize_on", "_is_param", "_is_buffer", "_is_hf_")
 _OWN_KEY = -1  # among hooks, whose handles count up from 0
 increment_versions: Callable[[Sequence[Tensor]], None] = private("torch._C", "_increment_version")
 

@@ -1,10 +1,11 @@
 """Knows a call's arguments again without taking them apart, since most calls are like the one before."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable
 from typing import Any, Generic, TypeVar
 
 from torch import Tensor
 
+from ..graphs.containers import opened
 from ..graphs.nesting import Foreign, Node, flatten
 from ..purity._torch import forms_check, without_function_modes
 
@@ -48,7 +49,7 @@ class Recognizer(Generic[T]):
 
 def _unpacker(node: Node) -> Unpack:
     """It gives the tensors, if all else is as in `node`, and if they are distinct and have no attributes."""
-    scope: dict[str, Any] = {"Tensor": Tensor}
+    scope: dict[str, Any] = {"Tensor": Tensor, "opened": opened}
     lines: list[str] = []
     leaves: list[str] = []
 
@@ -64,24 +65,23 @@ def _unpacker(node: Node) -> Unpack:
         if node.kind is Tensor:
             require(f"isinstance({name}, Tensor) and not {name}.__dict__")
             leaves.append(name)
-        elif node.kind is Foreign or not (
-            node.children is None or issubclass(node.kind, tuple | list | Mapping)
-        ):
+        elif node.kind is Foreign:
             require("False")
         elif node.children is None:
             value = constant(node.keys)
             by_value = not isinstance(node.keys, float) or node.keys != 0  # 0.0 equals -0.0
             require(f"{name} is {value}" + f" or type({name}) is {kind} and {name} == {value}" * by_value)
         else:
-            is_mapping = node.keys is not None
-            same = f"tuple({name}.keys()) == {constant(node.keys)}"
-            require(
-                f"type({name}) is {kind} and "
-                + (same if node.keys else f"len({name}) == {len(node.children)}")
-            )
-            names = [f"{name}_{index}" for index in range(len(node.children))]
-            if names:
-                lines.append(f"{', '.join(names)}, = {name}{'.values()' * is_mapping}")
+            require(f"type({name}) is {kind}")
+            if node.kind not in (tuple, list, dict):
+                lines.append(f"form, {name} = opened({name})")
+                require(f"form == {constant(node.keys)}")
+            if node.kind is dict and node.keys:
+                require(f"tuple({name}) == {constant(node.keys)}")
+            else:
+                require(f"len({name}) == {len(node.children)}")
+            if names := [f"{name}_{index}" for index in range(len(node.children))]:
+                lines.append(f"{', '.join(names)}, = {name}{'.values()' * (node.kind is dict)}")
             for inner, child in zip(names, node.children, strict=True):
                 check(inner, child)
 

@@ -12,15 +12,15 @@ from ..graphs.backend import Backend
 from ..graphs.buffers import StaticBuffers
 from ..graphs.nesting import Node, flatten, unflatten
 from ..graphs.undo import is_wrapper, storage_id
-from ._torch import increment_versions
+from ._torch import LIBRARY_MARKS, increment_versions
 from .gradients import LentGradients
 from .op_log import OpLog
 
 
 def is_marked(tensor: Tensor) -> bool:
-    """Whether it carries something that a copy of its values would not. Torch's own marks are private."""
+    """Whether it carries something that a copy of its values would not."""
     own = vars(tensor)
-    return (bool(own) and any(not name.startswith("_") for name in own)) or tensor.is_conj()
+    return (bool(own) and any(not name.startswith(LIBRARY_MARKS) for name in own)) or tensor.is_conj()
 
 
 class ArgumentsForm(NamedTuple):

@@ -505,6 +505,72 @@ def an_optimizer_on_another_device_that_is_only_within_reach(loop):
         return usual(x, y) * len(loop.others)
 
 
+def weighted_by(loop, make, weight_of):
+    """The step is given `make(x, y)`, which has the attribute `_weight` from halfway on."""
+    usual = loop.step
+
+    @instead(loop)
+    def step(batch):
+        return usual(*weight_of(batch, getattr(batch, "_weight", 1.0)))
+
+    @instead(loop)
+    def feed(step, x, y):
+        batch = make(x, y)
+        if loop.call >= HALFWAY:
+            batch._weight = 3.0
+        return step(batch)
+
+
+@case("sealed")
+def an_attribute_on_a_dict_that_is_an_argument(loop):
+    class Batch(dict):
+        pass
+
+    weighted_by(loop, lambda x, y: Batch(x=x, y=y), lambda batch, weight: (batch["x"], batch["y"] * weight))
+
+
+@case("followed")
+def a_private_attribute_on_a_tensor_that_is_an_argument(loop):
+    weighted_by(loop, lambda x, y: x.clone(), lambda x, weight: (x, x[:, :2] * weight))
+
+
+@case("followed")
+def attributes_on_results(loop):
+    class Result(dict):
+        pass
+
+    @instead(loop)
+    def step(x, y):
+        loop.optimizer.zero_grad()
+        (loss := loop.loss(x, y)).backward()
+        loop.optimizer.step()
+        result = Result(loss=loss)
+        result.rows, loss.columns = len(x), x.shape[1]
+        return result
+
+    @instead(loop)
+    def feed(step, x, y):
+        result = step(x, y)
+        return result["loss"].detach() * result.rows + result["loss"].columns
+
+
+@case("replayed")
+def an_optimizers_step_is_wrapped_late(loop):
+    @instead(loop)
+    def halfway():
+        usual = loop.optimizer.step
+        loop.optimizer.step = lambda: (nn.utils.clip_grad_value_(loop.net.parameters(), 1e-3), usual())
+
+
+@case(None)
+def a_new_generator_on_each_call(loop):
+    usual = loop.loss
+
+    @instead(loop)
+    def loss(x, y):
+        return usual(x + torch.randn(x.shape, generator=torch.Generator(x.device), device=x.device), y)
+
+
 def counts_of(stats):
     return {"sealed": stats.sealed, "followed": stats.followed, "replayed": stats.sealed + stats.followed}
 
@@ -515,7 +581,7 @@ def test_a_loop_equals_plain_pytorch(setup, way, device):
 
     def script(wrap):
         setup(loop := Loop(device))
-        step, results = wrap(lambda x, y: loop.step(x, y)), []
+        step, results = wrap(lambda *batch: loop.step(*batch)), []
         for loop.call, (x, y) in enumerate(batches(device, CALLS)):
             if loop.call == HALFWAY:
                 loop.halfway()

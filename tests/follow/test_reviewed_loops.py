@@ -207,7 +207,7 @@ def gives_back_one_tensor_twice(training):
     return lambda x: (training.update(training.loss(x)),) * 2, changes_the_first_result
 
 
-@loop("followed")
+@loop("sealed")
 def gives_back_a_defaultdict(training):
     def step(x):
         return collections.defaultdict(int, loss=training.update(training.loss(x)))
@@ -220,7 +220,7 @@ class Report(dict):
         super().__init__(loss=loss, perplexity=perplexity)
 
 
-@loop("followed")
+@loop("sealed")
 def gives_back_a_mapping_of_its_own(training):
     def step(x):
         loss = training.update(training.loss(x))

@@ -54,6 +54,7 @@ def verdict(fn, *args, device="cpu", **options):
 
 
 IMPURE = [
+    ("calls", "torch.get_num_threads()", ""),
     ("changes", "global n; n += 1", "n = 0"),
     ("changes", "box.n += 1", "box.n = 0"),
     ("changes", "Box.n += 1", "Box.n = 0"),
@@ -143,6 +144,17 @@ CLOSURE = (
 )
 PROPERTY = "Box.w = property(lambda self: self.hidden); box.hidden = 1"
 FORWARDING = "Box.__getattr__ = lambda self, name: getattr(inner, name); inner = types.SimpleNamespace(w=1)"
+PROTOCOL = """
+import typing
+@typing.runtime_checkable
+class Sized(typing.Protocol):
+    w: float
+"""
+PYTREE = """
+from torch.utils._pytree import register_dataclass, tree_leaves
+register_dataclass(Config := dataclasses.make_dataclass(f"Config{id(box)}", ["w"]))
+cfg = Config(1)
+"""
 GUARDED = [
     ("return w", "w = 1.0", "w = 1"),
     ("return w", "w = 0.0", "w = -0.0"),
@@ -202,6 +214,9 @@ GUARDED = [
     ("return box.s.w", "box.s = types.ModuleType('s'); box.s.w = 1", "box.s.w = 2"),
     ("return kind.value", "Kind = enum.Enum('Kind', 'A B'); kind = Kind.A", "kind = Kind.B"),
     ("return cfg.w", "cfg = dataclasses.make_dataclass('C', ['w'])(1)", "cfg.w = 2"),
+    ("return isinstance(box, Sized)", PROTOCOL, "box.w = 2"),
+    ("return tree_leaves(cfg)[0]", PYTREE, "cfg.w = 2"),
+    ("pass", "", "opt.step = lambda: None"),
     ("return 'SEALING_W' in os.environ", "", "monkeypatch.setenv('SEALING_W', '1')"),
     ("return opt.param_groups[0]['lr']", "", "opt.param_groups[0]['lr'] = 1.0"),
     ("return s.get_last_lr()[0]", "s = torch.optim.lr_scheduler.StepLR(opt, 1)", "s.step()"),

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.nn.modules import module as _module
 from torch.optim import optimizer as _optimizer
+from torch.utils import _pytree
 from torch.utils._device import DeviceContext
 
 _C: Any = torch._C
@@ -57,6 +58,7 @@ READS = frozenset(
     {
         *("numpy", "tolist", "data_ptr", "const_data_ptr", "untyped_storage", "apply_", "map_", "map2_"),
         *("from_file", "frombuffer", "_use_count", "_get_sequence_nr", "_get_current_stream"),
+        *("get_num_threads", "get_num_interop_threads"),
         "tensor_split",  # it reads a tensor of indices with no op to show for it
     }
 )
@@ -102,6 +104,11 @@ SETTINGS: dict[str, Callable[[], object]] = {
 
 # A number that changes whenever a dict's items do. It misses `update` on an empty dict, and `move_to_end`.
 dict_version = _C._dynamo.guards.dict_version
+
+
+def is_pytree(kind: type) -> bool:
+    """Whether torch's own code may take it apart, by attributes that no line names."""
+    return kind in _pytree.SUPPORTED_NODES
 
 
 def original_of(code: CodeType) -> CodeType | None:

@@ -107,8 +107,11 @@ def is_constant(kind: type) -> bool:
 
 
 def may_construct(kind: type) -> bool:
-    """Calling a class fires no event, so naming one counts as calling it. Torch's do nothing until used."""
-    return all(
+    """Calling a class fires no event, so naming one counts as calling it.
+
+    Torch's do nothing until they are used, but a new generator starts over where a replay would go on.
+    """
+    return torch.Generator not in kind.__mro__ and all(
         base in ATOMS
         or base in HOLDERS
         or base in _PASSING

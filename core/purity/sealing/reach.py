@@ -43,6 +43,7 @@ _INNER = {
 _CODE, _DEFAULTS, _KEYWORDS = map(attrgetter, ("__code__", "__defaults__", "__kwdefaults__"))
 _FACTORY, _BASES = attrgetter("default_factory"), attrgetter("__mro__")
 _DICT = attrgetter("__dict__")
+_STEPPERS = (torch.optim.Optimizer, torch.amp.GradScaler)
 _RETAINS = attrgetter("retains_grad")
 
 
@@ -305,7 +306,7 @@ class Reach:
             self.scalers.append(value)
         elif issubclass(kind, torch.optim.Optimizer):
             self.optimizers.append(value)
-        if issubclass(kind, torch.optim.Optimizer | torch.amp.GradScaler) or id(value) in self._opaque:
+        if issubclass(kind, _STEPPERS) or id(value) in self._opaque:
             named = without_own_step(value, named)
         if not harmless.is_frozen(kind):
             self._class(kind, path)
@@ -320,6 +321,8 @@ class Reach:
                 read = _DICT if kind.__getattribute__ is object.__getattribute__ else instance_dict
                 self.facts.append(Probe(read, value, path, exact=True, what="__dict__"))
             self._attributes(members, named, path)
+            if issubclass(kind, _STEPPERS):
+                self._entry(members, "step", path.attribute("step"), follow=False)
 
     def _slots(self, value: object, named: Callable[[str], bool], path: Path) -> None:
         for base in type(value).__mro__:

@@ -176,6 +176,8 @@ class Tracer:
         treatment = known[0]
         if treatment == "ignored" and code.co_name == "step" and trust.is_torch(code.co_filename):
             self.trace.updates[id(frame.f_locals.get("self"))] += 1
+        if code.co_qualname == "_ProtocolMeta.__instancecheck__":
+            self.trace.loose.update(_members_of(frame.f_locals["cls"]))
         if treatment in ("ignored", "wrapper"):
             return None
         if treatment == "hidden":
@@ -373,6 +375,13 @@ class Tracer:
 
 # These look an attribute up on another object, in C.
 _FORWARDERS: tuple[type, ...] = (super, MethodType, *weakref.ProxyTypes)
+
+
+def _members_of(protocol: type) -> set[str]:
+    """`isinstance` looks for them on any object."""
+    scopes = [vars(base) for base in protocol.__mro__ if base.__module__ not in ("builtins", "typing")]
+    names = {name for scope in scopes for name in (*scope, *scope.get("__annotations__", ()))}
+    return {name for name in names if not name.startswith("_")}
 
 
 def _class_member(kind: type, name: str) -> Any:

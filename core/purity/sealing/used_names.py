@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from dataclasses import fields, is_dataclass
 
 import torch
 from torch import nn
@@ -32,6 +33,8 @@ class UsedNames:
         for base in kind.__mro__:
             file = getattr(sys.modules.get(base.__module__), "__file__", None)
             names |= trust.settings_in(file) if file else set()
+        if is_dataclass(kind) and _torch.is_pytree(kind):
+            names.update(field.name for field in fields(kind))
         if issubclass(kind, nn.Module):
             names.update(_torch.MODULE_FIELDS)
         elif issubclass(kind, torch.autograd.Function):
