@@ -72,6 +72,7 @@ class GuestStep:
             )
         self.optimizers = self.step.optimizers
         self.step.sealed.scalers = [each for each in scalers if each.is_enabled()]
+        self.reports = True  # its calls count in the run's rows
         self.verifying = False  # the next call is to be verified first
         self.is_rehearsal = False  # the step's Python runs for a verification, and must leave no trace
         run.adopt(self)
@@ -124,7 +125,7 @@ class GuestStep:
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any], kind: Hashable = None) -> Any:
         """`kind` is whatever else than the arguments and the guarded state decides what the call does."""
         step, parallel, rows = self.step, self._parallel, self.run.rows
-        if torch.is_grad_enabled():
+        if self.reports and torch.is_grad_enabled():
             self.run.layers.batches.note(rows.steps + 1, args[0] if len(args) == 1 else args or kwargs)
         switches = self._switches = parallel.switches()
         kind = (kind, switches, self.scaler and _settings_of(self.scaler))
@@ -140,15 +141,16 @@ class GuestStep:
         finally:
             parallel.set_switches(switches)
         parallel.count_call(self._switches)
-        rows.called(step, outcome.updated)
-        if self.scaler and rows.scaler is None:
-            rows.scaler = self.scaler, self.subject.device
+        if self.reports:
+            rows.called(step, outcome.updated)
+            if self.scaler and rows.scaler is None:
+                rows.scaler = self.scaler, self.subject.device
         ran_backward, step.sealed.ran_backward = step.sealed.ran_backward, None
         if outcome.learns and ran_backward is False and not self._warned:
             self._warned = True
             warnings.warn(_CUT, stacklevel=4)
         result, metrics = outcome.deliver()
-        if metrics:
+        if metrics and self.reports:
             rows.note(metrics)
         return result
 

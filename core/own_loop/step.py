@@ -87,7 +87,9 @@ class OwnStep:
         if guest is None or self._outdated:
             with unfollowed(ops=0):
                 guest = self._guest = self._build(args, kwargs, (script or steering).control)
-        if script is None:
+        # Outside `watch`, rows would serve only to meet other ranks.
+        guest.reports = script is not None or steering is not self._outside_watch or guest.peers.size > 1
+        if script is None and (guest.reports or guest.run is not steering.control):
             steering.before(guest)
         device = guest.subject.device.type
         # An `autocast` inside the step takes its defaults from the last two.

@@ -19,6 +19,10 @@ without_function_modes: Callable[[], AbstractContextManager[object]] = private(
 )
 
 
+# A number that changes whenever a dict's items do. It misses `update` on an empty dict, and `move_to_end`.
+dict_version = private("torch._C._dynamo.guards", "dict_version")
+
+
 def forms_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     """Checks as many others in C++: class, dtype, device, shape, strides, layout and requires_grad.
 

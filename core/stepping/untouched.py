@@ -8,6 +8,8 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ..purity._torch import dict_version
+
 _IMMUTABLE = frozenset((bool, int, float, str, type(None)))
 
 
@@ -23,12 +25,15 @@ def untouched_check(optimizer: Optimizer, ignores_lr: bool) -> Callable[[], bool
     entries = list(state.values())
     held = list(chain.from_iterable(map(dict.values, entries)))
     dense = [each for each in held if type(each) is Tensor and not each.is_sparse]
-    if not all(map(_is_immutable, settings)) or any(type(group["params"]) is not list for group in own):
+    is_usual = isinstance(state, dict) and all(type(group["params"]) is list for group in own)
+    if not (is_usual and all(map(_is_immutable, settings))):
         return lambda: False
     getters = [itemgetter("params", *keys) for keys in names]
-    views: list[Any] = [groups, *(group["params"] for group in own), state.keys(), state.values()]
-    views += map(dict.values, entries)
-    sized, get_lr = [*views, *own], itemgetter("lr")
+    views: list[Any] = [groups, *(group["params"] for group in own)]
+    tables = [state, *entries]
+    versions = list(map(dict_version, tables))
+    # An empty dict can be filled with no new version.
+    sized, get_lr = [*views, *own, *(each for each in tables if not each)], itemgetter("lr")
     sizes, addresses = list(map(len, sized)), list(map(Tensor.data_ptr, dense))
     objects = list(chain(*views, *map(call, getters, own)))
 
@@ -38,6 +43,7 @@ def untouched_check(optimizer: Optimizer, ignores_lr: bool) -> Callable[[], bool
                 optimizer.param_groups is groups
                 and optimizer.state is state
                 and list(map(len, sized)) == sizes
+                and list(map(dict_version, tables)) == versions
                 and all(map(is_, chain(*views, *map(call, getters, own)), objects))
                 and _IMMUTABLE.issuperset(map(type, map(get_lr, floating)))
                 and list(map(Tensor.data_ptr, dense)) == addresses

@@ -102,10 +102,6 @@ SETTINGS: dict[str, Callable[[], object]] = {
 }
 
 
-# A number that changes whenever a dict's items do. It misses `update` on an empty dict, and `move_to_end`.
-dict_version = _C._dynamo.guards.dict_version
-
-
 def is_pytree(kind: type) -> bool:
     """Whether torch's own code may take it apart, by attributes that no line names."""
     return kind in _pytree.SUPPORTED_NODES

@@ -8,9 +8,8 @@ from itertools import chain, compress, repeat
 from operator import is_not, ne
 from typing import Any
 
-from .._torch import forms_check
+from .._torch import dict_version, forms_check
 from ..places import author_of_file
-from . import _torch
 from .facts import ABSENT, Attributes, Binding, Change, CollectionFact, Fact, Items, Pairs, Probe, TensorForm
 
 _POINTER = ctypes.sizeof(ctypes.c_void_p)
@@ -53,7 +52,7 @@ class QuickCheck:
                 equal[type(fact).change].append(fact)
             else:
                 versioned[id(held)] = held
-        equal[_torch.dict_version] += versioned.values()
+        equal[dict_version] += versioned.values()
         self._exact, self._equal = list(exact.items()), list(equal.items())
         self._tensors_pass = self._check_of_tensors()
         # Held, so that an equal address can only be the same object.
@@ -117,7 +116,7 @@ class RestlessCheck:
         self._versions: list[object] = [None] * len(self._dicts)  # at which each fact last held
 
     def change(self) -> Change | None:
-        versions = list(map(_torch.dict_version, self._dicts))
+        versions = list(map(dict_version, self._dicts))
         moved = list(compress(self._versioned, map(ne, versions, self._versions)))
         if not all(self._dicts):  # an empty dict can be filled with no new version
             versions = [each if held else None for each, held in zip(versions, self._dicts, strict=True)]
@@ -150,14 +149,12 @@ def _is_quiet(members: dict[str, Any]) -> bool:
 
 def _mark(fact: Fact) -> object:
     if isinstance(fact, Binding):
-        return (
-            _torch.dict_version(fact.members) if _is_quiet(fact.members) else id(fact.members.get(fact.name))
-        )
+        return dict_version(fact.members) if _is_quiet(fact.members) else id(fact.members.get(fact.name))
     if isinstance(fact, Probe):
         return id(fact.read(fact.subject)) if fact.exact else None
     if not isinstance(fact, CollectionFact):
         return None
     held = fact.collection
     if issubclass(type(held), dict):
-        return _torch.dict_version(held) if dict.__len__(held) else None
+        return dict_version(held) if dict.__len__(held) else None
     return list(map(id, held)) if type(held) in _PLAIN else None
