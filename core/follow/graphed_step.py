@@ -291,6 +291,8 @@ class GraphedStep:
         return Route(Way.WATCHED, Why.NEW_SIGNATURE)
 
     def _after_change(self, change: Finding) -> Route:
+        if self.peers.size == 1 and self.sealed.staleness.may_be_restored(change):
+            return Route(Way.EAGER, Why.RESTORING)
         if change.effect == "python" or self.sealed.staleness.is_hopeless():
             self._unseal([change])
             return self._with_python(Why.FINDING)
@@ -333,6 +335,8 @@ class GraphedStep:
             return self._python.eagerly(args, kwargs)
         if payoff is not None:
             payoff.skip()
+        if route.why is Why.RESTORING:
+            self.sealed.staleness.note_try()
         if route.way is Way.EAGER:
             if self._warmup_left == 1 and self._refusal(call):
                 return self.sealed.glance(args, kwargs)

@@ -21,6 +21,7 @@ class Why(Enum):
     ASKED = auto()  # the run is in eager mode
     NEW_SIGNATURE = auto()
     SPOT_CHECK = auto()
+    RESTORING = auto()  # something has changed that the call itself may put back
     FINDING = auto()
     NO_ROOM = auto()  # `max_graphs` is reached
     OTHER_RANK = auto()

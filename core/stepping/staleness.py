@@ -10,6 +10,7 @@ from .optimizers import GraphedOptimizer
 # A change costs a watched call and a capture. After this many in a row that each bought few replays, follow.
 PATIENCE = 2
 FEW_REPLAYS = 100
+REPLAYS_PER_TRY = 4  # at least, between two calls that may put a change back
 
 
 class Staleness:
@@ -17,7 +18,8 @@ class Staleness:
         self._optimizers = optimizers
         self._frozen: list[tuple[GraphedOptimizer, dict[tuple[int, str], object], Callable[[], bool]]] = []
         self.replays = FEW_REPLAYS  # since the last change; the first one is free
-        self._strikes = self._misses = 0
+        self._strikes = self._misses = self._next_try = 0
+        self._restorable: Finding | None = None
         self._untouched: list[Callable[[], bool]] = []
 
     def accept(self) -> None:
@@ -46,14 +48,23 @@ class Staleness:
             return finding("frozen-hyperparameter", f"{name}'s {what} {how}, and a graph freezes that.")
         for guard in guards:
             if guard is not None and (changed := guard.changed()):
-                return finding("changed-outside", f"{changed[0].upper()}{changed[1:]} between two steps.")
+                found = finding("changed-outside", f"{changed[0].upper()}{changed[1:]} between two steps.")
+                self._restorable = found if guard.may_restore else None
+                return found
         return None
+
+    def may_be_restored(self, change: Finding) -> bool:
+        """Whether to keep the graphs through one eager call, as for a step that begins with `train()`."""
+        return change is self._restorable and self.replays >= self._next_try
+
+    def note_try(self) -> None:
+        self._next_try = self.replays + REPLAYS_PER_TRY
 
     def is_hopeless(self) -> bool:
         """Call after each change."""
         self._strikes = self._strikes + 1 if self.replays < FEW_REPLAYS else 0
-        self.replays, self._frozen = 0, []
+        self.replays, self._next_try, self._frozen = 0, 0, []
         return self._strikes >= PATIENCE
 
     def pardon(self) -> None:
-        self._strikes, self.replays, self._frozen = 0, FEW_REPLAYS, []
+        self._strikes, self.replays, self._next_try, self._frozen = 0, FEW_REPLAYS, 0, []

@@ -256,3 +256,26 @@ def test_a_callback_of_the_collector_is_no_part_of_a_step():
     finally:
         gc.callbacks.pop()
     assert phases
+
+
+@pytest.mark.parametrize(("every", "way"), [(8, "sealed"), (1, "followed")])
+def test_a_step_that_calls_train_keeps_its_graph_through_evaluations(device, every, way):
+    def script(wrap):
+        model = network(device)
+        optimizer, seen = torch.optim.SGD(model.parameters(), 0.05), []
+
+        @wrap
+        def step(x, y):
+            model.train()
+            optimizer.zero_grad()
+            (loss := (model(x) - y).square().mean()).backward()
+            optimizer.step()
+            return loss.detach()
+
+        for index, (x, y) in enumerate(batches(device, 48), 1):
+            seen += [step(x, y), model.training]
+            if index > 5 and index % every == 0:
+                seen.append(model.eval()(x).detach())
+        return seen, model.state_dict()
+
+    assert getattr(both_ways(script, device), way) >= (40 if way == "sealed" else 30)

@@ -42,7 +42,8 @@ class Guard:
         self.scalers: list[torch.amp.GradScaler] = reach.scalers
         self.generators: list[torch.Generator] = reach.generators
         self.reached = set(reach.seen)  # ids
-        self._settings = settings
+        self.may_restore = False  # the call itself assigns to what `changed` last found, as `train()` does
+        self._settings, self._assigned = settings, reach.assigned
         self._steady = reach.facts
         self._restless: list[Fact] = []
         self._restless_check = RestlessCheck([])
@@ -56,18 +57,22 @@ class Guard:
     def changed(self) -> str:
         """What differs from the watched call, or "" if nothing does."""
         try:
-            return self._changed()
+            change = self._changed()
         except Exception as error:  # what can no longer be read is not what it was
-            return f"something that the step reads could not be checked ({error!r})"
+            change = f"something that the step reads could not be checked ({error!r})"
+        if not change:
+            return ""
+        self.may_restore = isinstance(change, Change) and change.path.name in self._assigned
+        return str(change)
 
-    def _changed(self) -> str:
+    def _changed(self) -> Change | str | None:
         if setting := self._settings.changed():
             return setting
         self._checks += 1
         with _torch.without_function_modes():
             if not (self._confirmed and self._quick.passes()) and (change := self._look_closely()):
-                return str(change)
-            return str(self._restless_check.change() or "") if self._restless else ""
+                return change
+            return self._restless_check.change() if self._restless else None
 
     def _look_closely(self) -> Change | None:
         """Facts can hold though disturbed, as when an unread attribute changes. If often, they go singly."""

@@ -66,6 +66,7 @@ class Reach:
         self.callbacks: set[types.CodeType] = set()  # held as data, so that ignored code may call them
         self.cut_short = False
         self.seen: dict[int, object] = {}
+        self.assigned = {name for line, _ in trace.lines for name in line.stored}
         self._trace, self._device, self._opaque = trace, device, opaque
         self._queue: deque[tuple[Any, Path]] = deque()
         self._entries: set[tuple[int, str]] = set()
@@ -189,7 +190,7 @@ class Reach:
         treatment = trust.treatment(code.co_filename, code.co_name)
         inlined = trace.compiled and treatment == "watched"
         ran = code in trace.codes or inlined
-        if ran and trust.is_torch(code.co_filename):
+        if ran and trust.is_installed(code.co_filename):
             self._add(function.__defaults__, path)
             self._add(function.__kwdefaults__, path)
         elif ran:

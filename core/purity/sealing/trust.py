@@ -157,8 +157,12 @@ def _short(file: str) -> str:
 
 
 def is_torch(file: str) -> bool:
-    """Torch's functions may be replaced, which is guarded, but are not edited in place."""
     return file.startswith(_TORCH)
+
+
+def is_installed(file: str) -> bool:
+    """Such functions may be replaced, which is guarded, but are not edited in place."""
+    return author_of_file(file) == "library" and not file.startswith("<")
 
 
 def _entries(file: str) -> list[Trust]:
