@@ -81,8 +81,11 @@ class Parallel:
         for index, (state, name) in enumerate(self._switches):
             state[name] = values is None or values[index]
 
+    def switched(self, values: Sequence[bool]) -> AbstractContextManager[None]:
+        return self._switched(values) if self.ddps else nullcontext()
+
     @contextmanager
-    def switched(self, values: Sequence[bool]) -> Iterator[None]:
+    def _switched(self, values: Sequence[bool]) -> Iterator[None]:
         self.set_switches(values)
         try:
             yield

@@ -50,6 +50,9 @@ def refusal(node: Node, leaves: Sequence[Tensor], device: torch.device) -> Findi
     if foreign := first_foreign(node):
         problem = f"holds a {type(foreign.value).__name__}, which cgtop cannot copy into a graph's inputs"
         fix = "Pass dense tensors, in any nesting of tuples, lists, mappings and dataclasses."
+        if type(foreign.value).__module__.startswith("tokenizers"):
+            problem = "keeps the tokenizer's own record of each text, which no graph can take as an input"
+            fix = "If the step uses only its tensors, give it `dict(batch)`."
     elif stray := next((leaf.device for leaf in leaves if leaf.device != device), None):
         problem = f"holds a tensor on {stray}, but the step runs on {device}"
         fix = "Move the batch with .to(device, non_blocking=True) before the call, not inside it."

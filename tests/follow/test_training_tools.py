@@ -279,3 +279,21 @@ def test_a_step_that_calls_train_keeps_its_graph_through_evaluations(device, eve
         return seen, model.state_dict()
 
     assert getattr(both_ways(script, device), way) >= (40 if way == "sealed" else 30)
+
+
+def test_a_tokenizers_output_is_followed_and_its_tensors_alone_are_sealed(device):
+    transformers, tokenizers = pytest.importorskip("transformers"), pytest.importorskip("tokenizers")
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0, "a": 1, "b": 2}, "?"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenize = transformers.PreTrainedTokenizerFast(tokenizer_object=words)
+
+    def script(wrap, given):
+        model = network(device)
+        optimizer = torch.optim.SGD(model.parameters(), 0.05)
+        target = torch.ones(1, 2, device=device)
+        step = wrap(lambda batch: update(model, optimizer, batch["input_ids"].float(), target))
+        texts = ["a b a b a b", "b b a a b a"] * 6
+        return [step(given(tokenize([each], return_tensors="pt").to(device))) for each in texts]
+
+    assert both_ways(lambda wrap: script(wrap, lambda batch: batch), device).followed >= 6
+    assert both_ways(lambda wrap: script(wrap, dict), device).sealed >= 6

@@ -157,6 +157,8 @@ class Names(CollectionFact):
         self._keys = set(members)
 
     def change(self) -> Change | None:
+        if self._keys.issuperset(self.collection):
+            return None
         for name in self.collection.keys() - self._keys:
             special = name.startswith("__") and callable(self.collection.get(name))
             if special or any(named(name) for named in self.named):
