@@ -87,7 +87,8 @@ class Rows:
             self.callers.append(step)
         if step.optimizers and "lr" not in self.row:
             first = step.optimizers[0]
-            if isinstance(lr := first.optimizer.param_groups[0].get("lr"), Tensor):
+            groups = first.optimizer.param_groups  # Lightning's stand-in for no optimizer has none
+            if isinstance(lr := groups[0].get("lr") if groups else None, Tensor):
                 self.row["lr"] = self.scalar(lr)
             elif lr is not None:
                 self.row["lr"] = lr * first.factor

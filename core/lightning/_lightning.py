@@ -4,7 +4,7 @@ import os
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cache, partial
+from functools import partial
 from importlib import import_module
 from operator import attrgetter
 from types import ModuleType
@@ -26,12 +26,14 @@ _NEEDED = (
     "fit_loop.epoch_loop.val_loop._data_source.is_defined",
     "fit_loop.epoch_loop._build_kwargs",
     "fit_loop.epoch_loop._batches_that_stepped",
-    "fit_loop.epoch_loop._results",
+    "fit_loop.epoch_loop._results._extract_batch_size",
     "fit_loop.on_iteration_done",
     "fit_loop._data_fetcher",
     "_logger_connector._first_loop_iter",
     "_logger_connector._callback_metrics",
-    "_data_connector._datahook_selector",
+    "_logger_connector._progress_bar_metrics",
+    "_logger_connector.epoch_end_reached",
+    "_data_connector._datahook_selector._valid_hooks",
     "_checkpoint_connector.dump_checkpoint",
     "lightning_module._param_requires_grad_state",
     "lightning_module._current_fx_name",
@@ -53,6 +55,20 @@ def package_of(thing: object) -> ModuleType:
     return import_module("pytorch_lightning" if standalone else "lightning.pytorch")
 
 
+def remembering(fn: Callable[..., Any], inputs: Callable[..., object]) -> Callable[..., Any]:
+    """`fn` is asked again only when `inputs`, which takes the same arguments, gives something else."""
+    seen: object = object()
+    answer = None
+
+    def remembered(*args: Any) -> Any:
+        nonlocal seen, answer
+        if (now := inputs(*args)) != seen:
+            seen, answer = now, fn(*args)
+        return answer
+
+    return remembered
+
+
 class Internals:
     """Of one Trainer, once training has started."""
 
@@ -70,14 +86,20 @@ class Internals:
         self._loop = loop = trainer.fit_loop.epoch_loop
         self._connector, self._results = trainer._logger_connector, loop._results
         self.automatic, self.manual = loop.automatic_optimization, loop.manual_optimization
-        self.accumulating: Callable[[], bool] = loop._should_accumulate
         calls = import_module(f"{self.package.__name__}.trainer.call")
         self._call_hook = calls._call_lightning_module_hook
         optimization = os.path.join(os.path.dirname(self.package.loops.__file__), "optimization", "")
         # `log` inspects a signature, which would make the guard look at everything.
         signatures = import_module(f"{self.package.__name__}.utilities.signature_utils")
         self.loop_files = (optimization, str(calls.__file__), str(signatures.__file__))
-        self.takes_batch_idx = "batch_idx" in loop._build_kwargs(OrderedDict(), None, 0)
+        self._extract_batch_size = import_module(f"{self.package.__name__}.utilities.data").extract_batch_size
+        build = loop._build_kwargs
+        self.takes_batch_idx: Callable[[], bool] = remembering(
+            lambda: "batch_idx" in build(OrderedDict(), None, 0), lambda: self._module.training_step
+        )
+
+    def accumulating(self) -> bool:
+        return self._loop._should_accumulate()
 
     def progresses(self) -> tuple[Any, ...]:
         """What is counted inside a step."""
@@ -146,6 +168,12 @@ class Internals:
         """Until then, the Trainer's metrics are read without a look at the results."""
         return bool(self._results)
 
+    def fix_batch_size(self) -> None:
+        """As the batch's first log of an epoch's mean does. The rest of the step may edit the batch."""
+        results = self._results
+        if results.batch_size is None and results.batch is not None:
+            results.batch_size = self._extract_batch_size(results.batch)
+
     def log_again(self, hook: str, name: str, value: Tensor, batch_size: Any) -> bool:
         """Store a float32 scalar under a name that `self.log` has taken before, with the same options.
 
@@ -176,41 +204,3 @@ class Internals:
         fit_loop.on_iteration_done()
         fit_loop.restarting = False
         self._loop.on_iteration_done()
-
-    def shorten_loop(self, stack: ExitStack) -> None:
-        """Spare each batch the look-ups that give the same answer all through a fit, and needless syncs."""
-        trainer, connector, takes_batch_idx = self._trainer, self._connector, self.takes_batch_idx
-
-        def build_kwargs(kwargs: dict[str, Any], batch: Any, batch_idx: int) -> dict[str, Any]:
-            return {"batch": batch, "batch_idx": batch_idx} if takes_batch_idx else {"batch": batch}
-
-        selector = trainer._data_connector._datahook_selector
-        stack.enter_context(overriding(vars(self._loop), _build_kwargs=build_kwargs))
-        stack.enter_context(overriding(vars(selector), get_instance=cache(selector.get_instance)))
-        on_batch_end = partial(self._end_batch, connector.on_batch_end)
-        stack.enter_context(overriding(vars(connector), on_batch_end=on_batch_end))
-        source = self._loop.val_loop._data_source
-        stack.enter_context(overriding(vars(source), is_defined=cache(source.is_defined)))
-        if not trainer.loggers:
-            stack.enter_context(overriding(vars(connector), update_train_step_metrics=lambda: None))
-
-    def _end_batch(self, on_batch_end: Callable[[], None]) -> None:
-        """As `on_batch_end`, but it reads no `prog_bar` value: a bar that shows one asks for it again.
-
-        Before validation and at an epoch's end it is too late to ask, so Lightning's own runs then.
-        """
-        connector, results, loop, trainer = self._connector, self._results, self._loop, self._trainer
-        for_the_bar = False
-        for metric in results.values():
-            meta, value = metric.meta, metric._forward_cache
-            if meta.on_step and not metric.has_reset and value is not None:
-                if not metric.is_tensor:
-                    return on_batch_end()
-                name, for_the_bar = meta.forked_name(True), for_the_bar or meta.prog_bar
-                connector._callback_metrics[meta.name] = connector._callback_metrics[name] = value
-                if meta.logger:
-                    connector._logged_metrics[name] = value
-        if for_the_bar and (loop._is_training_done or trainer.should_stop or self.validation_due()):
-            return on_batch_end()
-        results.batch = results.batch_size = None
-        return None

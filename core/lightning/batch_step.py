@@ -1,9 +1,11 @@
 """Where a graphed step takes the place of Lightning's: forward, backward and the update of one batch."""
 
 import weakref
-from collections import OrderedDict
-from contextlib import ExitStack, nullcontext
+from collections import OrderedDict, deque
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from functools import partial
+from operator import add, getitem, setitem
 from typing import Any
 
 import torch
@@ -13,7 +15,9 @@ from ..config.schema import Graph
 from ..control.enclosing import Enclosing
 from ..control.guest import GuestStep
 from ..control.run_control import RunControl
+from ..graphs.backend import capturing
 from ..protocol.codes import finding
+from ..purity.places import fenced
 from ..purity.subject import Subject
 from ..stepping.overrides import overriding
 from ._lightning import INNER_HOOKS, Internals
@@ -36,11 +40,12 @@ class BatchStep:
         self._module = trainer.lightning_module
         self._run_automatic, self._run_manual = internals.automatic.run, internals.manual.run
         self._scaler = getattr(trainer.precision_plugin, "scaler", None)
-        self._uncaptured = getattr(self._module, UNCAPTURED_HOOK, None)
+        # A module is slow to say that it lacks an attribute.
+        self._has_uncaptured, self._attributes = hasattr(self._module, UNCAPTURED_HOOK), vars(self._module)
         self._batch_idx = 0
-        self._counted_from: list[
-            dict[str, int]
-        ] = []  # the progress before this batch, once its Python has run
+        # The progress before this batch, once its Python has run.
+        self._counted_from: list[dict[str, int]] = []
+        self._undone: list[Callable[[], object]] = []  # what a step had postponed when it raised
         self._metrics: list[torch.nn.Module] = []
         self._losses: list[Tensor] = []  # of the step's batches so far
         self._hooks: list[object] = []
@@ -71,19 +76,26 @@ class BatchStep:
         return self._batch(kwargs["batch"], batch_idx, kind, accumulating)
 
     def _manual(self, kwargs: dict[str, Any]) -> Any:
-        return self._batch(kwargs["batch"], kwargs.get("batch_idx", 0), None, False)
+        return self._batch(kwargs["batch"], kwargs["batch_idx"], None, False)
 
     def _batch(self, batch: Any, batch_idx: int, kind: object, accumulating: bool) -> Any:
         rows, self._batch_idx, self._counted_from = self._run.rows, batch_idx, []
         if (hooks := self._internals.hooks()) != self._hooks:
             self._hooks, self._hook_changes = hooks, self._hook_changes + 1
-        guest, steps_before = self.current_guest(), rows.steps
-        with nullcontext() if Enclosing.script is None else Enclosing.script.calling(guest):
-            result = guest((batch,), {}, (kind, self._hook_changes))
-        if self._uncaptured is not None:
-            with self._internals.in_hook("training_step"):
-                self._uncaptured()
-        if counts_updates(self._module):
+        guest = self.current_guest()
+        steps_before = rows.steps if counts_updates(self._module) else None
+        try:
+            if Enclosing.script is None:
+                result = guest((batch,), {}, (kind, self._hook_changes))
+            else:
+                with Enclosing.script.calling(guest):
+                    result = guest((batch,), {}, (kind, self._hook_changes))
+        except BaseException:
+            self._do_undone()
+            raise
+        if self._has_uncaptured or UNCAPTURED_HOOK in self._attributes:
+            self._call_uncaptured()
+        if steps_before is not None:
             self.between_steps = rows.steps > steps_before or not rows.steps
             return result
         if isinstance(loss := result.get("loss"), Tensor) and loss.numel() == 1:
@@ -94,6 +106,19 @@ class BatchStep:
                 rows.row["loss"] = self._mean_loss()
             rows.close()
         return result
+
+    def _do_undone(self) -> None:
+        undone, self._undone = self._undone, []
+        with suppress(
+            Exception
+        ):  # the step's own error is the one to tell, and may have cost these their values
+            for work in undone:
+                work()
+
+    def _call_uncaptured(self) -> None:
+        if (hook := getattr(self._module, UNCAPTURED_HOOK, None)) is not None:
+            with self._internals.in_hook("training_step"):
+                hook()
 
     def _mean_loss(self) -> Tensor | float:
         """Lightning has divided each batch's loss by the batches in a full step."""
@@ -138,29 +163,35 @@ class BatchStep:
         guest, trainer, internals, batch_idx = self.guest, self._trainer, self._internals, self._batch_idx
         self._take_back_progress()
         self._counted_from = [dict(counter) for counter in internals.counters()]
-        postponed = Postponed(guest)
+        postponed, device, self._undone = Postponed(guest), guest.subject.device, []
+        is_real = not (guest.is_rehearsal or capturing(device))
+
+        def close(error_kind: object, *_: object) -> None:
+            waiting = postponed.close()
+            self._undone = waiting if error_kind and is_real else []
+
         with ExitStack() as stack:
-            stack.callback(postponed.close)
+            stack.push(close)
             stack.enter_context(internals.in_hook(internals.hook))  # a failed capture would leave its own
             if guest.is_watched and self._is_sealable:
                 self._metrics = unwatched(stock_metrics, self._module)
                 batch_idx = prepare_watch(trainer, internals, guest, batch_idx, stack)
             self._logs.postpone(postponed, stack)
-            stack.enter_context(updates_postponed(self._metrics, postponed))
-            kwargs = OrderedDict(
-                batch=batch, **({"batch_idx": batch_idx} if internals.takes_batch_idx else {})
-            )
+            stack.enter_context(updates_postponed(self._metrics, postponed, device.type))
+            kwargs = OrderedDict(batch=batch)
+            if unwatched(internals.takes_batch_idx):
+                kwargs["batch_idx"] = batch_idx
             if self._module.automatic_optimization:
-                result = self._run_automatic(trainer.optimizers[0], batch_idx, kwargs)
+                result = fenced(self._run_automatic, trainer.optimizers[0], batch_idx, kwargs)
             else:
-                result = self._run_manual(kwargs)
+                result = fenced(self._run_manual, kwargs)
         made = [
             (counter, key, counter[key] - value)
             for counter, old in zip(internals.counters(), self._counted_from, strict=True)
             for key, value in old.items()
             if counter[key] != value
         ]
-        guest.defer(partial(self._advance, made))
+        guest.defer(partial(self._advance, *zip(*made, strict=True)))
         return result
 
     def _take_back_progress(self) -> None:
@@ -168,11 +199,12 @@ class BatchStep:
             for counter, old in zip(self._internals.counters(), self._counted_from, strict=True):
                 counter.update(old)
 
-    def _advance(self, made: list[tuple[dict[str, int], str, int]]) -> None:
+    def _advance(self, counters: Any = (), keys: Any = (), more: Any = ()) -> None:
         """Once for each batch, however often its Python has run."""
-        self._take_back_progress()
-        for counter, key, more in made:
-            counter[key] += more
+        if self._counted_from:
+            self._take_back_progress()
+        # counter[key] += more, for each, at a tenth of the bytecodes
+        deque(map(setitem, counters, keys, map(add, map(getitem, counters, keys), more)), 0)
 
 
 def _has_inner_hook(callback: object, base: type) -> bool:

@@ -17,6 +17,7 @@ from ..stepping.failure import TrainingError
 from . import checkpoints
 from ._evaluation import Evaluation
 from ._lightning import Internals
+from ._loop import BarValues
 from .batch_step import BatchStep, counts_updates
 from .hyperparameters import config_of
 from .shortcuts import take_shortcuts
@@ -37,12 +38,13 @@ class Fit:
         self.steps_before = 0  # of a script's run, outside this fit
         self.watched = ""  # a validation metric that must keep its name
         self.validations = Validations(trainer, run, self.batch_step, self.save, self.undo)
+        self.bar_values = BarValues(trainer, self.undo)
         self.hosting: Hosting | None = None  # of a run that the callback opened
 
     def start(self) -> None:
         trainer, run = self._trainer, self.run
         self.batch_step.install(self.undo)
-        take_shortcuts(trainer, self.internals, self.undo)
+        take_shortcuts(trainer, self.undo)
         run.checkpoint = self.save
         precision = _PRECISIONS.get(trainer.precision, trainer.precision)
         device, module = trainer.strategy.root_device, trainer.lightning_module
@@ -96,6 +98,13 @@ def steps_done(trainer: Any) -> int:
     return int(trainer.fit_loop.total_batch_idx) + 1
 
 
+class Uncopied:
+    """For a callback that the user did not ask for. A copy of it does nothing."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return lightning.pytorch.Callback, ()
+
+
 class GraphCallback(lightning.pytorch.Callback):
     """Replays each training batch as one graph, and publishes the fit as a run to attach to.
 
@@ -119,6 +128,10 @@ class GraphCallback(lightning.pytorch.Callback):
         self._settings = checked_settings(warmup, max_graphs, force, timeout, branches)
         self._fit: Fit | None = None
         self.run_name: str | None = None  # of the latest fit, on the first rank
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy takes no part in the running fit."""
+        return vars(self) | {"_fit": None}
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage != "fit":
@@ -219,3 +232,5 @@ class GraphCallback(lightning.pytorch.Callback):
                 fit.run.finish(error)  # whoever opened the run gives it its status
             else:
                 fit.hosting.report_end(error)
+            if not isinstance(error, RuntimeError | KeyboardInterrupt):  # the GPU may have failed, or hang
+                fit.bar_values.read()

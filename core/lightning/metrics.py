@@ -1,32 +1,40 @@
 """torchmetrics inside the step. A metric keeps its state in Python, so it is updated after each call."""
 
-import dis
+import inspect
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache, lru_cache, partial
-from types import CodeType, FrameType
-from typing import Any
+from functools import cache, partial
+from types import BuiltinFunctionType, FunctionType
+from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 from torchmetrics import Metric, MetricCollection
 
 from ..graphs.nesting import map_tensors
 from ..purity._torch import has_forward_hooks
-from ..purity.places import is_plumbing
-from .postponed import Postponed, uncompiled
+from ..purity.places import author_of_class
+from ..purity.sealing.bytecode import Chain, read
+from .callers import drops_result, may_catch, with_nested
+from .postponed import Postponed, default_dtype, uncompiled
 
 _NEEDED = (
     "This line needs a torchmetrics value or reset inside the step, and a metric's state lives in Python.",
     "Update it on a line of its own, `self.metric(x, y)`, and log the object: `self.log(name, self.metric)`.",
 )
-_ANY_MODULE = frozenset(dir(nn.Module())) - {"forward", "__dict__"}
+_TRIED = (
+    "This line updates a torchmetrics metric inside a `try`, which must see the update's errors.",
+    "Move the update out of the `try`.",
+)
+_ANY_MODULE = frozenset(dir(nn.Module())) - {"forward", "__dict__", "__reduce_ex__"}
 # By a metric's id, while a step runs. Nothing is kept in the metric, which the step may copy.
 _steps: dict[int, "_MetricsOfStep"] = {}
 
 
 def stock_metrics(module: nn.Module) -> list[nn.Module]:
     """Those whose update depends on nothing but its arguments. Wrappers may draw numbers or run a network."""
+    compared = set(_named_beside_type(type(module)))
 
     def is_stock(part: nn.Module) -> bool:
         home = type(part).__module__
@@ -35,9 +43,29 @@ def stock_metrics(module: nn.Module) -> list[nn.Module]:
             and home.startswith("torchmetrics.")
             and not home.startswith("torchmetrics.wrappers.")
             and not has_forward_hooks(part)
+            and all(map(_is_stock_code, filter(callable, vars(part).values())))
+            and type(part).__name__ not in compared
         )
 
     return [each for each in module.modules() if all(map(is_stock, each.modules()))]
+
+
+def _is_stock_code(fn: object) -> bool:
+    if isinstance(fn, FunctionType):
+        return fn.__globals__.get("__name__", "").startswith("torchmetrics.")
+    return isinstance(fn, BuiltinFunctionType)
+
+
+def _named_beside_type(kind: type) -> Iterator[str]:
+    """As in `type(metric) is MeanMetric`, which would see the subclass that a metric has in a step."""
+    members = (
+        each for base in kind.__mro__ if author_of_class(base) == "user" for each in vars(base).values()
+    )
+    for method in (inspect.unwrap(each) for each in members if isinstance(each, FunctionType)):
+        for code in with_nested(method.__code__) if isinstance(method, FunctionType) else ():
+            for line in read(code).lines.values() if "type" in code.co_names else ():
+                if Chain("global", "type") in line.chains:
+                    yield from line.names()
 
 
 def is_postponed(value: object) -> bool:
@@ -45,8 +73,8 @@ def is_postponed(value: object) -> bool:
 
 
 @contextmanager
-def updates_postponed(metrics: list[nn.Module], postponed: Postponed) -> Iterator[None]:
-    step = _MetricsOfStep(metrics, postponed)
+def updates_postponed(metrics: list[nn.Module], postponed: Postponed, device_type: str) -> Iterator[None]:
+    step = _MetricsOfStep(metrics, postponed, device_type)
     try:
         yield
     finally:
@@ -56,9 +84,9 @@ def updates_postponed(metrics: list[nn.Module], postponed: Postponed) -> Iterato
 class _MetricsOfStep:
     """Each metric has a subclass that tells of any look at its state, until the first such look."""
 
-    def __init__(self, metrics: list[nn.Module], postponed: Postponed) -> None:
+    def __init__(self, metrics: list[nn.Module], postponed: Postponed, device_type: str) -> None:
         self._classes: list[tuple[nn.Module, type]] = [(each, type(each)) for each in metrics]
-        self._postponed = postponed
+        self._postponed, self._device_type = postponed, device_type
         postponed.before_catching_up = self.release
         for metric, kind in self._classes:
             _steps[id(metric)] = self
@@ -75,10 +103,35 @@ class _MetricsOfStep:
 
     @uncompiled
     def call(self, name: str, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self._classes and (name == "update" or _drops_result(sys._getframe(1))):
+        if not self._classes:
+            pass
+        elif name != "update" and not drops_result(sys._getframe(1)):
+            self.catch_up()
+        elif may_catch(sys._getframe(1)):
+            self._postponed.catch_up(*_TRIED)
+        else:
             args, kwargs = map_tensors(lambda tensor: tensor.detach().clone(), (args, kwargs))
-            return self._postponed.add(method, *args, **kwargs)
-        self.catch_up()
+            later = partial(_call_in, _Precision.now(self._device_type), method)
+            return self._postponed.add(later, *args, **kwargs)
+        return method(*args, **kwargs)
+
+
+class _Precision(NamedTuple):
+    device_type: str
+    autocasts: bool
+    cast: torch.dtype
+    default: torch.dtype
+
+    @staticmethod
+    def now(device_type: str) -> "_Precision":
+        autocasts, cast = torch.is_autocast_enabled(device_type), torch.get_autocast_dtype(device_type)
+        return _Precision(device_type, autocasts, cast, torch.get_default_dtype())
+
+
+def _call_in(then: _Precision, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if then == _Precision.now(then.device_type):
+        return method(*args, **kwargs)
+    with torch.autocast(then.device_type, then.cast, then.autocasts), default_dtype(then.default):
         return method(*args, **kwargs)
 
 
@@ -99,15 +152,3 @@ def _telling(kind: Any) -> type:
     # `parameters()` hashes each module, and a metric's own hash reads its state.
     members = {"__getattribute__": attribute, "__setattr__": assign, "__hash__": object.__hash__}
     return type(kind)(kind.__name__, (kind,), members | {"__module__": kind.__module__})
-
-
-def _drops_result(frame: FrameType | None) -> bool:
-    """Whether the call that the frame is making is a statement of its own."""
-    while frame is not None and is_plumbing(frame.f_code.co_filename):
-        frame = frame.f_back
-    return frame is not None and _pops_after(frame.f_code, frame.f_lasti)
-
-
-@lru_cache(maxsize=256)
-def _pops_after(code: CodeType, offset: int) -> bool:
-    return next(each for each in dis.get_instructions(code) if each.offset > offset).opname == "POP_TOP"

@@ -1,7 +1,8 @@
 """Host work that a step asks for. It is done after the step, unless the step looks for its effect."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -22,6 +23,20 @@ def uncompiled(fn: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
+@contextmanager
+def default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    """Lightning's true precisions set it for `training_step` alone."""
+    before = torch.get_default_dtype()
+    if dtype is before:
+        yield
+        return
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(before)
+
+
 class Postponed:
     """For one run of the step's Python."""
 
@@ -29,7 +44,7 @@ class Postponed:
         self._guest = guest
         self._waiting: list[Callable[[], object]] = []
         self._added = self._done = 0
-        self.catching_up = False
+        self.catching_up = self.closed = False
         self.before_catching_up: Callable[[], None] = lambda: None
 
     def add(self, fn: Callable[..., object], /, *args: Any, **kwargs: Any) -> None:
@@ -55,9 +70,10 @@ class Postponed:
         finally:
             self.catching_up = False
 
-    def close(self) -> None:
-        """A graph keeps this object, which must not keep the capture's tensors."""
-        self._waiting = []
+    def close(self) -> list[Callable[[], object]]:
+        """Gives what is not done. A graph keeps this object, which must not keep the capture's tensors."""
+        waiting, self._waiting, self.closed = self._waiting, [], True
+        return waiting
 
     def _unless_done(self, index: int, fn: Callable[..., object], /, *args: Any, **kwargs: Any) -> None:
         if index >= self._done:

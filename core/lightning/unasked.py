@@ -9,7 +9,7 @@ from ..config.parameters import parameters_of
 from ..stepping.failure import TrainingError
 from ._evaluation import Evaluation
 from ._lightning import Internals, package_of
-from .callback import Fit, GraphCallback, steps_done, total_steps, validation_metrics
+from .callback import Fit, GraphCallback, Uncopied, steps_done, total_steps, validation_metrics
 
 __all__ = ["GraphCallback", "Onlooker", "UnaskedCallback", "serves"]
 
@@ -28,7 +28,7 @@ def serves(trainer: Any, model: Any, all_ranks: bool) -> bool:
     return (alone or together) and "dataloader_iter" not in parameters_of(model.training_step)
 
 
-class UnaskedCallback(GraphCallback):
+class UnaskedCallback(Uncopied, GraphCallback):
     """Saving stays the script's, and `stop` raises as Ctrl-C would."""
 
     def __init__(self, stop: Callable[[], None]) -> None:
@@ -52,7 +52,7 @@ class UnaskedCallback(GraphCallback):
         """At the start of the next batch, once the other callbacks have seen the end of this one."""
 
 
-class Onlooker(lightning.pytorch.Callback):
+class Onlooker(Uncopied, lightning.pytorch.Callback):
     """Tells of a fit's length and its validations, and changes nothing."""
 
     def __init__(

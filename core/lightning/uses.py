@@ -11,6 +11,7 @@ from typing import Any
 
 from ..purity.places import Site
 from ..purity.sealing.trust import is_torch
+from .callers import with_nested
 
 _SEE_ALL_VARIABLES = frozenset(("locals", "vars", "eval", "exec", "f_locals"))
 _DEEPEST = 8
@@ -54,9 +55,21 @@ def _variable(code: CodeType, parameter: int | str) -> str:
 
 def _loads(code: CodeType, name: str) -> Iterator[dis.Positions | None]:
     for each in dis.get_instructions(code):
-        names = each.argval if isinstance(each.argval, tuple) else (each.argval,)
+        names = _names(each)
         if "LOAD_FAST" in each.opname and name in names:
             yield each.positions if len(names) == 1 else None
+
+
+def _assigns(code: CodeType, name: str) -> bool:
+    return any(
+        each.opname.startswith(("STORE_FAST", "STORE_DEREF")) and name in _names(each)
+        for inner in with_nested(code)
+        for each in dis.get_instructions(inner)
+    )
+
+
+def _names(step: dis.Instruction) -> tuple[object, ...]:
+    return step.argval if isinstance(step.argval, tuple) else (step.argval,)
 
 
 def _passed_to(
@@ -80,7 +93,7 @@ def _passed_to(
 
 def _method(callee: ast.expr, function: FunctionType, owner: object) -> object:
     code = function.__code__
-    if isinstance(callee, ast.Attribute):
+    if isinstance(callee, ast.Attribute) and not _assigns(code, code.co_varnames[0]):
         holder = ast.unparse(callee.value)
         with suppress(AttributeError, ValueError):
             if holder == code.co_varnames[0] and callee.attr not in vars(owner):

@@ -12,6 +12,7 @@ from ..purity._torch import has_forward_hooks
 from ..purity.places import Site
 from ..stepping.overrides import overriding
 from ._lightning import UPDATE_HOOKS, Internals
+from .stand_ins import stand_in
 from .uses import first_use
 
 _USES_INDEX = "This line uses `batch_idx`, which is different on each call."
@@ -37,7 +38,8 @@ def prepare_watch(
     # These walk `param_groups`, whose lrs change. The parameters in them are guarded anyway.
     for name in ("toggle_optimizer", "untoggle_optimizer"):
         if _is_stock(module, package.LightningModule, name):
-            stack.enter_context(overriding(vars(module), **{name: partial(unwatched, getattr(module, name))}))
+            hidden = stand_in(module, name, unwatched, getattr(module, name))
+            stack.enter_context(overriding(vars(module), **{name: hidden}))
     if _is_stock(plugin, package.plugins.Precision, "main_params"):
         stack.enter_context(overriding(vars(plugin), main_params=partial(_listed, plugin.main_params)))
 
@@ -58,7 +60,7 @@ def prepare_watch(
 
 def _index_uses(trainer: Any, internals: Internals, hooks: list[Any]) -> Iterator[Site | None]:
     module, strategy = trainer.lightning_module, trainer.strategy
-    if internals.takes_batch_idx:
+    if internals.takes_batch_idx():
         yield first_use(module.training_step, 1)
         if not _is_stock(strategy, internals.package.strategies.Strategy, "training_step"):
             yield first_use(strategy.training_step, 1)

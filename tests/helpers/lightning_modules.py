@@ -103,16 +103,17 @@ def assert_alike(actual, expected, device, loose=False):
 
 def compare(make_module, device, data=None, more=dict, callback=None, loose=False, **options):
     """Fit with and without the callback. `more` makes options that a fit uses up. Gives the run's state."""
-    expected = fit(make_module(), device, data, **options, **more())
+    expected = fit(make_module(), device, **{"data": data} | more(), **options)
     own, callback = more(), callback or GraphCallback("run")
     own["callbacks"] = [callback, *own.get("callbacks", ())]
-    assert_alike(fit(make_module(), device, data, **options, **own), expected, device, loose)
+    assert_alike(fit(make_module(), device, **{"data": data} | own, **options), expected, device, loose)
     return state_of(callback.run_name)
 
 
 def is_sealed(state):
     print(*state.findings, sep="\n")  # pytest shows them if the test fails
-    return state.totals.graph_steps > 0 and not any(each.effect == "python" for each in state.findings)
+    sealed = state.totals.graph_steps > state.totals.followed_steps
+    return sealed and not any(each.effect == "python" for each in state.findings)
 
 
 def followed_for(state):

@@ -17,7 +17,7 @@ from ...control.run_control import RunControl
 from ...data import randomness
 from ...lightning._evaluation import Evaluation
 from ...lightning._lightning import package_of
-from ...lightning.callback import Fit, GraphCallback
+from ...lightning.callback import Fit, GraphCallback, Uncopied
 from ...lightning.checkpoints import Saved, save_with
 from ...protocol import events as ev
 from ...protocol.state import Totals
@@ -67,7 +67,7 @@ class _KeptFit(Fit):
                 raise CheckpointError(problem)
 
 
-class _Configured(GraphCallback):
+class _Configured(Uncopied, GraphCallback):
     """Reports to a run that exists already, and keeps its checkpoints."""
 
     _fit: _KeptFit | None
