@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
-from types import BuiltinFunctionType, FunctionType
+from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
 import torch
@@ -51,6 +51,7 @@ def stock_metrics(module: nn.Module) -> list[nn.Module]:
 
 
 def _is_stock_code(fn: object) -> bool:
+    fn = fn.__func__ if isinstance(fn, MethodType) else fn
     if isinstance(fn, FunctionType):
         return fn.__globals__.get("__name__", "").startswith("torchmetrics.")
     return isinstance(fn, BuiltinFunctionType)

@@ -94,16 +94,21 @@ class Refused(WithMean):
     ],
 )
 def test_work_that_the_step_could_tell_from_its_postponement_is_done_at_once(device, module, line):
-    state = compare(module, device, loader(6))
+    state = compare(module, device, loader(10 if module is Drawing else 7))
     assert line in followed_for(state)
     assert not is_sealed(state)
 
 
 def test_an_accepted_log_in_a_try_and_a_metric_in_a_with_block_are_sealed(device):
     class Module(WithMean):
+        def __init__(self):
+            super().__init__()
+            self.running = torchmetrics.aggregation.RunningMean(3)
+
         def measure(self, loss, batch):
             with torch.no_grad():
                 self.mean(loss)
+                self.running(loss)
             try:
                 self.log("twice", loss * 2, True, True, True, True, "mean", False, False, None, True, 5)
             except torch.OutOfMemoryError:
