@@ -30,6 +30,7 @@ _NEEDED = (
     "fit_loop.on_iteration_done",
     "fit_loop._data_fetcher",
     "_logger_connector._first_loop_iter",
+    "_logger_connector.should_reset_tensors",
     "_logger_connector._callback_metrics",
     "_logger_connector._progress_bar_metrics",
     "_logger_connector.epoch_end_reached",
@@ -177,13 +178,18 @@ class Internals:
     def log_again(self, hook: str, name: str, value: Tensor, batch_size: Any) -> bool:
         """Store a float32 scalar under a name that `self.log` has taken before, with the same options.
 
-        False if `self.log` must do it: it also resets the epoch's sums.
+        False if `self.log` must do it.
         """
         results, key = self._results, f"{hook}.{name}"
         metric = results.get(key)
-        if metric is None or self._connector._first_loop_iter is not False or metric.has_reset:
+        if metric is None:
             return False
-        if metric.meta.on_epoch or metric.meta.sync.should:
+        if self._connector._first_loop_iter is not False or metric.has_reset:
+            if not metric.is_tensor or metric._defaults["value"].device != value.device:
+                return False
+            if self._connector.should_reset_tensors(hook):
+                results.reset(metrics=False, fx=hook)
+        if metric.has_reset or metric.meta.on_epoch or metric.meta.sync.should:
             results.update_metrics(key, value, results._extract_batch_size(metric, batch_size, metric.meta))
         else:
             vars(metric).update(value=value, _forward_cache=value, _update_count=metric._update_count + 1)
