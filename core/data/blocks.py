@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..graphs._torch import version
 from ..graphs.buffers import overlaps_itself
 from ..graphs.nesting import Constant, Node, first_foreign, unflatten
 from ..graphs.pinned import PinnedPool
@@ -21,22 +22,30 @@ class _Field(NamedTuple):
     end: int
     dtype: torch.dtype
     shape: tuple[int, ...]  # as stored
-    channels_last: bool
+    order: tuple[int, ...]  # which dimension of the tensor each of those is; empty if they are in order
     requires_grad: bool
+
+
+def memory_order(tensor: Tensor) -> tuple[int, ...]:
+    """Its dimensions as they lie in a copy, outermost first. Views, and where a draw lands, depend on it."""
+    if tensor.is_contiguous():
+        return ()
+    strides = torch.empty_like(tensor, device="meta").stride()
+    order = sorted(range(len(strides)), key=lambda at: -strides[at])
+    return () if order == sorted(order) else tuple(order)
 
 
 class Layout(Constant):
     """Where each tensor of a step's micro-batches lies in a row."""
 
-    def __init__(self, node: Node, leaves: Sequence[Tensor], channels_last: bool) -> None:
+    def __init__(self, node: Node, leaves: Sequence[Tensor], orders: Sequence[tuple[int, ...]]) -> None:
         self.node, self.foreign = node, first_foreign(node) is not None
         self.on_device = any(leaf.is_cuda for leaf in leaves)
         self._fields, start = [], 0
-        for leaf in leaves:
-            permuted = channels_last and leaf.dim() == 4
-            shape = tuple(leaf.permute(0, 2, 3, 1).shape if permuted else leaf.shape)
+        for leaf, order in zip(leaves, orders, strict=True):
+            shape = tuple([leaf.shape[at] for at in order] or leaf.shape)
             self._fields.append(
-                _Field(start, start + leaf.nbytes, leaf.dtype, shape, permuted, leaf.requires_grad)
+                _Field(start, start + leaf.nbytes, leaf.dtype, shape, order, leaf.requires_grad)
             )
             start += -(-leaf.nbytes // ALIGNMENT) * ALIGNMENT
         self.row_bytes = max(start, ALIGNMENT)
@@ -58,7 +67,9 @@ class Layout(Constant):
         views = []
         for field in self._fields:
             view = rows[..., field.start : field.end].view(field.dtype).view((*rows.shape[:-1], *field.shape))
-            views.append(view.movedim(-1, -3) if field.channels_last else view)
+            if count := len(field.order):
+                view = view.movedim(list(range(-count, 0)), [at - count for at in field.order])
+            views.append(view)
         return views
 
     def leaves(self, row: Tensor) -> list[Tensor]:
@@ -95,22 +106,37 @@ class Block:
             flat = torch.empty(nbytes, dtype=torch.uint8, device=device)
         return cls(layout, *layout.cut_up(flat, copied is not None), copied)
 
-    @torch.no_grad()
     def write_back(self, row: Tensor) -> None:
-        """The step has changed `row`, where a plain loop would have changed the tensors on the device."""
-        for original, view in zip(self.originals, self.layout.views(row), strict=False):
-            if original.device == row.device and not overlaps_itself(original):
-                original.data.copy_(view)
-                self.layout.edited = True
+        self.layout.edited |= _write_back(self.originals, self.layout.views(row))
 
 
 @dataclass
 class LooseBatch:
-    """One step's own tensors, which a row could not stand for: what the step writes to them must show."""
+    """One step's own tensors, which a row could not stand for: they are more than their values, or what the
+    step writes to them must show."""
 
     layout: Layout
     leaves: list[Tensor]
+    originals: Sequence[Tensor] = ()  # if those are copies
     count: int = 1
+
+    def __post_init__(self) -> None:
+        self._versions = list(map(version, self.leaves)) if self.originals else []
+
+    def write_back(self) -> None:
+        if self.originals and list(map(version, self.leaves)) != self._versions:
+            _write_back(self.originals, self.leaves)
+
+
+@torch.no_grad()
+def _write_back(originals: Sequence[Tensor], copies: Sequence[Tensor]) -> bool:
+    """The step has changed the copies, where a plain loop would have changed the tensors on the device."""
+    pairs = zip(originals, copies, strict=False)
+    own = [(one, copy) for one, copy in pairs if one.device == copy.device and not overlaps_itself(one)]
+    for original, copy in own:
+        if original is not copy and original.shape == copy.shape:
+            original.data.copy_(copy)
+    return bool(own)
 
 
 Fetched = Block | LooseBatch

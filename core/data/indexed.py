@@ -79,7 +79,9 @@ class _Collated(Dataset[Any]):
         epoch, number, rows = order
         if get_worker_info() is not None:  # so that a batch does not depend on what its worker did before
             seed_all(derived_seed(self._loading.seed, epoch, number, self._loading.rank))
-        return self._loading.finished(self._loading.collate([self._samples[row] for row in rows]))
+        at_once = self._loading.batch_size and getattr(self._samples, "__getitems__", None)
+        samples = at_once(rows) if at_once else [self._samples[row] for row in rows]
+        return self._loading.finished(self._loading.collate(samples))
 
 
 class Samples(_Indexed):

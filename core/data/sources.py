@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from ..system.forks import freeze_in_forks
@@ -13,6 +14,9 @@ from .stream import Stream
 
 def _only_tensors(data: object) -> bool:
     if not isinstance(data, TensorDataset) or type(data).__getitem__ is not TensorDataset.__getitem__:
+        return False
+    plain = all(type(each) is Tensor and not each.requires_grad for each in data.tensors)
+    if not plain or hasattr(data, "__getitems__"):
         return False
     return len({tensor.device for tensor in data.tensors}) == 1 and len(data) == len(data.tensors[0])
 

@@ -1,6 +1,6 @@
 """Trains blocks of steps: uploads them, launches them, and starts the copy of their metrics."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import nullcontext
 from itertools import accumulate, cycle, islice, pairwise
 from typing import Any
@@ -8,19 +8,22 @@ from typing import Any
 from torch import Tensor
 
 from ..control.reporter import Reporter
-from ..data.blocks import Block, Fetched, Layout, Stage
+from ..data.blocks import Block, Fetched, Layout, LooseBatch, Stage
 from ..follow.graphed_step import GraphedStep
 from ..layers.batches import BatchLog
 from ..protocol.codes import finding
-from ..protocol.events import Verified
+from ..protocol.events import Message, Verified
+from ..stepping._torch import runs_only_torch
 from ..stepping.failure import TrainingError
 from ..stepping.optimizers import takes_device_lr
 from ..stepping.peers import Peers
 from ..stepping.replay import StepArguments
 from ..stepping.signatures import refusal
 from .lr_table import LrTable
+from .optimizing import HOOKED
 from .parts import Parts
 from .scaler import Scaler
+from .sharing import reaches_settings, why_not_ahead
 from .update import Update
 
 VERIFIED_STEPS = 4
@@ -42,9 +45,10 @@ class BlockTrainer:
         self._device, self._step, self._scaler, self._schedule = parts.device, step, scaler, schedule
         self._update, self._reporter, self._peers = update, reporter, peers
         self._stage = Stage(parts.device)
-        self._host_lr = None if takes_device_lr(parts.optimizer) else type(parts.optimizer).__name__
-        self._on_host = False
         self.batches = BatchLog()
+        self.rearranged: Callable[[], None] = lambda: None  # the step has changed its batch's containers
+        self._said = False  # why the scheduler is not ahead
+        self._hold_back_schedule(parts)
 
     def train(self, blocks: Sequence[Fetched], unroll: int, data_wait: float) -> None:
         """`data_wait` is for each step."""
@@ -74,6 +78,8 @@ class BlockTrainer:
                     input_size=step.input_size * launches,
                 )
                 done += count
+                if self._schedule.in_step:
+                    self._follow_schedule()
 
     def _unrolled(self, rows: Tensor, layout: Layout, variant: Hashable) -> _Metrics | None:
         update, copies = self._update, self._update.optimizer.copies
@@ -92,8 +98,13 @@ class BlockTrainer:
         update.gradients.launched(step.route.replay, 1)
         if isinstance(block, Block) and block.count == 1 and block.copied is None and update.edited_its_batch:
             block.write_back(row)
-        update.edited_its_batch = False
-        if len(rows) == 1 or step.route.replay is None or step.interrupted:
+        elif isinstance(block, LooseBatch):
+            block.write_back()
+        if update.rearranged_its_batch:
+            self.rearranged()
+        update.edited_its_batch = update.rearranged_its_batch = False
+        # Which `.grad`s are set chooses the graph, and the first step may have changed that.
+        if len(rows) == 1 or step.route.replay is None or step.interrupted or step.sealed.keeps_some_grads:
             return metrics[None], names
         call, gathered = StepArguments.of((row, block.layout), {}), metrics.new_empty(len(rows), len(metrics))
         targets = gathered.unbind()
@@ -143,22 +154,49 @@ class BlockTrainer:
             first += block.count
 
     def _prepare_lrs(self, steps: int) -> int:
-        """`steps`, or 1 if the scheduler ends before that many."""
+        """`steps`, or 1 if the scheduler is not that far ahead."""
         schedule, reporter = self._schedule, self._reporter
-        if not schedule.per_step:
-            return steps
+        schedule.notice()
+        if not schedule.ahead:
+            return 1 if schedule.per_step else steps
         if self._covered(steps) < steps:
             reporter.drain()
             steps = steps if self._covered(steps) == steps else 1
-        frozen = schedule.moved and not self._update.optimizer.follows_schedule
-        if not self._on_host and (frozen or self._host_lr):
-            self._on_host = True
-            self._report_frozen()
-        if self._on_host:
-            if self._scaler.enabled:  # a skipped step does not advance the schedule
-                reporter.drain()
-            schedule.show(reporter.submitted - reporter.totals.skipped)
+        if schedule.moved and not self._update.optimizer.follows_schedule:
+            fix = (
+                "Let it change only the learning rate: OneCycleLR and CyclicLR take `cycle_momentum: false`. "
+                "Or use Adam, AdamW or undamped SGD, with float32 weights and no step hooks."
+            )
+            self._report_frozen(schedule.moved, fix)
+            return 1
         return steps
+
+    def _follow_schedule(self) -> None:
+        schedule, reporter = self._schedule, self._reporter
+        if not self._said:
+            self._said = True
+            waits = ", and each waits to learn whether the last was skipped" * self._scaler.enabled
+            text = f"The scheduler cannot run ahead: {schedule.why_in_step}. A launch holds one step{waits}."
+            self._step.owner.publish(Message(text))
+        if self._scaler.enabled:  # a skipped step does not advance the schedule
+            reporter.drain()
+        schedule.show(reporter.submitted - reporter.totals.skipped)
+
+    def _hold_back_schedule(self, parts: Parts) -> None:
+        optimizer, schedule = parts.optimizer, self._schedule
+        lrs = [group.get("lr") for group in optimizer.param_groups]
+        in_tensor = any(isinstance(lr, Tensor) and lr.device == parts.device for lr in lrs)
+        if in_tensor and takes_device_lr(optimizer) and reaches_settings(parts):
+            message = "The step or the data can reach an lr in a tensor, and a graph reads a copy of that."
+            self._step.report(finding("frozen-hyperparameter", message, fix="Give the lr as a float."))
+        if not schedule.ahead:
+            return
+        if not takes_device_lr(optimizer):
+            what = f"the learning rate, which {type(optimizer).__name__} takes as a Python number,"
+            fix = "Use `interval: epoch`, or an optimizer of torch.optim that has a `capturable` option."
+            self._report_frozen(what, fix)
+        elif why := why_not_ahead(parts) if runs_only_torch(optimizer, optimizer.step) else HOOKED:
+            schedule.keep_in_step(why)
 
     def _covered(self, steps: int) -> int:
         totals = self._reporter.totals
@@ -166,15 +204,8 @@ class BlockTrainer:
             totals.step - totals.skipped, self._reporter.submitted - totals.skipped, steps
         )
 
-    def _report_frozen(self) -> None:
-        if self._schedule.moved:
-            what = self._schedule.moved
-            fix = (
-                "Let it change only the learning rate: OneCycleLR and CyclicLR take `cycle_momentum: false`. "
-                "Or use Adam, AdamW or undamped SGD, with float32 weights and no step hooks."
-            )
-        else:
-            what = f"the learning rate, which {self._host_lr} takes as a Python number,"
-            fix = "Use `interval: epoch`, or an optimizer of torch.optim that has a `capturable` option."
+    def _report_frozen(self, what: str, fix: str) -> None:
+        self._said = True
+        self._schedule.keep_in_step(what)
         message = f"The scheduler changes {what} on the host at each step, and a graph would freeze it."
         self._step.report(finding("frozen-hyperparameter", message, fix=fix))

@@ -19,6 +19,7 @@ class Gradients(NamedTuple):
 
 class LastGradients:
     def __init__(self) -> None:
+        self.wanted = True  # False: they outlive the step as `.grad`, and to hold one would unseal it
         self.latest: Gradients | None = None  # valid until the next launch. None: they were not kept
         self._noted: Gradients | None = None
         self._of_graphs: WeakKeyDictionary[Replay, dict[int, Gradients]] = WeakKeyDictionary()
@@ -28,7 +29,7 @@ class LastGradients:
         self.latest = self._noted = None
 
     def note(self, pairs: Iterable[tuple[Tensor, Tensor | None]], scaled: bool) -> None:
-        if active.follower is not None:
+        if active.follower is not None or not self.wanted:
             return
         given = [(weight, grad) for weight, grad in pairs if grad is not None]
         plain = all(type(grad) is Tensor and not grad.is_sparse for _, grad in given)

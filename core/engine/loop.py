@@ -28,6 +28,7 @@ from .options import Options
 from .pace import Pace
 from .parts import Parts
 from .scaler import Scaler
+from .sharing import BatchGradients, data_reads_any
 from .update import Update
 from .validation import validate
 
@@ -68,6 +69,8 @@ class Loop:
             epochs=options.epochs,
             accumulate=options.accumulate,
             channels_last=options.channels_last,
+            gradient_matters=BatchGradients(parts).matter,
+            warn=lambda text: control.publish(ev.Message(text, "warning")),
         )
         self._checkpoints = Checkpoints(
             parts, self._scaler, schedule, self._feeder, options.checkpoint, sink, peers, settings or {}
@@ -103,7 +106,7 @@ class Loop:
             options.graph,
             control,
             optimizers=[update.optimizer],
-            keeps_grads=False,
+            keeps_grads=update.has_own_zero_grad,
             peers=peers,
             compiled=is_compiled(objective),
         )
@@ -112,12 +115,12 @@ class Loop:
         control.adopt(self.step)
         control.layers.sampler.gradients = lambda: update.gradients.latest
         self._trainer = BlockTrainer(parts, update, self.step, self._scaler, schedule, self._reporter, peers)
-        self._trainer.batches = control.layers.batches
+        self._trainer.batches, self._trainer.rearranged = control.layers.batches, self._feeder.rearranged
         self._periods = [each for each in (validation and validation.every, options.checkpoint.every) if each]
         self._pace = Pace(options.graph.unroll, device.type == "cuda", peers.size)
         for period in self._periods:
             self._pace.limit(period)
-        self._first = totals
+        self._first, self._graphs = totals, 0
         self._scripted = parts.source.is_scripted and options.graph.unroll == "auto"
         self._report_limits()
 
@@ -165,7 +168,8 @@ class Loop:
 
     def close(self) -> None:
         self._control.release()
-        self._schedule.show(self._applied())
+        self._schedule.notice()
+        self._schedule.rewind(self._applied())
         self._feeder.close()
         if self._parts.validation is not None:
             self._parts.validation.source.close()
@@ -179,13 +183,15 @@ class Loop:
         launched = replayed + reporter.submitted - reporter.totals.step
         # Python that runs in the step may share generators and any other state with the data.
         sealed = step.route.way is Way.SEALED
-        in_step = not sealed or self._feeder.in_step or self._scripted
+        in_step = not sealed or self._feeder.in_step or self._scripted or self._schedule.in_step
         measured = reporter.totals.mode == ev.StepMode.GRAPH and not in_step
         unroll = pace.proposal(replayed, reporter.step_seconds) if measured else None
         fetched = pace.round_steps(reporter.step_seconds, replayed, not self._parts.source.runs_user_code)
         if reporter.submitted < EARLY_STEPS:
             unroll = min(unroll, EARLY_BLOCK) if unroll and pace.unroll < EARLY_BLOCK else None
             fetched = min(fetched, max(EARLY_BLOCK // pace.unroll, 1) * pace.unroll)
+        if fetched > 1 and not in_step and self._graphs != step.sealed.graphs:
+            in_step = self._data_waits_for_step()
         own = _Vote(control.health.failure, unroll, fetched, in_step)
         votes = control.meet(self._peers, own)
         if failure := next((vote.failure for vote in votes if vote.failure), ""):
@@ -201,6 +207,14 @@ class Loop:
             [] if total is None else [total - done]
         )
         return max(0, min([steps, *ends]))
+
+    def _data_waits_for_step(self) -> bool:
+        self._graphs = self.step.sealed.graphs
+        if data_reads_any(self._parts, self.step.sealed.changed_tensors()):
+            self._feeder.in_step = True
+            text = "The step changes a tensor that the data can read, so a launch holds one step."
+            self._control.publish(ev.Message(text))
+        return self._feeder.in_step
 
     def _after(self, trained: bool, epoch_ended: bool) -> None:
         done, validation, every = (

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn, optim
 
 from ..graphs._torch import local_part
+from ..graphs.backend import capturing
 from ..graphs.driver import DriverError
 from ..graphs.opaque import opaque, own_ops
 from ..kernels.casts import WeightCopies
@@ -19,6 +20,7 @@ from .options import AUTOCAST_DTYPES, Options
 from .scaler import Scaler
 
 Scalars = dict[str, Tensor]
+HOOKED = "the optimizer runs code of yours"
 
 
 class EngineOptimizer(GraphedOptimizer):
@@ -34,7 +36,7 @@ class EngineOptimizer(GraphedOptimizer):
         self._scaler, self._table, self._clip = scaler, table, options.clip_grad_norm
         self._norm = torch.zeros_like(scaler.scale)
         self.gradients = LastGradients()
-        self._updated = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        self._all_lrs = table.lrs
         self.copies: WeightCopies | None = None
         self._own_step = optimizer.step  # while `step` is the stand-in
         if device.type == "cuda" and (dtype := AUTOCAST_DTYPES[options.precision]):
@@ -51,15 +53,32 @@ class EngineOptimizer(GraphedOptimizer):
             if "momentum" in group
         )
         if self._kernel is not None:
-            self._kernel.keeps_momentum = self._reads_table and table.per_step
+            self._kernel.keeps_momentum = self._reads_table and table.ahead
 
     @property
     def follows_schedule(self) -> bool:
         """Whether a replay gets all that the scheduler has been seen to change beside the lr."""
         table = self._table
-        return (
-            self._reads_table and table.per_step and table.moved_keys <= SCHEDULED_KEYS and self._is_stock()
-        )
+        return self._reads_table and table.ahead and table.moved_keys <= SCHEDULED_KEYS and self._is_stock()
+
+    @property
+    def updated(self) -> list[Tensor]:
+        return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+
+    def push_lrs(self) -> None:
+        """The step's Python may have written one. Between two steps, the trainer looks."""
+        table = self._table
+        if not self._replaced or capturing(self._device):
+            return
+        with own_ops():
+            if table.edited() or (table.ahead and not self._is_stock()):
+                with unfollowed(ops=0):
+                    table.notice()
+                    table.keep_in_step(HOOKED)
+        if self._all_lrs is not table.lrs:  # there is a new group
+            self._all_lrs = table.lrs
+            with unfollowed(ops=0):
+                self._lrs = list(table.lrs.unbind())
 
     def attach(self) -> None:
         self._own_step = self.optimizer.step
@@ -79,6 +98,8 @@ class EngineOptimizer(GraphedOptimizer):
 
     def descend(self, scalars: Scalars, agree: Callable[[Scalars], Scalars] | None) -> Scalars:
         """Check, unscale, clip and update. `agree` makes any rank's overflow everyone's."""
+
+        self.push_lrs()
 
         def attempt() -> None:
             self._descend(lambda: scalars.update(agree(scalars)) if agree else None)
@@ -126,15 +147,15 @@ class EngineOptimizer(GraphedOptimizer):
         return True
 
     def _by_step(self, agree: Callable[[], None]) -> None:
-        scaler, optimizer = self._scaler, self.optimizer
+        scaler, optimizer, updated = self._scaler, self.optimizer, self.updated
         if scaler.enabled:
             with unfollowed(ops=1):
-                scaler.unscale([local_part(p.grad) for p in self._updated if p.grad is not None])
+                scaler.unscale([local_part(p.grad) for p in updated if p.grad is not None])
         agree()
         if self._clip is not None:
-            norm = nn.utils.clip_grad_norm_(self._updated, self._clip)
+            norm = nn.utils.clip_grad_norm_(updated, self._clip)
             self._norm.copy_(getattr(norm, "full_tensor", norm.detach)())
-        self.gradients.note(((each, each.grad) for each in self._updated), scaled=False)
+        self.gradients.note(((each, each.grad) for each in updated), scaled=False)
         self._show_schedule()
         if scaler.enabled:
             vars(optimizer)["found_inf"] = scaler.found_inf

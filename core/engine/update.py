@@ -12,10 +12,12 @@ from ..checkpoints.weights import some
 from ..data.blocks import Layout
 from ..graphs._torch import dispatch_mode, local_part, version
 from ..graphs.backend import capturing
+from ..graphs.nesting import flatten
 from ..graphs.opaque import own_ops
 from ..graphs.undo import storage_id
 from ..protocol.events import STEP_COLUMNS
 from ..purity._torch import without_function_modes
+from ..purity.sealing.readers import leaves_behind
 from ..stepping.failure import TrainingError
 from ..stepping.following import active, unfollowed
 from ..stepping.memory import backward_on_this_thread
@@ -33,14 +35,18 @@ class Update:
     def __init__(self, parts: Parts, options: Options, scaler: Scaler, lr_table: LrTable) -> None:
         self._parts, self._options, self._scaler, self._lr_table = parts, options, scaler, lr_table
         self.optimizer = EngineOptimizer(parts.optimizer, parts.device, options, scaler, lr_table)
-        updated = [parameter for group in parts.optimizer.param_groups for parameter in group["params"]]
-        self._all = list(dict.fromkeys([*parts.objective.parameters(), *updated]))
-        self._scalars = [each for each in self._all if not nn.parameter.is_lazy(each) and each.numel() == 1]
+        zero_grad = getattr(parts.optimizer.zero_grad, "__func__", None)
+        self.has_own_zero_grad = zero_grad is not torch.optim.Optimizer.zero_grad
+        known = [*parts.objective.parameters(), *self.optimizer.updated]
+        self._scalars = {each for each in known if not nn.parameter.is_lazy(each) and each.numel() == 1}
+        self._is_first = True
         self._needs_closure = isinstance(parts.optimizer, torch.optim.LBFGS)
         if self._needs_closure and (scaler.enabled or options.clip_grad_norm or parts.distributed):
             raise TrainingError("LBFGS works with neither loss scaling, nor clipping, nor several ranks.")
         self.edited_its_batch = False  # the last packed one that its Python was run on
+        self.rearranged_its_batch = False  # by changing one of its containers
         self.gradients = self.optimizer.gradients
+        self.gradients.wanted = not self.has_own_zero_grad
         self._drop_gradients()
 
     def __call__(self, row: Tensor | list[Tensor], layout: Layout) -> tuple[Tensor, tuple[str, ...]]:
@@ -55,8 +61,11 @@ class Update:
                     self.optimizer.copies.begin_step()
             leaves = layout.leaves(row) if isinstance(row, Tensor) else row
             batches = layout.batches(leaves, device)
-        scalars = self._search(batches) if self._needs_closure else self._descend(batches)
-        self._drop_gradients()  # so none outlives a graph, and graphs can share their memory
+            given = flatten(batches)
+        try:
+            scalars = self._search(batches) if self._needs_closure else self._descend(batches)
+        finally:  # the step that follows a failed capture must not add to its gradients
+            self._drop_gradients()  # so none outlives a graph, and graphs can share their memory
 
         loss = scalars.pop("loss")
         with unfollowed(ops=1):
@@ -65,6 +74,9 @@ class Update:
             if scalars:
                 torch.stack(list(scalars.values()), out=out[len(STEP_COLUMNS) :])
             self.edited_its_batch = leaves is not row and any(map(version, leaves))
+            tensors, node = flatten(batches)
+            same = (layout.foreign or node == given[1]) and list(map(id, tensors)) == list(map(id, given[0]))
+            self.rearranged_its_batch = not same
         return out, (*STEP_COLUMNS, *scalars)
 
     def _descend(self, batches: tuple[Any, ...]) -> dict[str, Tensor]:
@@ -98,6 +110,9 @@ class Update:
                 followed = active.follower is not None
                 with nullcontext() if followed else backward_on_this_thread():
                     scalars["loss"].backward(weight)
+            if self._is_first:
+                self._is_first = False
+                self._scalars.update(each for each in leaves_behind(scalars["loss"]) if each.numel() == 1)
             for parameter in self._scalars:  # one that is simply added to the loss is given `weight` itself
                 if parameter.grad is not None and storage_id(local_part(parameter.grad)) == storage_id(
                     weight
@@ -135,6 +150,10 @@ class Update:
             return dict(zip(scalars, packed[:-1] / dist.get_world_size(), strict=True))
 
     def _drop_gradients(self) -> None:
+        """Those of other tensors are the user's affair, as in a plain loop."""
+        if self.has_own_zero_grad:
+            self._parts.optimizer.zero_grad()
+            return
         with without_function_modes():
-            for parameter in self._all:
+            for parameter in self.optimizer.updated:
                 parameter.grad = None

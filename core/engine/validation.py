@@ -67,7 +67,7 @@ def validate(
 def _scored(parts: Parts, options: Options, batch: Any) -> tuple[dict[str, torch.Tensor], int]:
     leaves, node = with_tensors(batch)
     size = len(leaves[0]) if leaves and leaves[0].dim() else 1
-    leaves = [leaf.to(parts.device, copy=True) for leaf in leaves]
+    leaves = [leaf.to(parts.device, copy=not vars(leaf)) for leaf in leaves]
     # Compiling the model again for eval mode would cost more than a few batches gain.
     with torch.no_grad(), options.autocast(parts.device), torch.compiler.set_stance("force_eager"):
         return parts.objective(unflatten(node, leaves, lambda thing: moved(thing, parts.device))), size

@@ -60,7 +60,7 @@ class GraphedStep:
         compiled: bool = False,
         trusted: Sequence[str] = (),
     ) -> None:
-        """`keeps_grads=False` promises that `fn` starts and ends with no gradients, and owns its arguments.
+        """`keeps_grads=False` promises that `fn` drops its optimizers' gradients, and owns its arguments.
 
         With `peers`, either `vote` is asked at each call, or all ranks make the same calls with the same
         variant and call `expect_changes` together. The driver answers for the code under `trusted`.

@@ -38,6 +38,10 @@ class LentGradients:
         self._set(self._before)
         self._before = []
 
+    def memory(self) -> set[int]:
+        """For a capture whose ops are not known, and so may have used any."""
+        return {storage_id(local_part(each)) for each in self._given if each is not None}
+
     def captured(self, read: set[int], written: set[int]) -> None:
         """`read` and `written` are the storages that the captured ops used."""
         self._taken: list[tuple[Tensor, Tensor]] = []  # parameters, each with the buffer that the graph reads

@@ -1,7 +1,7 @@
 """Make an optimizer's update capturable, and skippable on the device, without leaving a trace in it."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, nullcontext
 from functools import partial
 from itertools import chain
@@ -34,6 +34,8 @@ from ._torch import has_foreign_hooks, inside_hooks, is_torchs_own
 from .following import active, unfollowed
 from .overrides import override, overriding, put_back
 from .untouched import untouched_check
+
+_Pairs = list[tuple[Tensor, Any]]  # tensors, each with its `.grad`
 
 _FUSED = (optim.SGD, optim.Adam, optim.AdamW)
 _CAPTURABLE = (
@@ -102,6 +104,7 @@ class GraphedOptimizer:
         self.attempts: list[Tensor | None] = []  # each update of the last call: GradScaler's `found_inf`
         self.ready = True  # False after a call whose skip left some state unmade
         self.after_update: Callable[[], None] = lambda: None
+        self.bystanders: Sequence[Tensor] = ()  # whose `.grad` a hook may use, beside its own parameters'
         self._rebinds = False  # the last update's hooks have changed some `.grad`
         self._stood_for: object = None
         self._stand_ins: dict[str, object] = {}
@@ -278,9 +281,12 @@ class GraphedOptimizer:
             run = partial(self._kernel.step, run)
         if self._rebinds and not alone and recording() is not None:  # it would run the hook only in replays
             raise RuntimeError("an optimizer's hook sets `.grad`, which the CPU tape cannot repeat")
-        update = partial(self._update, run, grads, alone)
+        seen = [] if alone or self._device.type != "cpu" else [(p, p.grad) for p in self.bystanders]
+        update = partial(self._update, run, grads, alone, seen)
         if self._flags is not None and not (self._device.type == "cuda" and has_step_hooks(self.optimizer)):
-            update = partial(opaque, update, [*(each for pair in grads for each in pair)])
+            update = partial(
+                opaque, update, [each for pair in grads + seen if pair[1] is not None for each in pair]
+            )
 
         found_inf, scale = attributes.get("found_inf"), attributes.get("grad_scale")
         primed = all(id(parameter) in self._primed for parameter, _ in grads)
@@ -302,7 +308,7 @@ class GraphedOptimizer:
     def _fused(self) -> bool:
         return self._device.type == "cuda" and self._flags is not None and "fused" in self._flags
 
-    def _update(self, step: Callable[[], object], grads: list[tuple[Tensor, Tensor]], alone: bool) -> None:
+    def _update(self, step: Callable[[], object], grads: _Pairs, alone: bool, seen: _Pairs) -> None:
         """Unless it is `alone`, `step` has hooks or a wrapper, which must meet the groups as they are."""
         sharded = self._fused() and any(local_part(grad) is not grad for _, grad in grads[:1])
         with ExitStack() as stack, ExitStack() as configured:
@@ -315,23 +321,23 @@ class GraphedOptimizer:
                 self._configure(self._flags or {})
 
             if self._device.type == "cpu":
-                self._rebind(grads, stack)
-            # Where someone else keeps `lrs`, the groups' own are stale, so hooks must see those too.
-            if self._flags is not None and (alone or not self._follows_groups):
+                self._rebind(grads + seen, stack)
+            if self._flags is not None and alone:
                 enter()
             elif self._flags is not None:
                 stack.enter_context(inside_hooks(self.optimizer, enter, configured.close))
             with FusedSgdOnShards() if sharded else nullcontext():
                 step()
-            self._rebinds = not alone and any(parameter.grad is not grad for parameter, grad in grads)
+            self._rebinds = not alone and any(parameter.grad is not grad for parameter, grad in grads + seen)
         self._primed.update(id(parameter) for parameter, _ in grads)
         if self._fused() and grads:  # unlike the others, the fused kernels leave the versions as they were
             torch.autograd.graph.increment_version([parameter for parameter, _ in grads])
 
-    def _rebind(self, grads: list[tuple[Tensor, Tensor]], stack: ExitStack) -> None:
+    def _rebind(self, grads: _Pairs, stack: ExitStack) -> None:
         """The tape updates again long after the step's Python has dropped or rebound the gradients."""
         wanted = {id(parameter): grad for parameter, grad in grads}
-        for parameter in (each for group in self.optimizer.param_groups for each in group["params"]):
+        own = (each for group in self.optimizer.param_groups for each in group["params"])
+        for parameter in chain(own, (parameter for parameter, _ in grads)):
             if parameter.grad is not wanted.get(id(parameter)):
                 stack.callback(setattr, parameter, "grad", parameter.grad)
                 parameter.grad = wanted.get(id(parameter))

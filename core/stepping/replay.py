@@ -147,7 +147,7 @@ class Replay:
             self.gradients.restore()
             raise
         read, written = (log.read, log.written) if log else (set(), set())
-        self.gradients.captured(read, written)
+        self.gradients.captured(*((read, written) if log else [self.gradients.memory()] * 2))
         self._changed_inputs = [
             (at, buffer)
             for at, buffer, before in zip(self._places, buffers, versions, strict=True)

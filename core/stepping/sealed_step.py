@@ -140,6 +140,14 @@ class SealedStep:
         return self.graphs >= most or len(self._sealable) > 2 * most  # some signatures never come again
 
     @property
+    def keeps_some_grads(self) -> bool:
+        return bool(self._parameters)
+
+    def changed_tensors(self) -> list[Tensor]:
+        """Those that outlive a sealed call, and that it changes in place."""
+        return [one for each in self._sealable.values() for one in each.reached.changed]
+
+    @property
     def spot_check_due(self) -> bool:
         return time.monotonic() > self._spot_check
 
@@ -155,6 +163,8 @@ class SealedStep:
         stages, self.objections = [stages_of(each) for each in self.scalers], []
         grads = [each.grad is not None and storage_id(local_part(each.grad)) for each in self._parameters]
         given = _gradients_of(call)
+        for optimizer in self._optimizers:
+            optimizer.bystanders = self._parameters
         with noting_changes(self._optimizers) as changes, rehearsing(), log:
             result, verdict = fenced(self._watcher, args, kwargs, key)
         if compilations() != built:  # the compiler's Python is no part of the step
@@ -267,7 +277,7 @@ class SealedStep:
         if known.writes.loses_one(call):
             message = "An argument shares its memory with a tensor that the step changes in place."
             fix = "Pass a clone, if they need not be shared."
-        elif not self._keeps_grads:
+        elif not (self._keeps_grads or self._parameters):
             return None
         elif not _named_in(call, known.guard) <= known.named:  # the capture has tried the other way round
             message = "An argument is at times a tensor that the step also reaches by another name."
@@ -338,7 +348,11 @@ class SealedStep:
 
     def _learning(self, guard: Guard | None) -> list[Tensor]:
         """The tensors whose `.grad` outlives a call."""
-        found = self._tensors(guard) if self._keeps_grads else []
+        found = self._tensors(guard)
+        if not self._keeps_grads:
+            dropped = {id(one) for each in self._optimizers for one in each.members()}
+            found = [each for each in found if id(each) not in dropped and each.is_leaf]
+            return [each for each in found if each.requires_grad or each.grad is not None]
         # A frozen weight may be thawed inside the call, or be given a gradient by hand.
         return [
             each
