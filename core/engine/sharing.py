@@ -36,7 +36,8 @@ def _is_users(value: Any) -> bool:
         return (file := value.__code__.co_filename) == "<string>" or author_of_file(file) == "user"
     if issubclass(type(value), types.ModuleType):
         return author_of_module(value) == "user"
-    return author_of_class(value if issubclass(type(value), type) else type(value)) == "user"
+    kind: Any = value if issubclass(type(value), type) else type(value)
+    return author_of_class(kind) == "user"
 
 
 def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
@@ -78,7 +79,8 @@ class Reachable:
         return gc.get_referents(value)
 
     def _named_by(self, function: types.FunctionType) -> list[Any]:
-        scope, found = function.__globals__, []
+        scope = function.__globals__
+        found: list[Any] = []
         cells = dict(zip(function.__code__.co_freevars, map(id, function.__closure__ or ()), strict=True))
         steps = [(each.opname, each.argval) for each in _instructions(function.__code__)]
         self.read.update(cells.values())
