@@ -39,7 +39,7 @@ class Update:
         self.has_own_zero_grad = zero_grad is not torch.optim.Optimizer.zero_grad
         known = [*parts.objective.parameters(), *self.optimizer.updated]
         self._scalars = {each for each in known if not nn.parameter.is_lazy(each) and each.numel() == 1}
-        self._is_first = True
+        self._is_first, self._size = True, len(self.optimizer.updated)
         self._needs_closure = isinstance(parts.optimizer, torch.optim.LBFGS)
         if self._needs_closure and (scaler.enabled or options.clip_grad_norm or parts.distributed):
             raise TrainingError("LBFGS works with neither loss scaling, nor clipping, nor several ranks.")
@@ -53,6 +53,11 @@ class Update:
         """The step's metrics, on the device, and their names. `row` is packed, or the batch's own tensors."""
         device = self._parts.device
         self.gradients.forget()
+        if (
+            size := sum([len(group["params"]) for group in self._parts.optimizer.param_groups])
+        ) != self._size:
+            self._size = size
+            self._drop_gradients()  # a new parameter's has been adding up
         with unfollowed(ops=0):
             with own_ops():
                 if isinstance(row, Tensor) and row.is_cuda and not (layout.on_device or capturing(device)):

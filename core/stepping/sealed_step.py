@@ -210,6 +210,9 @@ class SealedStep:
             self._watched = 0
             if not self._sealable:
                 self.staleness.accept()
+            self.staleness.also(
+                each for each in self._reached_optimizers if id(each) in self._watcher.updates
+            )
             reached = self._reached(guard, log)
             added_to = [
                 each for each, grad in zip(self._parameters, grads, strict=True) if grad in log.written

@@ -2,10 +2,13 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
+from torch.optim import Optimizer
+
 from ..protocol.codes import finding
 from ..protocol.findings import Finding
 from ..purity.sealing import Guard
 from .optimizers import GraphedOptimizer
+from .untouched import untouched_check
 
 # A change costs a watched call and a capture. After this many in a row that each bought few replays, follow.
 PATIENCE = 2
@@ -21,11 +24,18 @@ class Staleness:
         self._strikes = self._misses = self._next_try = 0
         self._restorable: Finding | None = None
         self._untouched: list[Callable[[], bool]] = []
+        self._others: dict[Optimizer, Callable[[], bool]] = {}
 
     def accept(self) -> None:
         """Take today's optimizers as those that the graphs are captured with."""
         self._frozen = [(each, each.frozen(), each.members_check()) for each in self._optimizers]
         self._untouched, self._misses = [each.untouched_check() for each in self._optimizers], 0
+        self._others = {}
+
+    def also(self, stepped: Iterable[Optimizer]) -> None:
+        """Any of them that is not graphed runs as written, and so its lr is frozen too."""
+        for each in set(stepped) - {one.optimizer for one in self._optimizers} - self._others.keys():
+            self._others[each] = untouched_check(each, ignores_lr=False)
 
     def change(self, guards: Iterable[Guard | None]) -> Finding | None:
         for at, (optimizer, old, has_members) in enumerate(self._frozen):
@@ -46,6 +56,10 @@ class Staleness:
                 continue
             name = type(optimizer.optimizer).__name__
             return finding("frozen-hyperparameter", f"{name}'s {what} {how}, and a graph freezes that.")
+        for other, is_untouched in self._others.items():
+            if not is_untouched():
+                message = f"A second {type(other).__name__}'s settings changed, and a graph freezes them."
+                return finding("frozen-hyperparameter", message)
         for guard in guards:
             if guard is not None and (changed := guard.changed()):
                 found = finding("changed-outside", f"{changed[0].upper()}{changed[1:]} between two steps.")

@@ -47,10 +47,11 @@ def agree(case, device):
         if size := plain.options.get("batch_size"):
             data = DataLoader(data, size, generator=torch.Generator())
         for number, batch in enumerate(data, 1):
+            if (number - 1) % accumulate == 0:
+                plain.optimizer.zero_grad()
             (plain.step(plain.model, batch) / accumulate).backward()
             if number % accumulate == 0:
                 plain.optimizer.step()
-                plain.optimizer.zero_grad()
                 if plain.scheduler and not by_epoch:
                     plain.scheduler.step()
         if by_epoch:
@@ -83,6 +84,18 @@ def data_sets_the_lr(run):
 def data_and_scheduler_set_the_lr(run):
     run.scheduler, group = lr_scheduler.ExponentialLR(run.optimizer, 0.95), run.optimizer.param_groups[0]
     each_epoch(run, lambda _: group.update(lr=group["lr"] * 1.5))
+
+
+def data_sets_a_second_optimizers_lr(run):
+    run.optimizer, other = (optim.SGD(run.model[at].parameters(), lr=0.05) for at in (2, 0))
+
+    def step(model, batch):
+        other.step()
+        other.zero_grad()
+        return mse(model, batch)
+
+    run.step = step
+    each_epoch(run, lambda epoch: epoch == 1 and other.param_groups[0].update(lr=0.01))
 
 
 def data_adds_a_group(run):
@@ -125,6 +138,7 @@ def scheduler_draws(run):
     [
         data_sets_the_lr,
         data_and_scheduler_set_the_lr,
+        data_sets_a_second_optimizers_lr,
         data_adds_a_group,
         scheduler_keeps_the_groups,
         epoch_scheduler_keeps_the_groups,
