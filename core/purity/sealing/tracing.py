@@ -13,7 +13,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
 from types import CodeType, FrameType, GetSetDescriptorType, MemberDescriptorType, MethodType, ModuleType
-from typing import Any
+from typing import Any, SupportsInt
 
 import torch
 from torch import nn
@@ -27,6 +27,7 @@ from .impurity import SourceLine
 
 UNKNOWN: Any = object()
 _REFLECTORS = {id(getattr(builtins, name)): name for name in (*bytecode.BY_NAME, *bytecode.BY_OBJECT)}
+_CHECKS_PROTOCOL = type(SupportsInt).__instancecheck__.__code__
 _FORMATTED_NAME = re.compile(r"\.([A-Za-z_]\w*)(?=[^{}]*[{}])")
 _GUARDED_GLOBAL = re.compile(r"\bG\['([^']+)'\]((?:\.\w+)*)")
 _GUARDED_NAME = re.compile(r"(?<=[\w\])])\.([A-Za-z_]\w*)|'([A-Za-z_]\w*)'")
@@ -176,7 +177,7 @@ class Tracer:
         treatment = known[0]
         if treatment == "ignored" and code.co_name == "step" and trust.is_torch(code.co_filename):
             self.trace.updates[id(frame.f_locals.get("self"))] += 1
-        if code.co_qualname == "_ProtocolMeta.__instancecheck__":
+        if code is _CHECKS_PROTOCOL:
             self.trace.loose.update(_members_of(frame.f_locals["cls"]))
         if treatment in ("ignored", "wrapper"):
             return None
