@@ -133,7 +133,7 @@ class Loop:
                 pass
             self._reporter.finish()
             if not self._control.stopping:
-                self._validate()
+                self._validate(is_due=False)
             self._checkpoint()
         except Exception as error:
             self._control.layers.ran_out(error)
@@ -231,7 +231,8 @@ class Loop:
         if trained and every and done % every == 0 and not self._control.stopping:
             self._checkpoint()
 
-    def _validate(self) -> None:
+    def _validate(self, is_due: bool = True) -> None:
+        """One that only closes the run is no part of a longer run's schedule, as after a resume."""
         done, parts, peers = self._reporter.submitted, self._parts, self._peers
         if parts.validation is None or done == self._validated.step:
             return
@@ -240,9 +241,10 @@ class Loop:
             own = validate(parts, parts.validation, self._options, peers, self._control)
         if (metrics := peers.gather(own)[0]) is None:
             return
-        self._validated = LastValidation(done)
+        counts = is_due or not self._schedule.on_plateau  # or a resume may find that it was due after all
+        self._validated = LastValidation(done if counts else self._validated.step)
         self._control.publish(ev.Validated(done, metrics))
-        if self._schedule.on_plateau:
+        if self._schedule.on_plateau and is_due:
             self._schedule.advance(metrics["loss"])
         if self._checkpoints.is_best(done, metrics):
             with self._control.phase("checkpointing"):

@@ -38,6 +38,17 @@ def _bare(groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
     ]
 
 
+def _storable(groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """A schedule that is kept in an array gives numpy's numbers."""
+    return _bare([{key: _unboxed(each) for key, each in group.items()} for group in groups])
+
+
+def _unboxed(value: object) -> object:
+    if type(value) is tuple:
+        return tuple(map(_unboxed, value))
+    return value.item() if isinstance(value, np.generic) else value
+
+
 def _copies(groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return [group | {"lr": _lr_of(group)} for group in groups]
 
@@ -122,7 +133,8 @@ class LrTable:
     def rewind(self, applied: int) -> None:
         """Leave the scheduler and the groups as a plain loop would have."""
         applied = self._index(applied)
-        if earlier := [index for index in self._pasts if index <= applied < self._advances]:
+        has_moved = applied < self._advances or self._failure is not None  # a step that raised counts too
+        if earlier := [index for index in self._pasts if index <= applied and has_moved]:
             self._advances, self._failure = earlier[-1], None
             state, self._shadow = self._pasts[self._advances]
             self._scheduler.load_state_dict(state)
@@ -208,9 +220,9 @@ class LrTable:
             "factor": self._factor,
             "advances": self._advances,
             "scheduler": self._scheduler_state(),
-            "shadow": _bare(self._shadow),
+            "shadow": _storable(self._shadow),
             "rows": {index: row for index, row in self._rows.items() if index >= first},
-            "others": {index: _bare(groups) for index, groups in self._others.items() if index >= first},
+            "others": {index: _storable(groups) for index, groups in self._others.items() if index >= first},
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""Open one container, and make another like it. None of its class's own Python runs, as it has run once."""
+"""Open one container, and make another like it, without running its `__init__` or `__new__` again."""
 
 import dataclasses
 from collections import OrderedDict, UserDict, defaultdict
@@ -30,19 +30,19 @@ def opened(thing: Any) -> tuple[Hashable, Sequence[Any]] | None:
     if issubclass(kind, tuple | list):
         sequence: Any = tuple if issubclass(kind, tuple) else list
         return _with_attributes(thing, None, list(sequence.__iter__(thing)))
-    if issubclass(kind, UserDict):
-        return _with_attributes(thing, None, [])
-    if issubclass(kind, Mapping):  # nobody knows where it keeps them
+    if not issubclass(kind, Mapping):
+        return _with_attributes(thing, None, []) if dataclasses.is_dataclass(kind) else None
+    if _allocator(kind) is not object.__new__:  # it keeps its items in C
         return tuple(thing.keys()), list(thing.values())
-    if dataclasses.is_dataclass(kind):
-        fields = (field.name for field in dataclasses.fields(kind))
-        names = tuple(dict.fromkeys((*fields, *getattr(thing, "__dict__", ()))))  # more may have been set
-        return Form(names=names), [getattr(thing, name) for name in names]
-    return None
+    # A TensorDict moves itself and keeps a device of its own, and a config's nodes lead to all the others.
+    moves_itself = hasattr(kind, "to") and not issubclass(kind, UserDict)
+    if moves_itself or kind.__module__.startswith("omegaconf."):
+        return None
+    return _with_attributes(thing, None, [])
 
 
 def _with_attributes(thing: Any, keys: Any, values: list[Any]) -> tuple[Form, list[Any]]:
-    if getattr(thing, "__dict__", None) is thing:
+    if type(thing).__dictoffset__ and vars(thing) is thing:
         return Form(keys, is_own_dict=True), values
     state: Any = object.__getstate__(thing) or {}
     attributes = {**(state[0] or {}), **state[1]} if type(state) is tuple else dict(state)

@@ -55,16 +55,16 @@ def flatten(tree: object) -> tuple[list[Tensor], Node]:
 
 
 def _flatten(tree: Any, leaves: list[Tensor], room: int, owners: tuple[object, ...] = ()) -> Node:
-    """An attribute may lead back to one of its `owners`."""
+    """An attribute may lead anywhere, also back to one of its `owners`."""
     if isinstance(tree, Tensor) and tree.layout == torch.strided and not tree.is_nested:
         leaves.append(tree)
         return _TENSOR
     if isinstance(tree, _CONSTANT) and not _is_more_than_its_value(tree):
         negative_zero = isinstance(tree, float) and tree == 0 and math.copysign(1, tree) < 0
         return Node(_NegativeZero if negative_zero else type(tree), tree)
-    if not room:
+    if not (room or owners):
         raise ValueError(f"a batch may be nested {MAX_DEPTH} deep at most")
-    if (parts := opened(tree)) is None or any(tree is each for each in owners):
+    if not room or (parts := opened(tree)) is None or any(tree is each for each in owners):
         return Node(Foreign, Foreign(tree))
     keys, values = parts
     if type(keys) is Form and keys.names:

@@ -53,6 +53,7 @@ class BarValues:
     def __init__(self, trainer: Any, stack: ExitStack) -> None:
         connector, loop = trainer._logger_connector, trainer.fit_loop.epoch_loop
         self._connector, self._results, self._on_batch_end = connector, loop._results, connector.on_batch_end
+        self._state, self._training = trainer.state, package_of(trainer).trainer.states.RunningStage.TRAINING
         self._unread: dict[str, Tensor] = {}
         ended = partial(self._read_before, connector.epoch_end_reached)
         stack.enter_context(
@@ -72,6 +73,8 @@ class BarValues:
 
     def _end_batch(self) -> None:
         connector, results = self._connector, self._results
+        if self._state.stage is not self._training:
+            return self._on_batch_end()
         for metric in results.values():
             meta, value = metric.meta, metric._forward_cache
             if meta.on_step and not metric.has_reset and value is not None:

@@ -74,8 +74,8 @@ def _unpacker(node: Node) -> Unpack:
         else:
             require(f"type({name}) is {kind}")
             if node.kind not in (tuple, list, dict):
-                lines.append(f"form, {name} = opened({name})")
-                require(f"form == {constant(node.keys)}")
+                require(f"(parts := opened({name})) and parts[0] == {constant(node.keys)}")
+                lines.append(f"{name} = parts[1]")
             if node.kind is dict and node.keys:
                 require(f"tuple({name}) == {constant(node.keys)}")
             else:

@@ -3,6 +3,7 @@
 import itertools
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from torch import nn, optim
@@ -222,7 +223,12 @@ def test_a_step_that_takes_part_in_the_schedule_is_followed(device, case):
 
 
 @pytest.mark.parametrize(
-    "make", [KeepsGroupsAndState, lambda optimizer: lr_scheduler.LambdaLR(optimizer, lambda step: 0.9**step)]
+    "make",
+    [
+        KeepsGroupsAndState,
+        lambda optimizer: lr_scheduler.LambdaLR(optimizer, lambda step: 0.9**step),
+        lambda optimizer: lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=EPOCHS * BATCHES),
+    ],
 )
 def test_a_scheduler_that_nobody_sees_runs_ahead_and_ends_where_training_did(device, make):
     def case(run):
@@ -261,6 +267,32 @@ def test_a_scheduler_in_step_waits_out_skips_and_resumes(device, tmp_path):
     record = by_engine(built(case, device), steps=20, resume=True, **options)
     assert_same_rows(record.rows, expected[9:], 5e-3)
     assert record.sealed and "each waits" in record.messages
+
+
+class DecayFromArray(lr_scheduler.LRScheduler):
+    def get_lr(self):
+        self.optimizer.param_groups[0]["weight_decay"] = np.linspace(0.1, 2, 1000)[self.last_epoch] * 10
+        return self.base_lrs
+
+
+def decay_from_an_array(run):
+    run.scheduler = DecayFromArray(run.optimizer)
+
+
+def plateau_by_epoch(run):
+    run.scheduler = lr_scheduler.ReduceLROnPlateau(run.optimizer, factor=0.5, patience=0, threshold=0.9)
+    run.options = {"validation_data": run.data[:2]}
+
+
+@pytest.mark.parametrize(
+    ("case", "first"), [(decay_from_an_array, 9), (plateau_by_epoch, 11), (plateau_by_epoch, 2 * BATCHES)]
+)
+def test_a_finished_run_that_is_made_longer_equals_a_long_one(device, tmp_path, case, first):
+    by_engine(whole := built(case, device), steps=22)
+    by_engine(built(case, device), steps=first, folder=tmp_path)
+    record = by_engine(resumed := built(case, device), steps=22, folder=tmp_path, resume=True)
+    torch.testing.assert_close(resumed.model.state_dict(), whole.model.state_dict(), rtol=2e-4, atol=2e-5)
+    assert record.replayed
 
 
 def learned_batches(run):

@@ -1,7 +1,9 @@
 """A container that is taken apart and put together again has lost nothing."""
 
 from collections import OrderedDict, UserDict, defaultdict, namedtuple
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from types import MappingProxyType
 
 import pytest
 import torch
@@ -45,6 +47,38 @@ class Encoded(UserDict):
         self.sequences = sequences
 
 
+class Scaled(Mapping):
+    def __init__(self, scale, **items):
+        self.scale, self.held = scale, items
+
+    def __getitem__(self, key):
+        return self.held[key] * self.scale
+
+    def __iter__(self):
+        return iter(self.held)
+
+    def __len__(self):
+        return len(self.held)
+
+    def __repr__(self):
+        return repr(dict(self))
+
+
+class Dotted(dict):
+    __slots__ = ()
+    __getattr__ = dict.__getitem__
+
+
+@dataclass(repr=False)
+class Unfinished:
+    x: torch.Tensor
+    y: torch.Tensor
+    later: int = field(init=False)
+
+    def __repr__(self):
+        return "Unfinished"
+
+
 @dataclass(frozen=True, slots=True)
 class Pair:
     x: torch.Tensor
@@ -65,6 +99,9 @@ MAKERS = {
     "slots": slotted,
     "user dict": lambda x, y: Encoded({"x": x, "y": y}, 2),
     "defaultdict": lambda x, y: defaultdict(list, x=x, y=y),
+    "mapping": lambda x, y: Scaled(2, x=x, y=y),
+    "read-only mapping": lambda x, y: MappingProxyType({"x": x, "y": y}),
+    "unset field": Unfinished,
     "dataclass": Pair,
     "torch's": lambda x, y: torch.return_types.max((x, y)),
 }
@@ -99,6 +136,15 @@ def test_an_attribute_that_leads_back_is_kept_as_it_is():
     batch.weight = {"parent": batch, "again": batch}
     assert first_foreign(flatten(batch)[1]).value is batch
     assert map_tensors(torch.neg, batch).weight["parent"] is batch
+
+
+def test_a_dict_that_answers_for_any_attribute_is_not_asked():
+    assert map_tensors(torch.neg, Dotted(x=X)).x.tolist() == [-1, -1]
+
+
+def test_a_mapping_that_moves_itself_is_kept_as_it_is():
+    batch = type("Movable", (Scaled,), {"to": None})(2, x=X)
+    assert first_foreign(flatten(batch)[1]).value is batch
 
 
 def test_a_string_with_attributes_is_no_constant():

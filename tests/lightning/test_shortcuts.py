@@ -96,3 +96,11 @@ def test_a_module_without_an_optimizer_is_sealed(device, automatic):
                 self.log("loss", self.loss(batch))
 
     assert is_sealed(compare(Module, device))
+
+
+def test_a_validation_batchs_value_reaches_the_bar(device):
+    class Module(Regressor):
+        def validation_step(self, batch, batch_idx):
+            self.log("val_loss", self.loss(batch), on_step=True, on_epoch=True, prog_bar=True)
+
+    assert is_sealed(compare(Module, device, validation=loader(2)))
