@@ -152,7 +152,7 @@ def test_a_curriculum_takes_effect_at_the_start_of_its_epoch(device):
 def test_a_mask_that_was_all_ones_at_the_capture_still_counts(device):
     transformers = pytest.importorskip("transformers")
     ids = torch.randint(20, (4, 8), generator=torch.Generator().manual_seed(0))
-    masks = [torch.ones_like(ids)] * 6 + [(torch.arange(8) < 3).long().expand(4, 8)] * 3
+    masks = [torch.ones_like(ids)] * 6 + [(torch.arange(8) < 3).long().repeat(4, 1)] * 3
     batches = [{"input_ids": ids, "attention_mask": mask, "labels": ids} for mask in masks]
 
     def run(mode):
