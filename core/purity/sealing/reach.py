@@ -21,8 +21,9 @@ from ..places import author_of_file
 from . import _torch, bytecode, harmless, readers, trust
 from .facts import ABSENT, Attributes, Binding, Fact, Items, Names, Pairs, Probe, TensorForm
 from .impurity import Path
+from .peeking import instance_dict
 from .readers import MOST_BYTES
-from .tracing import CallTrace, instance_dict
+from .tracing import CallTrace
 from .used_names import UsedNames, without_own_step
 
 MOST_ITEMS = 10_000

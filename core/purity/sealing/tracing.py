@@ -6,17 +6,15 @@ import importlib.util
 import re
 import sys
 import threading
-import weakref
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
-from types import CodeType, FrameType, GetSetDescriptorType, MemberDescriptorType, MethodType, ModuleType
+from types import CodeType, FrameType, ModuleType
 from typing import Any, SupportsInt
 
 import torch
-from torch import nn
 
 from ...graphs._torch import never_compile
 from ..places import author_of_file
@@ -24,8 +22,8 @@ from . import _torch, bytecode, harmless, trust
 from .bytecode import Chain, Line, Operands
 from .handed import Handed
 from .impurity import SourceLine
+from .peeking import FORWARDERS, UNKNOWN, class_member, members_of, peek
 
-UNKNOWN: Any = object()
 _REFLECTORS = {id(getattr(builtins, name)): name for name in (*bytecode.BY_NAME, *bytecode.BY_OBJECT)}
 _CHECKS_PROTOCOL = type(SupportsInt).__instancecheck__.__code__
 _FORMATTED_NAME = re.compile(r"\.([A-Za-z_]\w*)(?=[^{}]*[{}])")
@@ -178,7 +176,7 @@ class Tracer:
         if treatment == "ignored" and code.co_name == "step" and trust.is_torch(code.co_filename):
             self.trace.updates[id(frame.f_locals.get("self"))] += 1
         if code is _CHECKS_PROTOCOL:
-            self.trace.loose.update(_members_of(frame.f_locals["cls"]))
+            self.trace.loose.update(members_of(frame.f_locals["cls"]))
         if treatment in ("ignored", "wrapper"):
             return None
         if treatment == "hidden":
@@ -213,7 +211,7 @@ class Tracer:
         code = frame.f_code
         if not code.co_argcount or id(owner := frame.f_locals.get(code.co_varnames[0])) not in self._opaque:
             return False
-        member = _class_member(type(owner), code.co_name)
+        member = class_member(type(owner), code.co_name)
         return callable(member) and not code.co_name.startswith(("__get", "get_"))
 
     def _meet(self, frame: FrameType) -> None:
@@ -297,9 +295,9 @@ class Tracer:
             return UNKNOWN
         key = owner_key(owner)
         self.trace.attributes[key].add(name)
-        if issubclass(type(owner), _FORWARDERS):
+        if issubclass(type(owner), FORWARDERS):
             self.trace.loose.add(name)
-        return _peek(owner, name)
+        return peek(owner, name)
 
     def _value(self, chain: Chain | None, frame: FrameType) -> Any:
         if chain is None:
@@ -308,11 +306,11 @@ class Tracer:
         if chain.scope != "constant":
             value = (frame.f_locals if chain.scope == "local" else frame.f_globals).get(value, UNKNOWN)
         for name in chain.attributes:
-            value = value if value is UNKNOWN else _peek(value, name)
+            value = value if value is UNKNOWN else peek(value, name)
         return value
 
     def _widen(self, owner: object, frame: FrameType) -> None:
-        key = object if owner is UNKNOWN or issubclass(type(owner), _FORWARDERS) else owner_key(owner)
+        key = object if owner is UNKNOWN or issubclass(type(owner), FORWARDERS) else owner_key(owner)
         if key not in self.trace.wide:
             self.trace.wide[key] = self._place(frame)
 
@@ -372,49 +370,3 @@ class Tracer:
                 break
             frame = frame.f_back
         return SourceLine(start.f_code.co_filename, start.f_lineno or start.f_code.co_firstlineno)
-
-
-# These look an attribute up on another object, in C.
-_FORWARDERS: tuple[type, ...] = (super, MethodType, *weakref.ProxyTypes)
-
-
-def _members_of(protocol: type) -> set[str]:
-    """`isinstance` looks for them on any object."""
-    scopes = [vars(base) for base in protocol.__mro__ if base.__module__ not in ("builtins", "typing")]
-    names = {name for scope in scopes for name in (*scope, *scope.get("__annotations__", ()))}
-    return {name for name in names if not name.startswith("_")}
-
-
-def _class_member(kind: type, name: str) -> Any:
-    for base in kind.__mro__:
-        if name in (members := base.__dict__):
-            return members[name]
-    return UNKNOWN
-
-
-def _peek(owner: Any, name: str) -> Any:
-    """The attribute, if it can be had without running any code."""
-    kind = type(owner)
-    if issubclass(kind, type):
-        member = _class_member(owner, name)
-        return UNKNOWN if hasattr(type(member), "__get__") else member
-    if not kind.__dictoffset__ or type(_class_member(kind, "__getattribute__")) is not type(object.__init__):
-        return UNKNOWN
-    member = _class_member(kind, name)
-    if member is not UNKNOWN and hasattr(type(member), "__get__"):
-        return UNKNOWN
-    members = instance_dict(owner) or {}
-    if name in members or member is not UNKNOWN:
-        return members.get(name, member)
-    if issubclass(kind, nn.Module) and _class_member(kind, "__getattr__") is nn.Module.__getattr__:
-        for table in _torch.MODULE_TABLES:
-            if type(held := members.get(table)) is dict and name in held:
-                return held[name]
-    return UNKNOWN
-
-
-def instance_dict(owner: object) -> dict[str, Any] | None:
-    descriptor = _class_member(type(owner), "__dict__")
-    if isinstance(descriptor, MemberDescriptorType | GetSetDescriptorType):
-        return descriptor.__get__(owner)
-    return None

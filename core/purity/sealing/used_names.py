@@ -9,7 +9,8 @@ from torch import nn
 
 from ..places import author_of_file
 from . import _torch, trust
-from .tracing import CallTrace, instance_dict
+from .peeking import instance_dict
+from .tracing import CallTrace
 
 Named = Callable[[str], bool]
 
