@@ -74,6 +74,7 @@ def test_overrides():
     assert (totals.step, totals.latest["lr"]) == (500, pytest.approx(0.05))
 
 
+@pytest.mark.slow
 def test_copy_train_export_and_complete():
     pytest.importorskip("tensorboard")
     assert "cgtop" in shell("".join(snippets("commands", "sh")) + "complete -p").splitlines()[-1]

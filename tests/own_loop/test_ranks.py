@@ -4,12 +4,14 @@ import os
 import subprocess
 import sys
 
+import pytest
 from own_loops import messages_of, rows_of, state_of
 from paths import HELPERS, SCRIPTS
 
 from cgtop.core.runs.listing import list_runs
 
 
+@pytest.mark.slow
 def test_ranks_match_plain_training_and_obey_at_the_same_step(device, tmp_path):
     ranks = 2 if device == "cpu" else 1
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]

@@ -144,7 +144,8 @@ def test_a_run_is_private_and_opens_no_network_port(cgtop_home):
 def test_a_long_folder_path_still_gets_a_socket(tmp_path, monkeypatch, view):
     monkeypatch.setenv("CGTOP_HOME", str(tmp_path / ("deep é " * 30)))
     host = RunHost.create("a")
-    assert view(host.folder).until_link("live").started.name == "a"
+    (viewer := view(host.folder)).until_link("live")
+    assert viewer.until(lambda state: state.started).started.name == "a"
     host.close()
 
 
