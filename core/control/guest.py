@@ -9,7 +9,7 @@ from torch.amp import GradScaler
 
 from ..config.schema import Branches, Graph
 from ..graphs.backend import capturing
-from ..graphs.nesting import first_foreign
+from ..graphs.nesting import containers_in, first_foreign, flatten
 from ..graphs.opaque import own_ops
 from ..protocol.codes import finding
 from ..protocol.findings import Finding
@@ -19,7 +19,7 @@ from ..stepping.overrides import overriding
 from ..stepping.parallel import FSDP_ON_TAPE, Parallel
 from ..stepping.peers import Peers
 from ..stepping.route import Ballot, Way
-from .results import Deferred, StepResult, parts_of, uncopyable
+from .results import Deferred, StepResult, uncopyable
 from .run_control import RunControl
 
 _CUT = (
@@ -194,4 +194,4 @@ class GuestStep:
             fix = "Return tensors, in any nesting of tuples, lists, mappings and dataclasses."
             self.object_to_sealing(finding("unsupported", message, fix=fix))
         else:
-            self.step.sealed.returned = list(parts_of(result))
+            self.step.sealed.returned = [*flatten(result)[0], *containers_in(result)]

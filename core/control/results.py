@@ -1,6 +1,6 @@
 """What one call of a step leaves for the host: results, metrics, and calls put off until after it."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from itertools import combinations
 from types import FunctionType
@@ -11,7 +11,6 @@ from torch import Tensor
 
 from ..graphs.backend import capturing
 from ..graphs.buffers import FreshCopies
-from ..graphs.containers import opened
 from ..graphs.copier import span_of
 from ..graphs.nesting import Constant, Node, constants, flatten, unflatten
 from ..graphs.undo import storage_id
@@ -103,17 +102,6 @@ def uncopyable(result: object) -> str:
     if any(_overlap(*pair) for pair in combinations(places.values(), 2)):
         return "two views of the same memory"
     return ""
-
-
-def parts_of(result: object) -> Iterator[object]:
-    """Its tensors, and the containers in it that can be changed. Only for one that is not `uncopyable`."""
-    parts = None if isinstance(result, Tensor) else opened(result)
-    if isinstance(result, Tensor) or (
-        parts and (not isinstance(result, tuple) or hasattr(result, "__dict__"))
-    ):
-        yield result
-    for each in parts[1] if parts else ():
-        yield from parts_of(each)
 
 
 def _detached(tensor: Tensor) -> Tensor:

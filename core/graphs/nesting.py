@@ -102,6 +102,15 @@ def constants(node: Node) -> Iterator[Any]:
         yield from constants(child)
 
 
+def containers_in(tree: object) -> Iterator[Any]:
+    """Those that can be changed, so that their identity matters. Only for a tree with nothing `Foreign`."""
+    if parts := None if isinstance(tree, (Tensor, *_CONSTANT)) else opened(tree):
+        if not isinstance(tree, tuple) or hasattr(tree, "__dict__"):
+            yield tree
+        for part in parts[1]:
+            yield from containers_in(part)
+
+
 def own_copy(tree: object) -> Any:
     """With its own tensors and arrays."""
     leaves, node = flatten(tree)

@@ -180,3 +180,36 @@ def test_a_spot_check_ends_the_skipping_of_a_module_that_changed_unseen(jumps, m
         step(x)
     assert seen[0] != 0
     assert seen[-6:] == [0.0] * 6
+
+
+def test_a_list_that_a_result_shares_with_its_module_stays_shared(device, jumps):
+    class Result(dict):
+        pass
+
+    class Sharing(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body, self.notes = nn.Sequential(network("cpu"), nn.Tanh()), []
+
+        def forward(self, x):
+            result = Result(out=self.body(x))
+            result.notes = self.notes
+            return result
+
+    def script(wrap):
+        model, seen = Sharing().to(device), []
+        optimizer = torch.optim.SGD(model.parameters(), 0.05)
+
+        @wrap
+        def step(x, y):
+            optimizer.zero_grad()
+            result = model(x)
+            F.mse_loss(result["out"], y).backward()
+            optimizer.step()
+            seen.append(result.notes is model.notes)
+
+        for batch in batches(device, STEPS):
+            step(*batch)
+        return seen, model.state_dict()
+
+    assert both_ways(script, device).followed >= STEPS // 2

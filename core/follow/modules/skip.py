@@ -1,6 +1,6 @@
 """A jump over the recorded calls of one pure module, in place of its Python."""
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from functools import reduce
 from operator import add
 from typing import Any, NamedTuple
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...graphs.nesting import Node, constants, flatten, unflatten
+from ...graphs.nesting import Node, constants, containers_in, flatten, unflatten
 from ...purity.sealing import Guard
 from ..calls.arguments import tensors_of
 from ..calls.handles import Handle
@@ -160,13 +160,14 @@ class Skip:
         self, stretch: Stretch, guard: Guard, arguments: Any, result: Any, places: dict[int, int]
     ) -> None:
         leaves, self._result = flatten(result)
-        own = list(_containers(result))
-        shared = set(map(id, _containers(arguments))) | guard.reached
+        if any(type(each) not in _ATOMS for each in constants(self._result)):
+            raise Unskippable
+        own = list(containers_in(result))
+        shared = set(map(id, containers_in(arguments))) | guard.reached
         if (
-            any(type(each) not in _ATOMS for each in constants(self._result))
-            or any(map(vars, leaves))
+            any(map(vars, leaves))
             or len(set(map(id, own)) - shared) < len(own)
-            or list(map(_form, own)) != list(map(_form, _containers(unflatten(self._result, leaves))))
+            or list(map(_form, own)) != list(map(_form, containers_in(unflatten(self._result, leaves))))
         ):
             raise Unskippable
         slots = {stretch.slot_of(each) for each in leaves}
@@ -183,17 +184,6 @@ def _source(stretch: Stretch, tensor: Tensor) -> Source | None:
     if id(tensor) in stretch.known:
         return ~next(at for at, each in enumerate(stretch.outside) if each is tensor)
     return stretch.slot_of(tensor)
-
-
-def _containers(tree: Any) -> Iterator[Any]:
-    """Those whose identity can matter."""
-    if isinstance(tree, Tensor) or type(tree) in _ATOMS:
-        return
-    if not isinstance(tree, tuple) or hasattr(tree, "__dict__"):
-        yield tree
-    parts = tree.values() if isinstance(tree, Mapping) else tree if isinstance(tree, tuple | list) else ()
-    for part in parts or getattr(tree, "__dict__", {}).values():
-        yield from _containers(part)
 
 
 def _form(container: Any) -> Hashable:
