@@ -1,9 +1,12 @@
 """Stock models and ordinary ways of training must seal, and their settings must be guarded."""
 
+import gc
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._dynamo.mutation_guard import GenerationTracker
 from torch.utils.checkpoint import checkpoint
 
 from cgtop.core import cond
@@ -171,6 +174,9 @@ def language_model(name):
 
 @pytest.mark.parametrize("name", ["GPT2LMHeadModel", "LlamaForCausalLM", "BertForMaskedLM"])
 def test_transformers_models_seal(name):
+    # BERT makes a loss module in each call. After any compile, that leads to Dynamo's list of all modules.
+    GenerationTracker.clear()
+    gc.collect()
     model, tokens = language_model(name), torch.randint(16, (2, 4))
     seals_both_ways(model, tokens, labels=tokens, attention_mask=torch.ones_like(tokens))
     guard = sealed(model._call_impl, tokens)
