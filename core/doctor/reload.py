@@ -6,13 +6,13 @@ import linecache
 import os
 import tokenize
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import CodeType, FunctionType
 from typing import Any
 
 import torch
 
+from ..purity.names import nested_in
 from ..purity.subject import Subject
 from ..purity.variables import Attribute, Entry, Variable
 
@@ -249,16 +249,9 @@ def _without_annotations(arguments: ast.arguments) -> ast.arguments:
     return ast.arguments([], positional, None, keywords, arguments.kw_defaults, None, arguments.defaults)
 
 
-def _nested(code: CodeType) -> Iterator[CodeType]:
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield constant
-            yield from _nested(constant)
-
-
 def _codes(module: CodeType) -> dict[str, list[CodeType]]:
     found = defaultdict(list)
-    for code in _nested(module):
+    for code in nested_in(module):
         found[code.co_qualname].append(code)
     return found
 

@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 
 from ..graphs._torch import local_part
 from ..graphs.undo import storage_id
+from ..purity.names import nested_in
 from ..purity.places import author_of_class, author_of_file, author_of_module
 from ..purity.sealing._torch import TENSOR_HOOKS
 from ..purity.sealing.readers import leaves_behind
@@ -38,13 +39,6 @@ def _is_users(value: Any) -> bool:
         return author_of_module(value) == "user"
     kind: Any = value if issubclass(type(value), type) else type(value)
     return author_of_class(kind) == "user"
-
-
-def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
-    yield from dis.get_instructions(code)
-    for inner in code.co_consts:
-        if isinstance(inner, types.CodeType):
-            yield from _instructions(inner)
 
 
 class Reachable:
@@ -82,7 +76,8 @@ class Reachable:
         scope = function.__globals__
         found: list[Any] = []
         cells = dict(zip(function.__code__.co_freevars, map(id, function.__closure__ or ()), strict=True))
-        steps = [(each.opname, each.argval) for each in _instructions(function.__code__)]
+        codes = function.__code__, *nested_in(function.__code__)
+        steps = [(each.opname, each.argval) for code in codes for each in dis.get_instructions(code)]
         self.read.update(cells.values())
         self.names_grad |= any(
             name == "grad" and op in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_CONST") and owner != "autograd"

@@ -53,9 +53,7 @@ class Update:
         """The step's metrics, on the device, and their names. `row` is packed, or the batch's own tensors."""
         device = self._parts.device
         self.gradients.forget()
-        if (
-            size := sum([len(group["params"]) for group in self._parts.optimizer.param_groups])
-        ) != self._size:
+        if (size := len(self.optimizer.updated)) != self._size:
             self._size = size
             self._drop_gradients()  # a new parameter's has been adding up
         with unfollowed(ops=0):

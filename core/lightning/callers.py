@@ -1,7 +1,6 @@
 """What the code that calls `self.log` or a metric does with the call's result and its errors."""
 
 import dis
-from collections.abc import Iterator
 from functools import lru_cache
 from types import CodeType, FrameType
 
@@ -21,13 +20,6 @@ def drops_result(frame: FrameType | None) -> bool:
 def may_catch(frame: FrameType) -> bool:
     """Whether the user's code in the step has a handler for an error of the call that the frame is making."""
     return any(is_user(each) and _is_tried(each.f_code, each.f_lasti) for each in frames_inside(frame))
-
-
-def with_nested(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            yield from with_nested(inner)
 
 
 @lru_cache(maxsize=256)

@@ -14,9 +14,10 @@ from torchmetrics import Metric, MetricCollection
 
 from ..graphs.nesting import map_tensors
 from ..purity._torch import has_forward_hooks
+from ..purity.names import nested_in
 from ..purity.places import author_of_class
 from ..purity.sealing.bytecode import Chain, read
-from .callers import drops_result, may_catch, with_nested
+from .callers import drops_result, may_catch
 from .postponed import Postponed, default_dtype, uncompiled
 
 _NEEDED = (
@@ -62,8 +63,9 @@ def _named_beside_type(kind: type) -> Iterator[str]:
     members = (
         each for base in kind.__mro__ if author_of_class(base) == "user" for each in vars(base).values()
     )
-    for method in (inspect.unwrap(each) for each in members if isinstance(each, FunctionType)):
-        for code in with_nested(method.__code__) if isinstance(method, FunctionType) else ():
+    methods = (inspect.unwrap(each) for each in members if isinstance(each, FunctionType))
+    for outer in (each.__code__ for each in methods if isinstance(each, FunctionType)):
+        for code in (outer, *nested_in(outer)):
             for line in read(code).lines.values() if "type" in code.co_names else ():
                 if Chain("global", "type") in line.chains:
                     yield from line.names()

@@ -10,6 +10,7 @@ from torch import Tensor
 from ..stepping.overrides import overriding
 from ._lightning import package_of
 from ._loop import shorten_loop
+from .stand_ins import is_stock
 
 _TRANSFER_HOOKS = ("transfer_batch_to_device", "on_after_batch_transfer")
 _TENSORS = {Tensor}
@@ -24,9 +25,7 @@ def take_shortcuts(trainer: Any, stack: ExitStack) -> None:
     owners = [each for each in (trainer.lightning_module, trainer.datamodule) if each is not None]
     stock = [(each, package.core.hooks.DataHooks, name) for each in owners for name in _TRANSFER_HOOKS]
     stock.append((strategy, package.strategies.Strategy, "batch_to_device"))
-    if all(
-        getattr(getattr(each, name), "__func__", None) is getattr(base, name) for each, base, name in stock
-    ):
+    if all(is_stock(*each) for each in stock):
         stack.enter_context(overriding(vars(strategy), batch_to_device=_mover(strategy, owners)))
 
 

@@ -13,6 +13,11 @@ class _StandIn(partial[Any]):
         return getattr, self.method
 
 
+def is_stock(owner: object, base: type, name: str) -> bool:
+    """Whether its method is still `base`'s, so that another may stand in for it."""
+    return getattr(getattr(owner, name), "__func__", None) is getattr(base, name)
+
+
 def stand_in(module: object, name: str, fn: Callable[..., Any], *args: Any) -> Callable[..., Any]:
     made = _StandIn(fn, *args)
     made.method = module, name

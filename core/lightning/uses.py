@@ -9,9 +9,9 @@ from contextlib import suppress
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
+from ..purity.names import nested_in
 from ..purity.places import Site
 from ..purity.sealing.trust import is_torch
-from .callers import with_nested
 
 _SEE_ALL_VARIABLES = frozenset(("locals", "vars", "eval", "exec", "f_locals"))
 _DEEPEST = 8
@@ -63,7 +63,7 @@ def _loads(code: CodeType, name: str) -> Iterator[dis.Positions | None]:
 def _assigns(code: CodeType, name: str) -> bool:
     return any(
         each.opname.startswith(("STORE_FAST", "STORE_DEREF")) and name in _names(each)
-        for inner in with_nested(code)
+        for inner in (code, *nested_in(code))
         for each in dis.get_instructions(inner)
     )
 

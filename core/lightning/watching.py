@@ -12,7 +12,7 @@ from ..purity._torch import has_forward_hooks
 from ..purity.places import Site
 from ..stepping.overrides import overriding
 from ._lightning import UPDATE_HOOKS, Internals
-from .stand_ins import stand_in
+from .stand_ins import is_stock, stand_in
 from .uses import first_use
 
 _USES_INDEX = "This line uses `batch_idx`, which is different on each call."
@@ -37,10 +37,10 @@ def prepare_watch(
 
     # These walk `param_groups`, whose lrs change. The parameters in them are guarded anyway.
     for name in ("toggle_optimizer", "untoggle_optimizer"):
-        if _is_stock(module, package.LightningModule, name):
+        if is_stock(module, package.LightningModule, name):
             hidden = stand_in(module, name, unwatched, getattr(module, name))
             stack.enter_context(overriding(vars(module), **{name: hidden}))
-    if _is_stock(plugin, package.plugins.Precision, "main_params"):
+    if is_stock(plugin, package.plugins.Precision, "main_params"):
         stack.enter_context(overriding(vars(plugin), main_params=partial(_listed, plugin.main_params)))
 
     def require_untoggled() -> None:
@@ -62,16 +62,12 @@ def _index_uses(trainer: Any, internals: Internals, hooks: list[Any]) -> Iterato
     module, strategy = trainer.lightning_module, trainer.strategy
     if internals.takes_batch_idx():
         yield first_use(module.training_step, 1)
-        if not _is_stock(strategy, internals.package.strategies.Strategy, "training_step"):
+        if not is_stock(strategy, internals.package.strategies.Strategy, "training_step"):
             yield first_use(strategy.training_step, 1)
         for each in (module, strategy.model) if strategy.model is not module else ():  # DDP calls these
             if has_forward_hooks(each):
                 yield Site()
     yield from (first_use(hook, 1) for hook in hooks)
-
-
-def _is_stock(owner: object, base: type, name: str) -> bool:
-    return getattr(getattr(owner, name), "__func__", None) is getattr(base, name)
 
 
 def _listed(parameters: Callable[..., Iterator[Any]], optimizer: Any) -> Iterator[Any]:

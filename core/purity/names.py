@@ -1,8 +1,17 @@
 """The names that compiled code uses."""
 
 import dis
+from collections.abc import Iterator
 from functools import lru_cache
 from types import CodeType
+
+
+def nested_in(code: CodeType) -> Iterator[CodeType]:
+    """Its inner functions, classes and comprehensions, at any depth."""
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield constant
+            yield from nested_in(constant)
 
 
 @lru_cache(maxsize=4096)

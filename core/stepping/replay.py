@@ -146,8 +146,8 @@ class Replay:
         except BaseException:
             self.gradients.restore()
             raise
-        read, written = (log.read, log.written) if log else (set(), set())
-        self.gradients.captured(*((read, written) if log else [self.gradients.memory()] * 2))
+        read, written = (log.read, log.written) if log else (self.gradients.memory(),) * 2
+        self.gradients.captured(read, written)
         self._changed_inputs = [
             (at, buffer)
             for at, buffer, before in zip(self._places, buffers, versions, strict=True)
